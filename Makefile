@@ -1,0 +1,53 @@
+STACK ?= pinned
+PYTHON ?= python3
+DATA ?= data
+TRAINER ?= gpu
+CARLA := experiment=ArmoryCarlaOverObjDet_TorchvisionFasterRCNN
+
+VENV := $(if $(filter pinned,$(STACK)),.venv,.venv-$(STACK))
+RUN := $(VENV)/bin/python -m
+PYTEST := $(RUN) pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+.PHONY: help setup demo test test-full lint bench carla-train carla-attack
+
+help: ## List the targets. STACK=current uses Lightning 2; ARGS= is passed on.
+	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-13s %s\n", $$1, $$2}' Makefile
+
+setup: $(VENV)/.has-dev ## Create the environment, with the development tools.
+
+demo: $(VENV)/.has-mart ## Train a small detector on synthetic scenes, and attack it.
+	$(RUN) mart experiment=demo $(ARGS)
+
+test: setup ## Run the tests, without the slow ones. Needs no network.
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-full: setup ## Run every test.
+	$(PYTEST) $(ARGS)
+
+lint: setup ## Check style, types and the direction of imports.
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(VENV)/bin/lint-imports --no-cache
+
+bench: $(VENV)/.has-bench ## Measure speed against the peers, into logs/bench/speed.json.
+	$(MAKE) STACK=current .venv-current/.has-bench
+	$(RUN) scripts.bench_speed --current-python .venv-current/bin/python $(ARGS)
+
+carla-train: $(VENV)/.has-mart ## Download CARLA (15 GB) into DATA, and train on it.
+	$(RUN) mart.data download carla_over_obj_det $(DATA)
+	$(RUN) mart $(CARLA) trainer=$(TRAINER) paths.data_dir=$(DATA) $(ARGS)
+
+carla-attack: $(VENV)/.has-mart ## Attack WEIGHTS=FILE on CARLA's dev split (65 MB).
+	$(if $(WEIGHTS),,$(error Give the detector: make carla-attack WEIGHTS=FILE))
+	$(RUN) mart.data download carla_over_obj_det $(DATA) --splits dev
+	$(RUN) mart $(CARLA) trainer=$(TRAINER) paths.data_dir=$(DATA) fit=false weights=$(WEIGHTS) \
+		"attack=[mask,patch]" $(ARGS)
+
+EXTRAS_dev := dev hf wandb
+EXTRAS_bench := bench
+
+$(VENV)/.has-%: pyproject.toml constraints/$(STACK).txt
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python scripts/install.py $(STACK) $(EXTRAS_$*)
+	touch $@ $(VENV)/.has-mart

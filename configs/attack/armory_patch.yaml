@@ -1,0 +1,17 @@
+# Armory's published CARLA patch attack.
+armory_patch:
+  _target_: mart.attacks.patch
+  placement: corners
+  resolution: null
+  enlarge: 0.03
+  shade: true
+  steps: 500
+  step_size: 12.75
+  restarts: 1
+  objective: loss
+  stepper: adam
+  random_start: true
+  keep: last
+  labels: truth
+  depth_eps_m: null
+  save_images: 16

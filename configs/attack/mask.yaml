@@ -1,0 +1,13 @@
+# Any colours inside the perturbable mask, starting from grey.
+mask:
+  _target_: mart.attacks.mask
+  steps: 50
+  step_size: null
+  restarts: 1
+  objective: loss
+  stepper: sign
+  random_start: false
+  keep: objective
+  labels: truth
+  depth_eps_m: null
+  save_images: 16

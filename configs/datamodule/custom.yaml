@@ -1,0 +1,8 @@
+_target_: mart.datamodules.DetectionDataModule
+ims_per_batch: 2 # over all ranks
+num_workers: 0
+flip: true
+synthesize_if_missing: false
+train_dataset: { root: null, annFile: null, modalities: null }
+val_dataset: { root: null, annFile: null, modalities: null }
+test_dataset: { root: null, annFile: null, modalities: null }

@@ -1,0 +1,3 @@
+bit_depth:
+  _target_: mart.detectors.BitDepth
+  bits: 4

@@ -1,0 +1,3 @@
+jpeg:
+  _target_: mart.detectors.Jpeg
+  quality: 75

@@ -1,0 +1,71 @@
+defaults:
+  - _self_
+  - datamodule: custom
+  - model: small_faster_rcnn
+  - metric: average_precision
+  - trainer: default
+  - attack: null
+  - train_attack: null
+  - val_attack: null
+  - defense: null
+  - callbacks: null
+  - logger: default
+  - experiment: null
+  - debug: null
+  - override hydra/job_logging: none
+
+task_name: mart
+tags: []
+seed: 0
+fit: true
+test: true
+weights: null # a checkpoint or a state dict to start from
+resume: null # a run folder, a checkpoint, or auto
+optimized_metric: null # by default validation_metrics/map, where there is one
+checkpoint_every_minutes: 10
+
+bootstrap:
+  resamples: 1000 # 0 for no intervals
+  max_images: 200 # larger test sets get none
+
+paths:
+  data_dir: data
+  log_dir: logs
+  output_dir: ${hydra:runtime.output_dir}
+
+# Not in trainer/, so that choosing other hardware for a resumed run keeps them.
+trainer:
+  max_steps: 1000
+  precision: 32
+  log_every_n_steps: 20
+
+attack: {}
+train_attack: {}
+val_attack: {}
+defense: {}
+callbacks: {}
+logger: {}
+
+hydra:
+  output_subdir: null # the run writes .hydra/ itself, whole and once
+  job:
+    chdir: false
+  run:
+    dir: ${paths.log_dir}/${task_name}/runs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  sweep:
+    dir: ${paths.log_dir}/${task_name}/multiruns/${now:%Y-%m-%d_%H-%M-%S_%f}
+    subdir: ${hydra.job.num}
+  help:
+    template: |
+      mart: find out how an object detector holds up under attack.
+
+        python -m mart experiment=demo
+        python -m mart resume=RUN fit=false attack=pgd attack.pgd.eps=4
+
+      Choose from each group with group=name:
+
+      $APP_CONFIG_GROUPS
+      Change any setting with key=value:
+
+      $CONFIG
+      --cfg job prints the settings, -m runs a sweep, --hydra-help lists the other flags.

@@ -1,0 +1,6 @@
+# small_faster_rcnn with nothing to download, at the size of the synthetic scenes.
+defaults: [small_faster_rcnn, _self_]
+
+backbone_weights: null
+min_size: 144
+max_size: 256

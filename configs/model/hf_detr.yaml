@@ -1,0 +1,18 @@
+_target_: mart.detectors.hugging_face
+name: hf_detr
+repo: facebook/detr-resnet-50
+pretrained: true
+min_size: 800
+max_size: 1333
+detections_per_image: 100
+fast_paths: true
+class_names: null
+training_metrics: true
+gradient_clip_norm: 0.1
+optimizer:
+  _target_: mart.models.Optimization
+  name: adamw
+  lr: 1.0e-5
+  momentum: 0.9
+  weight_decay: 1.0e-4
+  schedule: one_cycle

@@ -1,0 +1,4 @@
+accelerator: cpu
+devices: 2
+num_nodes: 1
+strategy: ddp

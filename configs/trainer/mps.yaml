@@ -1,0 +1,4 @@
+accelerator: mps
+devices: 1
+num_nodes: 1
+strategy: auto

@@ -1,0 +1,1 @@
+defaults: [/attack/apgd@_here_]

@@ -1,0 +1,1 @@
+defaults: [/attack/fgsm@_here_]

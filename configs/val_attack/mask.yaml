@@ -1,0 +1,1 @@
+defaults: [/attack/mask@_here_]

@@ -1,0 +1,1 @@
+defaults: [/attack/patch@_here_]

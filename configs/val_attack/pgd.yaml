@@ -1,0 +1,1 @@
+defaults: [/attack/pgd@_here_]

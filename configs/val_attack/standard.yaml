@@ -1,0 +1,1 @@
+defaults: [/attack/standard@_here_]

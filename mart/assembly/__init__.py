@@ -1,0 +1,1 @@
+"""From plain settings to the objects of a run. Mistakes are reported under their keys."""

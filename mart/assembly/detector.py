@@ -1,0 +1,143 @@
+"""The detector, its weights and the names of its classes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from mart.assembly.objects import create, without
+from mart.checkpoints import Checkpoint, load_weights
+from mart.cli.console import say
+from mart.data import ClassNames, CocoDetection, labels_by_name, names_for_unnamed_head
+from mart.detectors import Defended, HuggingFaceDetector, TorchvisionDetector, count_outputs
+from mart.errors import UserError, first_few, warn
+
+_RUN_KEYS = ("name", "class_names", "training_metrics", "gradient_clip_norm", "optimizer")
+_TRAVELLING_KEYS = ("min_size", "max_size", "trainable_backbone_layers", "detections_per_image")
+_TRAVELLING_KEYS += ("repo",)
+
+
+@dataclass(kw_only=True)
+class BuiltDetector:
+    detector: nn.Module  # behind its defences
+    network: nn.Module  # whose weights are loaded and saved
+    architecture: str
+    class_names: ClassNames
+    settings: dict[str, Any]  # as the builder got them
+
+    @property
+    def travelling_settings(self) -> dict[str, Any]:
+        return {key: self.settings[key] for key in _TRAVELLING_KEYS if key in self.settings}
+
+
+def build_detector(
+    config: Mapping[str, Any],
+    dataset: CocoDetection,
+    start: tuple[Path, Checkpoint] | None,
+    overridden: Sequence[str],
+) -> BuiltDetector:
+    """Build for the classes of `start`'s weights, of a pretrained model, or else of `dataset`."""
+    model = config["model"]
+    architecture = model.get("name") or model["_target_"]
+    settings = without(model, *_RUN_KEYS)
+    names = _given_names(model.get("class_names"))
+
+    def make(class_names: ClassNames | None) -> nn.Module:
+        count = {} if class_names is None else {"num_classes": len(class_names) + 1}
+        return create("model", settings, channels=dataset.channels, **count)
+
+    if start is not None:
+        path, checkpoint = start
+        _take_settings(settings, checkpoint, overridden)
+        names = _names_of_weights(path, checkpoint, architecture, names, dataset)
+        detector = make(names)
+        mismatch = f"{path} doesn't fit model={architecture} with {len(names)} classes"
+        load_weights(_network(detector), checkpoint.state_dict, mismatch=mismatch)
+    elif settings.get("pretrained"):
+        detector = make(names)
+        names = names or list(getattr(detector, "class_names", dataset.class_names))
+        if config["fit"] and not _covers(names, dataset):
+            say("The pretrained model lacks some of the data's classes, so it gets a new head.")
+            names = dataset.class_names
+            detector = make(names)
+    else:
+        names = names or dataset.class_names
+        detector = make(names)
+        if not config["fit"] and isinstance(detector, TorchvisionDetector):
+            warn("fit=false without weights= or resume= scores a detector that was never trained.")
+
+    network = _network(detector)
+    for name, defense in reversed((config["defense"] or {}).items()):
+        detector = Defended(detector, create(f"defense.{name}", defense))  # type: ignore[arg-type]
+    return BuiltDetector(
+        detector=detector,
+        network=network,
+        architecture=architecture,
+        class_names=names,
+        settings=settings,
+    )
+
+
+def _network(detector: nn.Module) -> nn.Module:
+    """Checkpoints use the stock model's own names, so that they load there too."""
+    is_adapter = isinstance(detector, TorchvisionDetector | HuggingFaceDetector)
+    return detector.get_submodule("model") if is_adapter else detector
+
+
+def _given_names(given: Any) -> ClassNames | None:
+    if given is None:
+        return None
+    names = [None if n is None else str(n) for n in given] if isinstance(given, list) else []
+    real = [name for name in names if name is not None]
+    if not real or len(set(real)) < len(real):
+        raise UserError(f"model.class_names={given} must list different names, such as [car,bus].")
+    return names
+
+
+def _take_settings(
+    settings: dict[str, Any], checkpoint: Checkpoint, overridden: Sequence[str]
+) -> None:
+    # The checkpoint has every weight, so nothing is downloaded.
+    for key, nothing in (("backbone_weights", None), ("pretrained", False)):
+        if key in settings:
+            settings[key] = nothing
+    for key in _TRAVELLING_KEYS:
+        value = checkpoint.model_settings.get(key, settings.get(key))
+        if key in settings and value != settings[key] and f"model.{key}" not in overridden:
+            say(f"model.{key}={value}, as in the checkpoint.")
+            settings[key] = value
+
+
+def _names_of_weights(
+    path: Path,
+    checkpoint: Checkpoint,
+    architecture: str,
+    given: ClassNames | None,
+    dataset: CocoDetection,
+) -> ClassNames:
+    if checkpoint.architecture not in (None, architecture):
+        raise UserError(
+            f"{path} holds a {checkpoint.architecture}, but this run has model={architecture}. "
+            f"Add model={checkpoint.architecture}."
+        )
+    outputs = count_outputs(checkpoint.state_dict)
+    if given and outputs not in (None, len(given) + 1):
+        raise UserError(
+            f"model.class_names has {len(given)} names ({first_few(given)}), but {path} has "
+            f"{outputs} outputs. Give one name for each but the background."
+        )
+    if names := given or checkpoint.class_names:
+        return names
+    if outputs is None:
+        return dataset.class_names
+    return names_for_unnamed_head(dataset.annotations, outputs)
+
+
+def _covers(names: ClassNames, dataset: CocoDetection) -> bool:
+    try:
+        labels_by_name(dataset.annotations, names)
+    except UserError:
+        return False
+    return True

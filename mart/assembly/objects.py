@@ -1,0 +1,59 @@
+"""Make an object from its `_target_` and settings.
+
+Hydra's `instantiate` would interpolate the resolved values again, and bury our messages.
+"""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+from mart.errors import UserError
+
+
+def create(key: str, settings: Any, **offered: Any) -> Any:
+    """Call `settings["_target_"]`, adding those `offered` arguments that it takes."""
+    if not isinstance(settings, Mapping) or "_target_" not in settings:
+        raise UserError(f"{key} has no _target_. Choose it from its group before you set its keys.")
+    try:
+        target = resolve_name(settings["_target_"])
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"{key}._target_={settings['_target_']} can't be imported ({error}). "
+            "Install its package, or put it on PYTHONPATH."
+        ) from error
+    parameters = inspect.signature(target).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    arguments = {name: value for name, value in offered.items() if takes_all or name in parameters}
+    for name, value in settings.items():
+        if name not in ("_target_", "_partial_"):
+            is_object = isinstance(value, Mapping) and "_target_" in value
+            arguments[name] = create(f"{key}.{name}", value) if is_object else value
+    if settings.get("_partial_"):
+        return partial(target, **arguments)
+    with mistakes_under(key):
+        return target(**arguments)
+
+
+@contextmanager
+def mistakes_under(key: str) -> Iterator[None]:
+    """Put `key.` in front of messages that start with one of its settings."""
+    try:
+        yield
+    except UserError as error:
+        if re.match(r"(?!(model|metric|trainer|MART_\w+)=)\w+(=| is no setting)", str(error)):
+            raise UserError(f"{key}.{error}") from None
+        raise
+    except TypeError as error:
+        if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+            raise UserError(f"{key}.{unknown[1]} is no setting. Remove it.") from error
+        if missing := re.search(r"missing \d+ required .*?'(\w+)'", str(error)):
+            raise UserError(f"{key}.{missing[1]} must be set.") from error
+        raise
+
+
+def without(settings: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}

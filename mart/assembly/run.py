@@ -1,0 +1,180 @@
+"""All the parts of one run, built and checked before any long work."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback
+
+from mart import __version__
+from mart.assembly.attacks import ChosenAttack, build_attacks, build_training_attack
+from mart.assembly.data import build_data
+from mart.assembly.detector import BuiltDetector, build_detector
+from mart.assembly.objects import create, without
+from mart.assembly.start import Start, find_start
+from mart.assembly.trainer import Hardware, batches_per_step, plan_steps
+from mart.attacks import UniversalAttack
+from mart.callbacks.checkpoints import CheckpointWriter
+from mart.callbacks.examples import Examples
+from mart.callbacks.exports import Exports
+from mart.callbacks.progress import Progress
+from mart.callbacks.saved_images import SavedImages
+from mart.callbacks.schedule import Schedule
+from mart.callbacks.signals import Signals
+from mart.callbacks.time_budget import DataWaits, StepStarts
+from mart.callbacks.universal import UniversalFitting
+from mart.checkpoints import tensors_sha256
+from mart.cli.job import Job
+from mart.datamodules import DetectionDataModule
+from mart.isolation import derive_seed, seeded
+from mart.metrics import DetectionMetric
+from mart.models import LitModular
+from mart.types import CLEAN
+
+_MOST_IMAGES_IN_A_TRAINING_MAP = 5000
+
+
+@dataclass(kw_only=True)
+class Run:
+    job: Job
+    folder: Path
+    hardware: Hardware
+    start: Start
+    data: DetectionDataModule
+    built: BuiltDetector
+    attacks: dict[str, ChosenAttack]
+    schedule: Schedule
+    model: LitModular
+
+
+def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
+    config, fit = job.config, job.config["fit"]
+    attacks = build_attacks("attack", config) if config["test"] else {}
+    val_attacks = build_attacks("val_attack", config) if fit else {}
+    train_attack = build_training_attack(config) if fit else None
+    optimizer = create("model.optimizer", config["model"]["optimizer"]) if fit else None
+    start = find_start(job, folder)
+    data = build_data(config, fits_attack=any(each.needs_fitting for each in attacks.values()))
+
+    first = data.datasets["train" if fit else "test"]
+    with seeded(derive_seed(config["seed"], "weights"), torch.device("cpu")):
+        built = build_detector(config, first, start.weights, job.overridden)
+    for dataset in data.datasets.values():
+        dataset.use_class_names(built.class_names)
+
+    schedule, window = Schedule(max_steps=0, validate_every=None), None
+    if fit:
+        per_step = batches_per_step(config["trainer"])
+        batches = math.ceil(len(first) / data.ims_per_batch)
+        schedule = plan_steps(config["trainer"], batches, validates="val" in data.datasets)
+        data.batch_numbers = range(
+            start.progress.global_step * per_step, schedule.max_steps * per_step
+        )
+        if config["model"].get("training_metrics", True):
+            images = min(len(first), _MOST_IMAGES_IN_A_TRAINING_MAP)
+            window = math.ceil(images / data.ims_per_batch / per_step)
+
+    # Every stage has the same per-class keys: those of all the splits in use.
+    class_names = {
+        label: category.name
+        for dataset in data.datasets.values()
+        for label, category in dataset.categories_by_label.items()
+    }
+    model = LitModular(
+        built.detector,
+        optimizer=optimizer,
+        metric=partial(_metric, config, _one_label_a_name(class_names), built),
+        train_attack=train_attack,
+        val_attacks={name: each.attack for name, each in val_attacks.items()},
+        test_attacks={name: each.attack for name, each in attacks.items()},
+        training_window=window,
+        seed=config["seed"],
+    )
+    model.figures, model.history = start.progress.figures, start.progress.history
+    return Run(
+        job=job,
+        folder=folder,
+        hardware=hardware,
+        start=start,
+        data=data,
+        built=built,
+        attacks=attacks,
+        schedule=schedule,
+        model=model,
+    )
+
+
+def _one_label_a_name(class_names: dict[int, str]) -> dict[int, str]:
+    """A class that neither the detector nor a box has may get another label in each split."""
+    labels = {name: label for label, name in sorted(class_names.items(), reverse=True)}
+    return {label: name for name, label in sorted(labels.items(), key=lambda item: item[1])}
+
+
+def _metric(config: dict[str, Any], names: dict[int, str], built: BuiltDetector) -> DetectionMetric:
+    limit = max(built.settings.get("detections_per_image", 100), 100)
+    return create("metric", config["metric"], class_names=names, max_detections=limit)
+
+
+def assemble_callbacks(run: Run, signals: Signals) -> list[Callback]:
+    """The user's callbacks, among those that every run has. The order matters."""
+    config, progress = run.job.config, run.start.progress
+    progress.class_names = run.built.class_names
+    progress.architecture = run.built.architecture
+    progress.model_settings = run.built.travelling_settings
+    progress.config = run.job.hydra_files["config.yaml"]
+    chooser = next((f"{name}/" for name in run.model.attacks["validation"]), "")
+    writer = CheckpointWriter(
+        folder=run.folder / "checkpoints",
+        checkpoint=progress,
+        network=run.built.network,
+        schedule=run.schedule,
+        signals=signals,
+        monitor=f"validation_metrics/{chooser}map",
+        every_seconds=60 * config["checkpoint_every_minutes"],
+    )
+    shows_progress = config["trainer"].get("enable_progress_bar", True)
+    for_the_test: list[Callback] = []
+    if test := run.data.datasets.get("test"):
+        counts = {name: each.save_images for name, each in run.attacks.items()}
+        for_the_test = [
+            Exports(
+                images=SavedImages(run.folder, test, counts),
+                settings=_outcome_settings(run),
+                earlier=run.start.earlier_run,
+            ),
+            UniversalFitting(run.folder, run.data, shows_progress),
+            Examples(run.folder, test),
+        ]
+    chosen = [
+        create(f"callbacks.{name}", settings)
+        for name, settings in (config["callbacks"] or {}).items()
+        if settings is not None
+    ]
+    bars = [Progress()] if shows_progress else []
+    return [StepStarts(), signals, run.schedule, *for_the_test, *bars, writer, *chosen, DataWaits()]
+
+
+def _outcome_settings(run: Run) -> dict[str, Any]:
+    """What a journal's entries depend on, apart from the weights and the pixels."""
+    config, datasets = run.job.config, run.data.datasets
+    shared = {
+        "version": __version__,
+        "seed": config["seed"],
+        "hardware": [run.hardware.accelerator, run.hardware.precision],
+        "annotations": datasets["test"].annotations.sha256,
+        "classes": run.built.class_names,
+        "model": without(run.built.settings, "backbone_weights", "pretrained"),
+        "defense": list((config["defense"] or {}).items()),
+    }
+    settings: dict[str, Any] = {CLEAN: shared}
+    for name, chosen in run.attacks.items():
+        settings[name] = {**shared, "attack": chosen.settings}
+        if chosen.needs_fitting:
+            fitting = datasets["train"].annotations.sha256, run.data.ims_per_batch, run.data.flip
+            settings[name]["fitting"] = fitting
+        elif isinstance(chosen.attack, UniversalAttack) and chosen.attack.picture is not None:
+            settings[name]["picture"] = tensors_sha256({"picture": chosen.attack.picture})
+    return settings

@@ -1,0 +1,63 @@
+"""Attacks on detectors: one loop around a threat model, an objective and a stepper.
+
+The builders (`pgd`, `mask`, ...) take budgets in 8-bit levels, as the configs do. The classes take
+them on the images' own scale of 0 to 1.
+"""
+
+from mart.attacks.base import Attack, AttackedImage
+from mart.attacks.builders import (
+    mask,
+    noise,
+    patch,
+    pgd,
+    standard,
+    universal_patch,
+    universal_perturbation,
+)
+from mart.attacks.cascade import Cascade
+from mart.attacks.loop import GradientAttack
+from mart.attacks.objectives import (
+    Fabricate,
+    Mislabel,
+    Objective,
+    Outrank,
+    TrainingLoss,
+    Vanish,
+)
+from mart.attacks.patches import Patch
+from mart.attacks.scene import Scene
+from mart.attacks.steppers import Stepper
+from mart.attacks.threats import BudgetError, DepthBall, FreeInMask, L2Ball, LinfBall, ThreatModel
+from mart.attacks.training import TrainingAttack
+from mart.attacks.universal import UniversalAttack
+
+__all__ = [
+    "Attack",
+    "AttackedImage",
+    "BudgetError",
+    "Cascade",
+    "DepthBall",
+    "Fabricate",
+    "FreeInMask",
+    "GradientAttack",
+    "L2Ball",
+    "LinfBall",
+    "Mislabel",
+    "Objective",
+    "Outrank",
+    "Patch",
+    "Scene",
+    "Stepper",
+    "ThreatModel",
+    "TrainingAttack",
+    "TrainingLoss",
+    "UniversalAttack",
+    "Vanish",
+    "mask",
+    "noise",
+    "patch",
+    "pgd",
+    "standard",
+    "universal_patch",
+    "universal_perturbation",
+]

@@ -1,0 +1,90 @@
+"""How much of one image's average precision an attack has taken, false detections included."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torchvision.ops import box_iou
+
+from mart.types import Detections, Target
+
+_MATCH_IOU = 0.5
+_CONFIDENT = 0.5
+# A false detection in one image pushes down the true ones of all the others, by a little.
+_FALSE_WEIGHT = 0.1
+_NEGLIGIBLE = 0.02
+
+
+@dataclass(frozen=True)
+class Damage:
+    """Both numbers are per object, so that images compare."""
+
+    # The sum over true detections of score times the image's precision at that score.
+    surviving: float
+    # The sum of the scores of the confident false detections.
+    false: float
+
+    @property
+    def total(self) -> float:
+        """Higher is more damaging."""
+        return _FALSE_WEIGHT * self.false / (1 + self.false) - self.surviving
+
+    @property
+    def defeated(self) -> bool:
+        """Next to nothing true is left, and there is a confident false detection per object."""
+        return self.surviving <= _NEGLIGIBLE and self.false >= _CONFIDENT
+
+
+def measure_damage(detections: Detections, target: Target) -> Damage:
+    boxes, scores, labels = _by_falling_score(detections)
+    true_labels = target["labels"].cpu()
+    is_true = _match(boxes, labels, target) >= 0
+    ranked_with = (labels[:, None] == labels[None]).tril()
+    precision = (ranked_with & is_true).sum(dim=1) / ranked_with.sum(dim=1)
+    # A class with no object here may have none anywhere, and then its false detections are free.
+    counts = torch.isin(labels, true_labels) | (len(true_labels) == 0)
+    objects = max(len(true_labels), 1)
+    return Damage(
+        surviving=(scores * precision)[is_true].sum().item() / objects,
+        false=scores[~is_true & counts & (scores >= _CONFIDENT)].sum().item() / objects,
+    )
+
+
+def judge_boxes(detections: Detections, target: Target) -> list[tuple[str, list[float], int]]:
+    """Give `(verdict, box, label)` for each confident detection and each object without one.
+
+    The verdicts are `found`, `mislabelled`, `missed` and `invented`, as a second box is too.
+    """
+    boxes, scores, labels = _by_falling_score(detections)
+    boxes, labels = boxes[scores >= _CONFIDENT], labels[scores >= _CONFIDENT]
+    true_boxes, true_labels = target["boxes"].cpu(), target["labels"].cpu()
+    matches = _match(boxes, labels, target)
+    confused = (box_iou(boxes, true_boxes) >= _MATCH_IOU) & (labels[:, None] != true_labels[None])
+    confused &= matches[:, None] < 0
+    judged = [
+        ("found" if match >= 0 else "mislabelled" if wrong.any() else "invented", box, label)
+        for match, wrong, box, label in zip(matches, confused, boxes, labels, strict=True)
+    ]
+    judged += [
+        ("missed", true_boxes[thing], true_labels[thing])
+        for thing in range(len(true_labels))
+        if thing not in matches and not confused[:, thing].any()
+    ]
+    return [(verdict, box.tolist(), int(label)) for verdict, box, label in judged]
+
+
+def _by_falling_score(detections: Detections) -> tuple[Tensor, Tensor, Tensor]:
+    order = detections["scores"].argsort(descending=True, stable=True)
+    boxes, scores, labels = (detections[key][order].cpu() for key in ("boxes", "scores", "labels"))
+    return boxes.float(), scores.float(), labels
+
+
+def _match(boxes: Tensor, labels: Tensor, target: Target) -> Tensor:
+    """Give each detection the position of its object, or -1, greedily as COCO does."""
+    iou = box_iou(boxes, target["boxes"].cpu()) * (labels[:, None] == target["labels"].cpu()[None])
+    matches = torch.full((len(boxes),), -1)
+    for row in torch.where((iou >= _MATCH_IOU).any(dim=1))[0].tolist():
+        best, column = iou[row].max(dim=0)
+        if best >= _MATCH_IOU:
+            matches[row], iou[:, column] = column, 0
+    return matches

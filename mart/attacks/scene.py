@@ -1,0 +1,53 @@
+"""One image under attack."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from mart.boxes import learnable_target, outside_boxes
+from mart.pixels import from_levels, to_levels
+from mart.types import Target
+
+
+@dataclass
+class Scene:
+    """A clean image (C, H, W) and what is known of it. Channels after the third are depth."""
+
+    image: Tensor
+    annotation: Target
+
+    @cached_property
+    def levels(self) -> Tensor:
+        """The colours as stored: uint8 (3, H, W)."""
+        return to_levels(self.image[:3].detach())
+
+    @cached_property
+    def colours(self) -> Tensor:
+        return from_levels(self.levels)
+
+    @cached_property
+    def depth(self) -> Tensor:
+        """(1, H, W) as a share of 1000 m, or (0, H, W) without depth."""
+        return self.image[3:].detach().float()
+
+    @cached_property
+    def target(self) -> Target:
+        """The boxes and labels that a loss can use."""
+        return learnable_target(self.annotation, self.image)
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """The bool (H, W) area that may be attacked: the data's, else all outside the boxes."""
+        height, width = self.image.shape[-2:]
+        mask = self.annotation.get("perturbable_mask")
+        if mask is None:
+            mask = outside_boxes(self.annotation["boxes"].reshape(-1, 4), height, width)
+        if mask.shape[-2:] != (height, width):
+            raise ValueError(f"The mask is {tuple(mask.shape)}, its image {(height, width)}.")
+        return torch.as_tensor(mask).reshape(height, width).to(self.image.device) != 0
+
+    @property
+    def everywhere(self) -> Tensor:
+        return self.image.new_ones(self.image.shape[-2:], dtype=torch.bool)

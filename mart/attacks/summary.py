@@ -1,0 +1,37 @@
+"""One attack's self-checks over many images."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+
+def summarize_attack(logs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Give `checks` and `progress` from each image's `image_id`, `checks` and `progress`.
+
+    The progress is the mean objective at each step; an image that stopped keeps its last value.
+    """
+
+    def column(key: str) -> list[float]:
+        return [log["checks"][key] for log in logs]
+
+    def images_with(key: str) -> list[int]:
+        return [log["image_id"] for log in logs if log["checks"][key]]
+
+    traces = [log["progress"] for log in logs if log["progress"]]
+    length = max(map(len, traces), default=0)
+    padded = [np.pad(trace, (0, length - len(trace)), mode="edge") for trace in traces]
+    finite = [trace for trace in padded if np.isfinite(trace).all()]
+    return {
+        "checks": {
+            "images": len(logs),
+            "max_linf_levels": max(column("linf_levels"), default=0),
+            "max_l2_levels": max(column("l2_levels"), default=0),
+            "max_changed_share": max(column("changed_share"), default=0),
+            "max_depth_m": max(column("depth_m"), default=0),
+            "gradients": sum(column("gradients")),
+            "dead_gradient_images": images_with("dead_gradients"),
+            "empty_mask_images": images_with("empty_mask"),
+        },
+        "progress": np.mean(finite, axis=0).tolist() if finite else [],
+    }

@@ -1,0 +1,199 @@
+"""Threat models: what an attack may change."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mart.attacks.scene import Scene
+from mart.errors import UserError
+from mart.pixels import DEPTH_LEVELS, from_levels, to_levels
+
+_ROUNDING_SLACK = 1e-6  # so that 8 / 255 * 255 counts as 8 levels
+
+
+class BudgetError(RuntimeError):
+    """An attacked image is outside its threat model, so no figure may be reported for it."""
+
+
+class ThreatModel(ABC):
+    """Maps a float32 variable, which the attack optimises, to an image's colours (or its depth)."""
+
+    # How far the variable can move from the middle of its range. Default step sizes follow it.
+    radius: float
+
+    @abstractmethod
+    def region(self, scene: Scene) -> Tensor:
+        """The bool (H, W) pixels that may change."""
+
+    @abstractmethod
+    def initialize(self, scene: Scene, *, random: bool) -> Tensor: ...
+
+    @abstractmethod
+    def project(self, variable: Tensor, scene: Scene) -> Tensor:
+        """Give the nearest allowed variable."""
+
+    @abstractmethod
+    def apply(self, variable: Tensor, scene: Scene) -> Tensor:
+        """Give the changed channels, differentiably. No gradient flows from outside the region."""
+
+    @abstractmethod
+    def verify(self, attacked: Tensor, scene: Scene) -> None:
+        """Raise `BudgetError` if the final channels break the budget, without using `project`."""
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        """The step of length one that follows the gradient best."""
+        return gradient.sign()
+
+    def quantize(self, variable: Tensor, scene: Scene) -> Tensor:
+        """Like `apply`, but rounded to what a file can store, and still inside the budget."""
+        return from_levels(to_levels(self.apply(variable, scene)))
+
+
+def level_changes(attacked: Tensor, scene: Scene, allowed: Tensor | None) -> Tensor:
+    """Give the integer change of each colour value, which must be zero outside `allowed`."""
+    changes = to_levels(attacked).long() - scene.levels.long()
+    if allowed is not None and (outside := int(changes[:, ~allowed].any(dim=0).sum())):
+        raise BudgetError(f"{outside} pixels changed outside the area that may be attacked.")
+    return changes
+
+
+@dataclass
+class _Ball(ThreatModel):
+    radius: float
+    masked: bool = False
+
+    def region(self, scene: Scene) -> Tensor:
+        return scene.mask if self.masked else scene.everywhere
+
+    def apply(self, variable: Tensor, scene: Scene) -> Tensor:
+        return scene.colours + self._masked(variable, scene)
+
+    def _masked(self, variable: Tensor, scene: Scene) -> Tensor:
+        return variable * scene.mask if self.masked else variable
+
+    def _inside_image(self, variable: Tensor, scene: Scene) -> Tensor:
+        return self._masked(variable, scene).clamp(-scene.colours, 1 - scene.colours)
+
+    def _changes(self, attacked: Tensor, scene: Scene) -> Tensor:
+        return level_changes(attacked, scene, scene.mask if self.masked else None)
+
+
+class LinfBall(_Ball):
+    """Each colour value moves by at most `radius`; if `masked`, only inside the mask."""
+
+    def initialize(self, scene: Scene, *, random: bool) -> Tensor:
+        start = torch.zeros_like(scene.colours)
+        return self.project(start.uniform_(-self.radius, self.radius), scene) if random else start
+
+    def project(self, variable: Tensor, scene: Scene) -> Tensor:
+        return self._inside_image(variable.clamp(-self.radius, self.radius), scene)
+
+    def quantize(self, variable: Tensor, scene: Scene) -> Tensor:
+        whole_levels = math.floor(self.radius * 255 + _ROUNDING_SLACK) / 255
+        return super().quantize(variable.clamp(-whole_levels, whole_levels), scene)
+
+    def verify(self, attacked: Tensor, scene: Scene) -> None:
+        largest = int(self._changes(attacked, scene).abs().max())
+        if largest > self.radius * 255 + _ROUNDING_SLACK:
+            raise BudgetError(f"A value moved by {largest} levels; eps is {self.radius * 255:g}.")
+
+
+class L2Ball(_Ball):
+    """The change to the whole image has a Euclidean length of at most `radius`."""
+
+    def initialize(self, scene: Scene, *, random: bool) -> Tensor:
+        if not random:
+            return torch.zeros_like(scene.colours)
+        heading = self.direction(self._masked(torch.randn_like(scene.colours), scene))
+        return self.project(heading * self.radius * torch.rand(()), scene)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        # Scaled first, or the squares of a tiny gradient would vanish.
+        gradient = gradient / gradient.abs().max().clamp(min=torch.finfo(torch.float32).tiny)
+        return gradient / gradient.norm().clamp(min=1)
+
+    def project(self, variable: Tensor, scene: Scene) -> Tensor:
+        variable = self._inside_image(variable, scene)
+        return variable * (self.radius / variable.norm().clamp(min=1e-12)).clamp(max=1)
+
+    def quantize(self, variable: Tensor, scene: Scene) -> Tensor:
+        # Rounding changes the length either way, so look for the largest scale that still fits.
+        fitting, low, high = scene.levels, 0.0, 2.0
+        for _ in range(12):
+            scale = (low + high) / 2
+            levels = to_levels(self.apply(variable * scale, scene))
+            if (levels.long() - scene.levels).square().sum().item() <= (self.radius * 255) ** 2:
+                fitting, low = levels, scale
+            else:
+                high = scale
+        return from_levels(fitting)
+
+    def verify(self, attacked: Tensor, scene: Scene) -> None:
+        length = math.sqrt(self._changes(attacked, scene).square().sum().item())
+        if length > self.radius * 255 + _ROUNDING_SLACK:
+            raise BudgetError(
+                f"The change is {length:g} levels long; eps is {self.radius * 255:g}."
+            )
+
+
+class FreeInMask(ThreatModel):
+    """Any colour inside the mask. The start that is not random is grey."""
+
+    radius = 0.5
+
+    def region(self, scene: Scene) -> Tensor:
+        return scene.mask
+
+    def initialize(self, scene: Scene, *, random: bool) -> Tensor:
+        grey = torch.full_like(scene.colours, 127 / 255)
+        return grey.uniform_() if random else grey
+
+    def project(self, variable: Tensor, scene: Scene) -> Tensor:
+        return variable.clamp(0, 1)
+
+    def apply(self, variable: Tensor, scene: Scene) -> Tensor:
+        return torch.where(scene.mask, variable, scene.colours)
+
+    def verify(self, attacked: Tensor, scene: Scene) -> None:
+        level_changes(attacked, scene, scene.mask)
+
+
+@dataclass
+class DepthBall(ThreatModel):
+    """The depth moves by at most `radius` (a share of 1000 m), where `colours` may change."""
+
+    radius: float
+    colours: ThreatModel
+
+    def region(self, scene: Scene) -> Tensor:
+        return self.colours.region(scene)
+
+    def initialize(self, scene: Scene, *, random: bool) -> Tensor:
+        if not len(scene.depth):
+            raise UserError("depth_eps_m needs images with depth. Set modalities=[rgb,depth].")
+        start = torch.zeros_like(scene.depth)
+        return self.project(start.uniform_(-self.radius, self.radius), scene) if random else start
+
+    def project(self, variable: Tensor, scene: Scene) -> Tensor:
+        return variable.clamp(-self.radius, self.radius).clamp(-scene.depth, 1 - scene.depth)
+
+    def apply(self, variable: Tensor, scene: Scene) -> Tensor:
+        return scene.depth + variable * self.region(scene)
+
+    def quantize(self, variable: Tensor, scene: Scene) -> Tensor:
+        limit = math.floor(self.radius * DEPTH_LEVELS)
+        moved = _depth_steps(variable * self.region(scene)).clamp(-limit, limit)
+        steps = (_depth_steps(scene.depth) + moved).clamp(0, DEPTH_LEVELS)
+        return (steps / DEPTH_LEVELS).float().to(variable.device)
+
+    def verify(self, attacked: Tensor, scene: Scene) -> None:
+        moved = (_depth_steps(attacked) - _depth_steps(scene.depth)).abs()
+        if (moved > self.radius * DEPTH_LEVELS * self.region(scene).cpu()).any():
+            raise BudgetError("The depth moved further than depth_eps_m, or outside its area.")
+
+
+def _depth_steps(depth: Tensor) -> Tensor:
+    return (depth.cpu().double() * DEPTH_LEVELS).round()

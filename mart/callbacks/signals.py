@@ -1,0 +1,70 @@
+"""SIGTERM and Ctrl-C stop a run where it can be resumed; SIGUSR1 asks for a checkpoint."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+
+from mart.errors import HANDLED_SIGNALS, Interrupted
+
+
+class Signals(Callback):
+    """During training a signal only sets a flag, which the checkpoint writer reads after the step.
+
+    At any other time everything is already on the disk, and the run stops at once.
+    """
+
+    def __init__(self) -> None:
+        self.stop = 0  # the signal's number
+        self.save = False
+        self._deferring = False
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        earlier = self._install()
+        try:
+            yield
+        except Exception as error:
+            if self.stop:  # another rank left first, and took its collectives with it
+                raise Interrupted(self.stop) from error
+            raise
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._defer(True)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._defer(False)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._defer(trainer.state.fn == "fit")
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._defer(False)
+
+    def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._defer(False)
+
+    def _defer(self, deferring: bool) -> None:
+        self._install()  # again, because Lightning puts in handlers of its own
+        self._deferring = deferring
+        if self.stop and not deferring:
+            raise Interrupted(self.stop)
+
+    def _install(self) -> dict[int, Any]:
+        if threading.current_thread() is not threading.main_thread():
+            return {}
+        return {number: signal.signal(number, self._receive) for number in HANDLED_SIGNALS}
+
+    def _receive(self, number: int, _frame: object) -> None:
+        if number not in (signal.SIGTERM, signal.SIGINT):
+            self.save = True
+        elif not self.stop:  # a rank may hear it twice: from the terminal and from its launcher
+            self.stop = number
+            if not self._deferring:
+                raise Interrupted(number)

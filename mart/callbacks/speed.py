@@ -1,0 +1,111 @@
+"""Throughput, device utilisation and the time that is left."""
+
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+import torch
+from pytorch_lightning import Trainer
+
+from mart.callbacks.monitor import Monitor
+from mart.callbacks.peak_flops import peak_flops
+from mart.distributed import gather_to_all, world_size
+from mart.errors import require_choice, require_int, require_number
+from mart.types import Batch, Figures
+
+_SECONDS_PER = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
+
+
+class _Work(NamedTuple):
+    seconds: float
+    batches: int
+    samples: int
+    attack_steps: int
+    flops: float
+
+
+class SpeedMonitor(Monitor):
+    """Logs `throughput/` and `time/` over the last `window_size` batches, from the second on.
+
+    Args:
+        peak_flops_per_device: For `mfu`. By default from a table; else `mfu` is left out.
+        count_flops: Ask the model's `flops_per_batch`, which costs a step for each new shape.
+        time_unit: Of the `time/` keys: `seconds`, `minutes`, `hours` or `days`.
+    """
+
+    def __init__(
+        self,
+        *,
+        enabled: bool = True,
+        window_size: int = 100,
+        peak_flops_per_device: float | None = None,
+        count_flops: bool = True,
+        time_unit: str = "hours",
+    ) -> None:
+        super().__init__(enabled=enabled)
+        self.window_size = require_int("window_size", window_size, minimum=1)
+        if peak_flops_per_device is not None:
+            require_number("peak_flops_per_device", peak_flops_per_device)
+        self.peak = peak_flops_per_device
+        self.count_flops = count_flops
+        self._unit = _SECONDS_PER[require_choice("time_unit", time_unit, _SECONDS_PER)]
+        self._windows: dict[str, deque[_Work]] = {}
+        self._seconds = {"train": 0.0, "val": 0.0, "test": 0.0}
+        self._batches = dict.fromkeys(self._seconds, 0)
+        self._attack_steps = 0
+        self._since = time.perf_counter()
+
+    def start(self, stage: str, trainer: Trainer, model: Any) -> None:
+        self._windows[stage], self._batches[stage] = deque(maxlen=self.window_size), 0
+        if self._count_attack_step not in model.attack_step_listeners:
+            model.attack_step_listeners.append(self._count_attack_step)
+        if self.peak is None and model.device.type == "cuda":
+            self.peak = peak_flops(torch.cuda.get_device_name(model.device), str(trainer.precision))
+        self._since = time.perf_counter()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        now = time.perf_counter()  # training rates leave out the scoring too
+        self._seconds["val"] += now - self._since
+        self._since = now
+
+    def observe(self, stage: str, trainer: Trainer, model: Any, batch: Batch) -> None:
+        seconds, flops = time.perf_counter() - self._since, 0.0
+        if self.count_flops:
+            self.count_flops = False  # stays so if counting fails
+            with self.tolerating_failure():
+                flops, self.count_flops = model.flops_per_batch(batch), True
+        self._seconds[stage] += seconds
+        self._batches[stage] += 1
+        if self._batches[stage] > 1:  # the first pays for starting up
+            samples = len(batch[0])
+            self._windows[stage].append(_Work(seconds, 1, samples, self._attack_steps, flops))
+        self._attack_steps, self._since = 0, time.perf_counter()
+
+    def read(self, stage: str, trainer: Trainer, model: Any) -> Figures:
+        own = [float(sum(column)) for column in zip(*self._windows.get(stage, ()), strict=True)]
+        ranks = gather_to_all(own)
+        figures = {f"time/{name}": spent / self._unit for name, spent in self._seconds.items()}
+        figures["time/total"] = sum(self._seconds.values()) / self._unit
+        if not all(ranks):
+            return figures
+        seconds, batches = max(rank[0] for rank in ranks), own[1]
+        rates = {"batches": batches / seconds}  # a batch spans all ranks
+        for column, name in enumerate(_Work._fields[2:], start=2):
+            if total := sum(rank[column] for rank in ranks):
+                rates[name] = total / seconds
+        prefix = "throughput" if stage == "train" else f"throughput/{stage}"
+        for name, rate in rates.items():
+            figures[f"{prefix}/{name}_per_sec"] = rate
+            figures[f"{prefix}/device/{name}_per_sec"] = rate / world_size()
+        if self.peak and "flops" in rates:
+            figures[f"{prefix}/device/mfu"] = rates["flops"] / world_size() / self.peak
+        if stage != "val":
+            total = (
+                trainer.num_training_batches if stage == "train" else trainer.num_test_batches[0]
+            )
+            left = max(total - self._batches[stage], 0)
+            figures["time/remaining_estimate"] = left / rates["batches"] / self._unit
+        return figures
+
+    def _count_attack_step(self) -> None:
+        self._attack_steps += 1

@@ -1,0 +1,1 @@
+"""From the command line to a `Job`, and from a job to its processes."""

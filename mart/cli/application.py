@@ -1,0 +1,86 @@
+"""The Hydra application: compose the config, and hand each job to its processes."""
+
+import os
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from mart.cli.arguments import CONFIGS, Arguments, key_of, list_experiments
+from mart.cli.job import Job
+from mart.cli.launch import launch
+from mart.cli.old_spellings import refuse_old_spellings
+from mart.cli.ranks import launched_ranks
+from mart.cli.saved_settings import pin_paths, register_saved_config
+from mart.errors import UserError
+
+
+def run_application(given: list[str]) -> None:
+    arguments = Arguments.parse(given)
+    refuse_old_spellings(arguments.overrides)
+    config_name = "mart"
+    if arguments.value_of("resume") not in (None, "auto", "null"):
+        config_name = register_saved_config(arguments)
+    elif not (arguments.value_of("experiment") or arguments.only_asks or arguments.names_config):
+        raise UserError(list_experiments())
+
+    @hydra.main(version_base="1.3", config_path=str(CONFIGS), config_name=config_name)
+    def task(config: DictConfig) -> float | None:
+        job = _make_job(config, given)
+        try:
+            return launch(job)
+        finally:
+            # Empty if the run was refused, or if this is a later rank with a time of its own.
+            with suppress(OSError):
+                Path(job.run_folder).rmdir()
+
+    earlier = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
+    sys.argv = ["mart", *arguments.overrides, *arguments.flags]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print each error and exit with 1
+    try:
+        task()
+    finally:
+        sys.argv = earlier[0]
+        if earlier[1] is None:
+            del os.environ["HYDRA_FULL_ERROR"]
+
+
+def _make_job(config: DictConfig, given: list[str]) -> Job:
+    settings = HydraConfig.get()
+    in_sweep = settings.mode == RunMode.MULTIRUN
+    raw: Any = OmegaConf.to_container(settings)
+    if config.resume == "auto" and "${now:" in raw["sweep" if in_sweep else "run"]["dir"]:
+        key = "hydra.sweep.dir" if in_sweep else "hydra.run.dir"
+        raise UserError(f"resume=auto needs a folder that stays the same. Add {key}=FOLDER.")
+    if in_sweep and launched_ranks(config.trainer):
+        raise UserError(
+            "A sweep (-m) can't run under torchrun or srun, where every rank would replay it. "
+            "Start it once, with trainer=ddp."
+        )
+
+    saved = pin_paths(config)
+    saved.setdefault("experiment_name", settings.runtime.choices.get("experiment"))
+    resolved: Any = OmegaConf.to_container(
+        OmegaConf.create(saved), resolve=True, throw_on_missing=True
+    )
+    overrides = list(settings.overrides.task)
+    if in_sweep:  # the command that repeats this job alone
+        given = [*overrides, *Arguments.parse(given).config_flags]
+    return Job(
+        config=resolved,
+        run_folder=settings.runtime.output_dir,
+        hydra_files={
+            "config.yaml": OmegaConf.to_yaml(saved),
+            "overrides.yaml": OmegaConf.to_yaml(overrides),
+            "hydra.yaml": OmegaConf.to_yaml({"hydra": raw}),
+        },
+        overridden=[key_of(override) for override in overrides],
+        command=shlex.join(["python", "-m", "mart", *given]),
+        in_sweep=in_sweep,
+    )

@@ -1,0 +1,70 @@
+"""The command line, before Hydra sees it."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Self
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# The wheel carries a copy of the checkout's folder.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+_CONFIG_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn")
+_QUESTIONS = ("--help", "-h", "--hydra-help", "--cfg", "-c", "--info", "-i", "--version")
+_QUESTIONS += ("--shell-completion", "-sc")
+_OPTIONAL_GROUPS = ("attack", "train_attack", "val_attack", "defense", "callbacks", "logger")
+
+
+@dataclass
+class Arguments:
+    """Apart, because Hydra's parser takes no override after a flag that follows another."""
+
+    overrides: list[str]
+    flags: list[str]
+
+    @classmethod
+    def parse(cls, given: list[str]) -> Self:
+        arguments = cls([], [])
+        for previous, word in pairwise(["", *given]):
+            takes_value = previous in (*_CONFIG_FLAGS, "--cfg", "-c", "--package", "-p")
+            if word.startswith("-") or takes_value or (previous in _QUESTIONS and "=" not in word):
+                arguments.flags.append(word)
+            elif key_of(word) in _OPTIONAL_GROUPS and word.endswith(("=null", "=none")):
+                arguments.overrides.append(f"{key_of(word)}=[]")
+            else:
+                arguments.overrides.append(word)
+        return arguments
+
+    def value_of(self, key: str) -> str | None:
+        values = [word.partition("=")[2] for word in self.overrides if key_of(word) == key]
+        if not values:
+            return None
+        is_quoted = len(values[-1]) > 1 and values[-1][0] == values[-1][-1] in "'\""
+        return values[-1][1:-1] if is_quoted else values[-1]
+
+    @property
+    def only_asks(self) -> bool:
+        return self._has_flag(*_QUESTIONS)
+
+    @property
+    def names_config(self) -> bool:
+        return self._has_flag("--config-name", "-cn")
+
+    @property
+    def config_flags(self) -> list[str]:
+        return [flag for flag in self.flags if flag not in ("-m", "--multirun")]
+
+    def _has_flag(self, *names: str) -> bool:
+        return any(flag.partition("=")[0] in names for flag in self.flags)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def list_experiments() -> str:
+    lines = ["Choose an experiment=, or resume= a run. The experiments:"]
+    for path in sorted((CONFIGS / "experiment").glob("*.yaml")):
+        summary = path.read_text().splitlines()[1].removeprefix("# ")
+        lines += [f"  {path.stem}", f"      {summary}"]
+    return "\n".join([*lines, "For example: python -m mart experiment=demo"])

@@ -1,0 +1,149 @@
+"""Run a job in this process, or start and watch one process for each rank.
+
+Lightning's own launcher would run the command line again in each, and with it a whole sweep.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mart.cli.job import Job
+from mart.cli.messages import user_message
+from mart.cli.process import tune_process
+from mart.cli.ranks import Ranks, launched_ranks
+from mart.errors import HANDLED_SIGNALS, Interrupted, UserError, require_int
+
+
+def launch(job: Job) -> float | None:
+    """Give the job's optimized metric."""
+    trainer = job.config["trainer"]
+    nodes = require_int("trainer.num_nodes", trainer["num_nodes"], minimum=1)
+    ranks = launched_ranks(trainer)
+    if ranks is None and (per_node := _devices_per_node(trainer)) * nodes > 1:
+        with tempfile.TemporaryDirectory(prefix="mart-") as scratch:
+            return _supervise(job, per_node, nodes, Path(scratch))
+    return _run(job, ranks or Ranks())
+
+
+def _run(job: Job, ranks: Ranks) -> float | None:
+    tune_process()
+    if ranks.world_size > 1:
+        ranks.export()  # before Lightning is imported
+    warnings.filterwarnings("ignore", "pkg_resources is deprecated")
+    from mart.runner import run
+
+    return run(job, ranks)
+
+
+def _devices_per_node(trainer: Mapping[str, Any]) -> int:
+    devices = trainer["devices"]
+    if devices not in ("auto", -1):
+        count = len(devices) if isinstance(devices, list) else devices
+        return require_int("trainer.devices", count, minimum=1)
+    import torch
+
+    return max(torch.cuda.device_count(), 1) if trainer["accelerator"] in ("gpu", "cuda") else 1
+
+
+def _supervise(job: Job, per_node: int, nodes: int, scratch: Path) -> float | None:
+    node, meeting_point = 0, (scratch / "store").as_uri()
+    if nodes > 1:
+        if not {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= os.environ.keys():
+            raise UserError(
+                f"trainer.num_nodes={nodes} needs torchrun, srun, or MASTER_ADDR, MASTER_PORT and "
+                "NODE_RANK set on each node."
+            )
+        node, meeting_point = int(os.environ["NODE_RANK"]), "env://"
+    processes: list[subprocess.Popen[bytes]] = []
+    stops: list[int] = []
+
+    def forward(number: int, _frame: object) -> None:
+        if number in HANDLED_SIGNALS[:2]:
+            stops.append(number)
+        for process in processes:
+            process.send_signal(number)
+
+    earlier: dict[int, Any] = {}
+    try:
+        for local_rank in range(per_node):
+            ranks = Ranks(
+                rank=node * per_node + local_rank,
+                local_rank=local_rank,
+                per_node=per_node,
+                world_size=nodes * per_node,
+                meeting_point=meeting_point,
+            )
+            processes.append(_start(job, ranks, scratch))
+        earlier = {number: signal.signal(number, forward) for number in HANDLED_SIGNALS}
+        while None in (codes := [process.poll() for process in processes]):
+            # After a stop signal, the ranks that are still there may be saving.
+            if (scratch / "mistake").exists() or (not stops and {*codes} - {None, 0, 130, 143}):
+                break
+            time.sleep(0.05)
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+    if (scratch / "mistake").exists():
+        raise UserError((scratch / "mistake").read_text(encoding="utf-8"))
+    if any(codes) and (stops := stops or [code - 128 for code in codes if code in (130, 143)]):
+        raise Interrupted(stops[0])
+    if any(codes):
+        raise RuntimeError(f"A rank failed; see above. The exit codes on this node: {codes}.")
+    return json.loads((scratch / "value").read_text())
+
+
+def _start(job: Job, ranks: Ranks, scratch: Path) -> "subprocess.Popen[bytes]":
+    order = scratch / f"rank{ranks.rank}.json"
+    order.write_text(json.dumps({"job": asdict(job), "ranks": asdict(ranks)}))
+    environment = {
+        "OMP_WAIT_POLICY": "PASSIVE",  # ranks on one CPU must not spin on each other's cores
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+    }
+    command = [sys.executable, "-m", "mart.cli.launch", str(order)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
+
+
+def _serve(order_path: Path) -> None:
+    """Be one rank of a supervised job."""
+
+    def die_with_the_supervisor() -> None:
+        os.read(0, 1)  # returns when its end of the pipe closes, however it ended
+        os._exit(1)
+
+    watchdog = threading.Thread(target=die_with_the_supervisor, daemon=True)
+    watchdog.start()
+    order, scratch = json.loads(order_path.read_text()), order_path.parent
+    try:
+        value = _run(Job(**order["job"]), Ranks(**order["ranks"]))
+    except Interrupted as stop:
+        sys.exit(stop.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        if (message := user_message(error)) is None:
+            raise
+        order_path.write_text(message, encoding="utf-8")
+        order_path.replace(scratch / "mistake")
+        # Leaving would make the other ranks print errors of their own.
+        watchdog.join()
+    else:
+        if order["ranks"]["local_rank"] == 0:
+            (scratch / "value").write_text(json.dumps(value))
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))

@@ -1,0 +1,48 @@
+"""Tell a user's mistake from a fault of ours, and put it in one short message."""
+
+import errno
+import re
+import shlex
+
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from mart.errors import UserError
+
+_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
+
+
+def user_message(error: BaseException) -> str | None:
+    """Give None for an error that deserves its traceback."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, UserError):
+        cause = cause.__cause__
+    if cause is not None:
+        # A loader's worker wraps the message in its traceback.
+        return re.split(r"^mart\.[\w.]+Error: ", str(cause), flags=re.M)[-1].strip()
+    if isinstance(error, OverrideParseException):
+        key, _, value = error.override.partition("=")
+        quoted = shlex.quote(f'{key}="{value}"') if value else f"{key}=VALUE"
+        return f"{error.override} can't be parsed. Values with odd characters need quotes: {quoted}"
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        choices = f" Choose from: {', '.join(error.options)}." if error.options else ""
+        return f"{group or 'config'}={name} is unknown.{choices}"
+    if isinstance(error, HydraException | OmegaConfBaseException | YAMLError):
+        return _config_message(error)
+    if isinstance(error, OSError) and error.errno in _UNWRITABLE:
+        place = error.filename or "The run folder"
+        return f"{place} can't be written: {error.strerror}. Choose another paths.log_dir."
+    return None
+
+
+def _config_message(error: Exception) -> str:
+    text = str(error) or str(error.__cause__)
+    if unknown := re.match(r"Could not override '(.+?)'", text):
+        return (
+            f"{unknown[1]} is no setting of this run; --cfg job lists them. An attack's settings "
+            "need that attack chosen, and a new key needs a + in front."
+        )
+    lines = [line.strip() for line in text.splitlines() if not line.strip().startswith("object_")]
+    return " ".join(line for line in lines[:4] if line)

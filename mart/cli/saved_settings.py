@@ -1,0 +1,84 @@
+"""A run's config as it is stored, and as the base of a resumed run."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.config_store import ConfigStore
+from omegaconf import DictConfig, OmegaConf
+
+from mart.cli.arguments import CONFIGS, Arguments, key_of
+from mart.errors import UserError
+
+_PATH_KEYS = ("data_dir", "log_dir", "weights", "root", "annFile", "file")
+
+
+def pin_paths(config: DictConfig) -> dict[str, Any]:
+    """Make paths absolute, so that the run resumes from any folder. Interpolations stay."""
+
+    def pinned(key: object, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: pinned(name, item) for name, item in value.items()}
+        if key not in _PATH_KEYS or value in (None, "???") or "${" in str(value):
+            return value
+        return _escaped(str(Path(str(value)).expanduser().absolute()))
+
+    return dict(pinned(None, OmegaConf.to_container(config)))
+
+
+def register_saved_config(arguments: Arguments) -> str:
+    """Make the resumed run's settings Hydra's primary config, and give its name.
+
+    A group that the command line chooses again replaces what was saved of it.
+    """
+    checkpoint = _find_checkpoint(str(arguments.value_of("resume")))
+    saved: Any = OmegaConf.to_container(OmegaConf.create(_saved_text(checkpoint)))
+    experiment = arguments.value_of("experiment")
+    if experiment not in (None, saved.get("experiment_name")):
+        raise UserError(
+            f"resume= keeps that run's experiment, {saved.get('experiment_name')}. To use its "
+            f"weights in experiment={experiment}, write weights={checkpoint} instead."
+        )
+    base = yaml.safe_load((CONFIGS / "mart.yaml").read_text())
+    choices = [entry for entry in base.pop("defaults") if isinstance(entry, dict)]
+    groups = [group for entry in choices for group in entry if not group.startswith("override")]
+    for group in {key_of(override) for override in arguments.overrides} & {*groups} - {"trainer"}:
+        saved.pop(group, None)
+    defaults = [{key: None if key in groups else entry[key] for key in entry} for entry in choices]
+    # Over today's defaults, so that a run from an older release has every key.
+    node = OmegaConf.merge(
+        base, saved, {"defaults": ["_self_", *defaults], "resume": _escaped(str(checkpoint))}
+    )
+    ConfigStore.instance().store(name="resumed", node=node)
+    arguments.overrides = [
+        # A key that the first run added is there now.
+        f"++{word.lstrip('+')}" if word.startswith("+") and key_of(word) not in groups else word
+        for word in arguments.overrides
+        if key_of(word) not in ("resume", "experiment")
+    ]
+    return "resumed"
+
+
+def _find_checkpoint(value: str) -> Path:
+    path = Path(value).expanduser().absolute()
+    checkpoint = path / "checkpoints" / "last.ckpt" if path.is_dir() else path
+    if not checkpoint.is_file():
+        raise UserError(
+            f"resume={value} is neither a checkpoint nor a run folder with checkpoints/last.ckpt."
+        )
+    return checkpoint
+
+
+def _saved_text(checkpoint: Path) -> str:
+    beside = checkpoint.parents[1] / ".hydra" / "config.yaml"
+    if checkpoint.parent.name == "checkpoints" and beside.is_file():
+        return beside.read_text(encoding="utf-8")
+    from mart.checkpoints import load_checkpoint  # only here, because it imports torch
+
+    if (text := load_checkpoint(checkpoint).config) is None:
+        raise UserError(f"resume={checkpoint} holds no run's settings. Give it as weights=.")
+    return text
+
+
+def _escaped(text: str) -> str:
+    return text.replace("${", r"\${")

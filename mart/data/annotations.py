@@ -1,0 +1,239 @@
+"""A data set's annotations as flat arrays, whatever format they came in.
+
+Arrays hold no Python objects, so a loader's forked workers share them instead of copying them.
+"""
+
+import json
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mart.data.limits import limit
+from mart.data.problems import Problems
+
+Array = NDArray[Any]
+Id = int | str
+# Coordinates beyond this are damage, and would overflow a float32 area.
+_LARGEST_COORDINATE = 1e9
+
+
+class PackedValues:
+    """A list of JSON values, kept as one byte string."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        encoded = [json.dumps(value).encode() for value in values]
+        self._ends = np.cumsum([0, *map(len, encoded)])
+        self._bytes = b"".join(encoded)
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: int) -> Any:
+        return json.loads(self._bytes[self._ends[index] : self._ends[index + 1]])
+
+    def tolist(self) -> list[Any]:
+        return [self[index] for index in range(len(self))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Category:
+    id: Id  # as the file spells it
+    number: int  # the id as a whole number, or else its rank from 1
+    name: str
+    boxes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Annotations:
+    """Images are sorted by id, and image i has the box rows `first_box[i]:first_box[i + 1]`."""
+
+    source: Path
+    sha256: str
+    synthetic: bool
+    categories: list[Category]
+    image_ids: PackedValues  # as the file spells them
+    image_numbers: Array  # the ids as int64, or else their ranks from 1
+    file_names: PackedValues
+    image_sizes: Array  # (N, 2) width and height; 0 where the file gives none
+    first_box: Array
+    boxes: Array  # (M, 4) float64 xywh
+    box_categories: Array  # positions in `categories`
+    crowds: Array
+    areas: Array
+    warnings: list[str]
+
+    def __len__(self) -> int:
+        return len(self.image_numbers)
+
+    def rows(self, index: int) -> slice:
+        return slice(self.first_box[index], self.first_box[index + 1])
+
+
+@dataclass(kw_only=True)
+class Table:
+    """What a reader found, in the file's order and not yet checked against itself."""
+
+    image_ids: Sequence[Id]
+    file_names: Sequence[str]
+    image_sizes: Array
+    category_ids: Sequence[Id]
+    category_names: Sequence[str]
+    box_image_ids: Sequence[Id] | Array
+    box_category_ids: Sequence[Id] | Array
+    boxes: Array
+    crowds: Array
+    areas: Array  # NaN where the file gives none
+    describe_box: Callable[[int], str]
+    sha256: str
+    synthetic: bool = False
+    warnings: Sequence[str] = ()
+
+
+def assemble(table: Table, source: Path, problems: Problems) -> Annotations:
+    """Link boxes to their images and categories, and raise all `problems` found on the way."""
+    image_numbers, image_order, box_images = _link(
+        "image", table.image_ids, table.box_image_ids, table, problems
+    )
+    category_numbers, category_order, box_categories = _link(
+        "category", table.category_ids, table.box_category_ids, table, problems
+    )
+    if not len(image_numbers):
+        problems.add("There are no images", "the list is empty")
+    boxes = table.boxes
+    problems.add_where(
+        "Boxes that are not finite",
+        ~(np.abs(boxes) < _LARGEST_COORDINATE).all(axis=1),
+        lambda row: f"{table.describe_box(row)} is {boxes[row].tolist()}",
+    )
+    problems.add_where("Areas that are infinite", np.isinf(table.areas), table.describe_box)
+    counts = np.bincount(box_images[box_images >= 0], minlength=len(image_numbers))
+    problems.add_where(
+        f"Images with over {limit('MART_MAX_BOXES')} boxes; set MART_MAX_BOXES to allow more",
+        counts > limit("MART_MAX_BOXES"),
+        lambda index: table.file_names[image_order[index]],
+    )
+    used = np.bincount(box_categories[box_categories >= 0], minlength=len(category_numbers))
+    names = _distinct_names(table, category_order, used, problems)
+    problems.raise_if_any(source)
+
+    sizes = table.image_sizes[image_order]
+    areas = np.where(np.isnan(table.areas), boxes[:, 2] * boxes[:, 3], table.areas)
+    order = np.argsort(box_images, kind="stable")
+    return Annotations(
+        source=source,
+        sha256=table.sha256,
+        synthetic=table.synthetic,
+        categories=[
+            Category(id=table.category_ids[at], number=int(number), name=name, boxes=int(count))
+            for at, number, name, count in zip(
+                category_order, category_numbers, names, used, strict=True
+            )
+        ],
+        image_ids=PackedValues([table.image_ids[at] for at in image_order.tolist()]),
+        image_numbers=image_numbers,
+        file_names=PackedValues(
+            [table.file_names[at].replace("\\", "/") for at in image_order.tolist()]
+        ),
+        image_sizes=sizes,
+        first_box=np.concatenate([[0], np.cumsum(counts)]),
+        boxes=boxes[order],
+        box_categories=box_categories[order],
+        crowds=table.crowds[order],
+        areas=areas[order],
+        warnings=[*table.warnings, *_oddities(table, sizes[box_images], areas)],
+    )
+
+
+def _link(
+    kind: str,
+    declared: Sequence[Id],
+    referred: Sequence[Id] | Array,
+    table: Table,
+    problems: Problems,
+) -> tuple[Array, Array, Array]:
+    """Give the sorted id numbers, the order that sorts them, and each box's position (or -1)."""
+    numbers, references = _whole_numbers(declared), _whole_numbers(referred)
+    if numbers is None or references is None:
+        keys = [_id_key(value) for value in declared]
+        if numbers is None:
+            ranks = {key: rank for rank, key in enumerate(sorted(set(keys)), start=1)}
+            numbers = np.array([ranks[key] for key in keys], dtype=np.int64)
+        number_of = dict(zip(keys, numbers.tolist(), strict=True))
+        nobody = np.iinfo(np.int64).min
+        references = np.array([number_of.get(_id_key(v), nobody) for v in referred], dtype=np.int64)
+
+    order = np.argsort(numbers, kind="stable")
+    numbers = numbers[order]
+    problems.add_where(
+        f"Duplicate {kind} ids", numbers[1:] == numbers[:-1], lambda at: str(declared[order[at]])
+    )
+    known = np.isin(references, numbers)
+    problems.add_where(
+        f"Annotations whose {kind} doesn't exist",
+        ~known,
+        lambda row: f"{table.describe_box(row)} has {kind}_id {referred[row]}",
+    )
+    return numbers, order, np.where(known, np.searchsorted(numbers, references), -1)
+
+
+def _whole_numbers(ids: Sequence[Id] | Array) -> Array | None:
+    try:
+        return np.asarray(ids, dtype=np.int64)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _id_key(value: Id) -> tuple[int, int, str]:
+    """The same for 7 and "7", and sortable among ids that are words."""
+    try:
+        return 0, int(value), ""
+    except ValueError:
+        return 1, 0, str(value)
+
+
+def _distinct_names(table: Table, order: Array, used: Array, problems: Problems) -> list[str]:
+    """Classes match by name. An unused namesake, such as Roboflow's parent class, steps aside."""
+    names = [unicodedata.normalize("NFC", table.category_names[at].strip()) for at in order]
+    all_counts = Counter(names)
+    used_counts = Counter(name for name, boxes in zip(names, used, strict=True) if boxes)
+    for name, count in used_counts.items():
+        if count > 1:
+            problems.add("Category names with several ids; rename or merge them", repr(name))
+    return [
+        f"{name} ({table.category_ids[at]})" if all_counts[name] > 1 and not boxes else name
+        for name, at, boxes in zip(names, order, used, strict=True)
+    ]
+
+
+def _oddities(table: Table, sizes: Array, areas: Array) -> list[str]:
+    corner, extent = table.boxes[:, :2], table.boxes[:, 2:]
+    size_known = (sizes > 0).all(axis=1)
+    # Tools round to two decimals, and may overshoot by that much.
+    outside = (corner < -0.02).any(axis=1) | (
+        (corner + extent > sizes + 0.02).any(axis=1) & size_known
+    )
+    found = Problems()
+    found.add_where(
+        "Boxes that are empty or reach outside their image; training drops or clips them, "
+        "scoring keeps them",
+        (extent <= 0).any(axis=1) | outside,
+        table.describe_box,
+    )
+    for name, count in Counter(table.file_names).items():
+        if count > 1:
+            found.add("Pictures listed more than once; each listing counts as an image", name)
+    box_areas = extent.prod(axis=1)
+    found.add_where(
+        "Areas that can't be their box's; the small, medium and large figures will be wrong",
+        (box_areas > 0) & ((areas > 2 * box_areas + 16) | (areas <= 0)),
+        table.describe_box,
+    )
+    if len(extent) and size_known.all() and (sizes > 8).all() and (corner + extent <= 1.001).all():
+        found.add("All boxes lie within one pixel; are they scaled to 0-1?", table.describe_box(0))
+    return found.lines()

@@ -1,0 +1,56 @@
+"""Match a detector's labels to a data set's categories."""
+
+from collections.abc import Sequence
+
+from mart.data.annotations import Annotations
+from mart.errors import UserError, first_few, warn
+
+# The names of labels 1, 2, ...; None where a label stands for no class.
+ClassNames = list[str | None]
+
+
+def labels_by_name(annotations: Annotations, class_names: Sequence[str | None]) -> list[int]:
+    """Give each category's label. One that has neither boxes nor a label gets one past the head."""
+    exact = {name: label for label, name in enumerate(class_names, start=1) if name is not None}
+    own_names = {category.name for category in annotations.categories}
+    # Letter case only matters where it tells two classes apart.
+    loose = {name.casefold(): label for name, label in exact.items() if name not in own_names}
+    labels, unknown = [], []
+    for position, category in enumerate(annotations.categories, start=1):
+        label = exact.get(category.name) or loose.pop(category.name.casefold(), None)
+        labels.append(label or len(class_names) + position)
+        if label is None and category.boxes:
+            unknown.append(category.name)
+    if unknown:
+        raise UserError(
+            f"The detector has {len(exact)} classes ({first_few(exact, 6)}), but "
+            f"{annotations.source} has {len(own_names)}, with boxes of {first_few(unknown, 6)}. "
+            "Classes match by name: rename them in the file, or use weights for these classes."
+        )
+    return labels
+
+
+def names_for_unnamed_head(annotations: Annotations, outputs: int) -> ClassNames:
+    """Name the labels of weights that carry no names. `outputs` counts the background.
+
+    A label is the category id where that fits the head, else the position in sorted id order.
+    """
+    categories = annotations.categories
+    real = [category for category in categories if category.number != 0 or category.boxes]
+    if all(0 < category.number < outputs for category in real):
+        by_id = {category.number: category.name for category in real}
+        if len(real) < outputs - 1:
+            warn(
+                f"The weights have {outputs - 1} classes and the data {len(real)}; labels are "
+                "taken to be category ids. If they are not, set model.class_names=[...]."
+            )
+        return [by_id.get(label) for label in range(1, outputs)]
+    for fitting in (categories, real):
+        if len(fitting) == outputs - 1:
+            return [category.name for category in fitting]
+    raise UserError(
+        f"The weights have {outputs} outputs ({outputs - 1} classes and the background), but "
+        f"{annotations.source} has {len(categories)} classes, with ids "
+        f"{first_few((category.id for category in categories), 6)}. Give the weights' label order "
+        "as model.class_names=[...], or use weights for these classes."
+    )

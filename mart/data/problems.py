@@ -1,0 +1,56 @@
+"""Collect everything that is wrong with a data set, to report it at once."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mart.errors import UserError, first_few
+
+
+class DataError(UserError):
+    """Data that a run can't use. `problems` has one line for each kind of fault."""
+
+    def __init__(self, source: object, problems: Iterable[str] = ()) -> None:
+        self.problems = list(problems)
+        # A loader's worker raises its errors again from the message alone.
+        super().__init__(f"{source}: {' '.join(self.problems)}" if self.problems else source)
+
+
+@dataclass
+class Problems:
+    """Faults by kind; each kind becomes one sentence that counts them and names the first few."""
+
+    _found: dict[str, list[str]] = field(default_factory=dict)
+    _counts: dict[str, int] = field(default_factory=dict)
+
+    def add(self, kind: str, record: str, count: int = 1) -> None:
+        examples = self._found.setdefault(kind, [])
+        self._counts[kind] = self._counts.get(kind, 0) + count
+        if len(examples) < 4:
+            examples.append(record if len(record) <= 160 else f"{record[:157]}...")
+
+    def add_where(self, kind: str, flags: NDArray[Any], describe: Callable[[int], str]) -> None:
+        rows = np.flatnonzero(flags)
+        for position, row in enumerate(rows[:4].tolist()):
+            self.add(kind, describe(row), count=0 if position else len(rows))
+
+    def count(self, kind: str) -> int:
+        return self._counts.get(kind, 0)
+
+    def lines(self) -> list[str]:
+        return [
+            f"{kind} ({self._counts[kind]}): {first_few(examples)}."
+            for kind, examples in self._found.items()
+        ]
+
+    def raise_if_any(self, source: object) -> None:
+        if self._found:
+            raise DataError(source, self.lines())
+
+
+def unreadable(record: str) -> str:
+    """The kind of fault of an `image`, `annotation` or `category` that a reader had to skip."""
+    return f"Unreadable {record} records"

@@ -1,0 +1,74 @@
+"""Text and numbers as people's tools save them."""
+
+import codecs
+import re
+from pathlib import Path
+
+from mart.data.problems import DataError
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.I | re.A)
+# 1,234 is either; 0,234 and 1,23 can only be decimals.
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise DataError(path, [f"It can't be read: {error.strerror}."]) from error
+
+
+def read_text(path: Path) -> str:
+    return as_utf8(read_bytes(path), path).decode()
+
+
+def as_utf8(content: bytes, path: Path) -> bytes:
+    """Take UTF-8, -16 or -32, with or without a byte-order mark."""
+    head = content[:4]
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in head[:2]:
+        encoding = "utf-16-be" if head[0] == 0 else "utf-16-le"
+    elif content.isascii():
+        return content
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return content.decode(encoding).encode()
+    except UnicodeError as error:
+        raise DataError(path, [f"It is not Unicode text ({error}). Save it as UTF-8."]) from error
+
+
+def to_number(value: object) -> float:
+    """Read a number, also from a string with a decimal point or comma. Raises `ValueError`."""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        try:
+            return float(value)
+        except OverflowError:
+            raise ValueError("a number is too large") from None
+    if isinstance(value, str):
+        text = value.strip()
+        if _MAYBE_THOUSANDS.fullmatch(text):
+            raise ValueError(f"{value!r} may be thousands or a decimal; write it with a point")
+        if _NUMBER.fullmatch(text := text.replace(",", ".")):
+            return float(text)
+    raise ValueError(f"{value!r} is no number")
+
+
+def to_flag(value: object) -> bool:
+    text = str(value).strip().lower()
+    if text in ("1", "1.0", "true", "yes"):
+        return True
+    if text in ("0", "0.0", "false", "no", "none", ""):
+        return False
+    raise ValueError(f"{value!r} is neither 0 nor 1")
+
+
+def to_size(value: object) -> int:
+    """Read a width or height; 0 if there is none."""
+    number = 0.0 if value in (None, "") else to_number(value)
+    if not 0 <= number < 2**31 or number % 1:
+        raise ValueError(f"{value!r} is no size in pixels")
+    return int(number)

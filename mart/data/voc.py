@@ -1,0 +1,107 @@
+"""Read Pascal VOC: a folder with one XML file for each image."""
+
+import re
+import unicodedata
+from pathlib import Path, PurePosixPath
+from xml.etree.ElementTree import Element, ParseError
+
+from defusedxml import DefusedXmlException, ElementTree
+
+from mart.data.annotations import Table
+from mart.data.folders import images_by_stem, stem_of
+from mart.data.listing import Listing
+from mart.data.problems import DataError, Problems, unreadable
+from mart.data.text import as_utf8, read_bytes, to_flag, to_number, to_size
+
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+def read_voc(folder: Path, names: list[str], root: Path | None, problems: Problems) -> Table:
+    """A box is x = xmin and width = xmax - xmin. Classes are numbered from 1, by name."""
+    listing, images = Listing(), {} if root is None else images_by_stem(root)
+    for name in names:
+        try:
+            document = _parse(folder / name)
+            size = _child(document, "size")
+            width, height = (
+                0 if size is None else to_size(_text(size, k)) for k in ("width", "height")
+            )
+            image = _image_name(name, _text(document, "filename"), images)
+        except ValueError as error:
+            problems.add(unreadable("image"), f"{name} ({error})")
+            continue
+        listing.add_image(image, (width, height))
+        things = _children(document, "object")
+        inside = {id(element) for thing in things for element in thing.iter()}
+        if any(_tag(each) == "bndbox" and id(each) not in inside for each in document.iter()):
+            problems.add("Files with a <bndbox> outside an <object> of the <annotation>", name)
+        for number, thing in enumerate(things, start=1):
+            try:
+                listing.add_box(*_read_object(thing), place=(f"{name} object", number))
+                if to_flag(_text(thing, "difficult")):
+                    listing.oddities.add(
+                        "Objects marked difficult; they count like any other", name
+                    )
+            except ValueError as error:
+                problems.add(unreadable("annotation"), f"{name} object {number} ({error})")
+    return listing.table(dict(enumerate(sorted({str(kind) for kind in listing.classes}), start=1)))
+
+
+def _parse(path: Path) -> Element:
+    content = read_bytes(path)
+    source: str | bytes
+    try:
+        # Editors change the encoding and leave the declaration.
+        source = re.sub(r"\A\s*<\?xml[^>]*\?>", "", as_utf8(content, path).decode())
+    except DataError:
+        source = content
+    try:
+        document: Element = ElementTree.fromstring(source)
+    except DefusedXmlException as error:
+        raise ValueError("it declares XML entities, which are not read") from error
+    except (ParseError, LookupError) as error:
+        raise ValueError(f"it is not valid XML: {error}") from error
+    if _tag(document) != "annotation":
+        raise ValueError(f"it holds <{_tag(document)}>, not VOC's <annotation>")
+    return document
+
+
+def _image_name(xml_name: str, stated: str, images: dict[str, list[str]]) -> str:
+    """The picture named like the XML file wins, since `<filename>` goes stale on renaming."""
+    stated, namesakes = stated.replace("\\", "/"), images.get(stem_of(xml_name), [])
+    beside = str(PurePosixPath(xml_name).parent / PurePosixPath(stated).name)
+    if beside in namesakes:
+        return beside
+    if len(namesakes) > 1:
+        raise ValueError(f"it may belong to {' or '.join(namesakes)}; correct its <filename>")
+    return namesakes[0] if namesakes else stated or f"{stem_of(xml_name)}.jpg"
+
+
+def _read_object(thing: Element) -> tuple[str, list[float]]:
+    name, box = unicodedata.normalize("NFC", _text(thing, "name")), _child(thing, "bndbox")
+    if not name or box is None:
+        raise ValueError("it has no <bndbox>" if name else "it has no <name>")
+    if missing := [corner for corner in _CORNERS if not _text(box, corner)]:
+        raise ValueError(f"it has no <{missing[0]}>")
+    left, top, right, bottom = (to_number(_text(box, corner)) for corner in _CORNERS)
+    return name, [left, top, right - left, bottom - top]
+
+
+def _tag(element: Element) -> str:
+    return element.tag.rpartition("}")[2].lower()
+
+
+def _children(parent: Element, tag: str) -> list[Element]:
+    return [child for child in parent if _tag(child) == tag]
+
+
+def _child(parent: Element, tag: str) -> Element | None:
+    found = _children(parent, tag)
+    if len(found) > 1:
+        raise ValueError(f"it has <{tag}> twice")
+    return found[0] if found else None
+
+
+def _text(parent: Element, tag: str) -> str:
+    child = _child(parent, tag)
+    return "" if child is None else (child.text or "").strip()

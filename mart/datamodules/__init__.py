@@ -1,0 +1,5 @@
+"""Splits, samplers and loaders."""
+
+from mart.datamodules.detection import DetectionDataModule, collate
+
+__all__ = ["DetectionDataModule", "collate"]

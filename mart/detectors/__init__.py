@@ -1,0 +1,28 @@
+"""Detectors behind the `Detector` protocol."""
+
+from mart.detectors.builders import faster_rcnn, fcos, retinanet, small_faster_rcnn
+from mart.detectors.defenses import BitDepth, Defended, Jpeg
+from mart.detectors.one_stage import OneStageDetector
+from mart.detectors.torchvision_base import TorchvisionDetector, count_outputs
+from mart.detectors.transformers_adapter import HuggingFaceDetector, hugging_face
+from mart.detectors.two_stage import FasterRCNNDetector
+from mart.types import Candidates, Detector, DetectorOutput
+
+__all__ = [
+    "BitDepth",
+    "Candidates",
+    "Defended",
+    "Detector",
+    "DetectorOutput",
+    "FasterRCNNDetector",
+    "HuggingFaceDetector",
+    "Jpeg",
+    "OneStageDetector",
+    "TorchvisionDetector",
+    "count_outputs",
+    "faster_rcnn",
+    "fcos",
+    "hugging_face",
+    "retinanet",
+    "small_faster_rcnn",
+]

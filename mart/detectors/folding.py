@@ -1,0 +1,71 @@
+"""Run a ResNet with each frozen norm folded into the convolution before it.
+
+That saves two passes over every feature map, forwards and backwards. The modules are only read, so
+their weights keep their names and can go on learning.
+"""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.models.resnet import BasicBlock, Bottleneck
+from torchvision.ops import FrozenBatchNorm2d
+
+_STEM = ["conv1", "bn1", "relu", "maxpool"]
+_KNOWN = (
+    nn.Conv2d,
+    FrozenBatchNorm2d,
+    nn.ReLU,
+    nn.MaxPool2d,
+    nn.Sequential,
+    BasicBlock,
+    Bottleneck,
+)
+
+
+def can_fold(backbone: nn.Module) -> bool:
+    """Whether this is a stock ResNet FPN with frozen norms, and nobody listens to its layers."""
+    if type(backbone) is not BackboneWithFPN or list(backbone.body)[:4] != _STEM:
+        return False
+    layers = list(backbone.body.modules())[1:]
+    return (
+        all(type(layer) in _KNOWN for layer in layers)
+        and all(layer.bias is None for layer in layers if isinstance(layer, nn.Conv2d))
+        and not any(m._forward_hooks or m._forward_pre_hooks for m in backbone.modules())
+    )
+
+
+def folded_features(backbone: BackboneWithFPN, images: Tensor) -> dict[str, Tensor]:
+    names = backbone.body.return_layers
+    stages = folded_stages(backbone.body, images)
+    return dict(backbone.fpn({names[stage]: stages[stage] for stage in names}))
+
+
+def folded_stages(body: Any, images: Tensor) -> dict[str, Tensor]:
+    """Give the outputs of a torchvision ResNet's `layer1`, `layer2` and so on."""
+    # ReLU commutes with max pooling, and is cheaper after it.
+    x = body.maxpool(_conv_norm(images, body.conv1, body.bn1)).relu_()
+    stages = {}
+    for name, stage in body.named_children():
+        if name.startswith("layer"):
+            for block in stage:
+                x = _residual_block(x, block)
+            stages[name] = x
+    return stages
+
+
+def _residual_block(x: Tensor, block: Any) -> Tensor:
+    out = _conv_norm(x, block.conv1, block.bn1).relu_()
+    out = _conv_norm(out, block.conv2, block.bn2)
+    if isinstance(block, Bottleneck):
+        out = _conv_norm(out.relu_(), block.conv3, block.bn3)
+    shortcut = x if block.downsample is None else _conv_norm(x, *block.downsample)
+    return out.add_(shortcut).relu_()
+
+
+def _conv_norm(x: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    weight = conv.weight * scale[:, None, None, None]
+    bias = norm.bias - norm.running_mean * scale
+    return F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)

@@ -1,0 +1,79 @@
+"""torchvision's RetinaNet and FCOS as a `Detector`."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.models.detection import FCOS
+
+from mart.detectors.log_odds import log_odds
+from mart.detectors.torchvision_base import Encoded, TorchvisionDetector
+from mart.types import Candidates, Detections, DetectorOutput, Target
+
+# Of some 200,000 anchors, objectives get those with the best scores.
+_CANDIDATES = 2000
+
+
+class OneStageDetector(TorchvisionDetector):
+    """Losses, detections or both from one pass, in either mode. Boxes are decoded in float32."""
+
+    def forward(
+        self,
+        images: Sequence[Tensor],
+        targets: Sequence[Target] | None = None,
+        *,
+        detect: bool = True,
+    ) -> DetectorOutput:
+        encoded = self.encode(images, targets)
+        outputs, anchors, per_level = self._head(encoded)
+        output = DetectorOutput()
+        if targets is not None:
+            levels = [per_level] if isinstance(self.model, FCOS) else []
+            output.losses = self.model.compute_loss(encoded.targets, outputs, anchors, *levels)
+        if detect:
+            output.detections = self._detections(encoded, outputs, anchors, per_level)
+        return output
+
+    def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
+        encoded = self.encode(images)
+        outputs, anchors, _ = self._head(encoded)
+        is_fcos, coder = isinstance(self.model, FCOS), self.model.box_coder
+        found = []
+        for index, image_anchors in enumerate(anchors):
+            logits = outputs["cls_logits"][index, :, 1:]
+            if is_fcos:  # its score is the geometric mean of two
+                centred = F.logsigmoid(outputs["bbox_ctrness"][index])
+                logits = log_odds((F.logsigmoid(logits) + centred) / 2)
+            best = logits.detach().amax(dim=1).topk(min(_CANDIDATES, len(logits))).indices
+            decode = coder.decode if is_fcos else coder.decode_single
+            boxes = decode(outputs["bbox_regression"][index, best], image_anchors[best])
+            boxes = encoded.to_original(boxes, index)[:, None].expand(-1, logits.shape[1], -1)
+            found.append(Candidates(boxes=boxes, logits=logits[best]))
+        return found
+
+    def _head(self, encoded: Encoded) -> tuple[dict[str, Tensor], list[Tensor], list[int]]:
+        features = list(encoded.features.values())
+        outputs = {name: values.float() for name, values in self.model.head(features).items()}
+        generator = self.model.anchor_generator
+        shapes = zip(features, generator.num_anchors_per_location(), strict=True)
+        per_level = [level[0, 0].numel() * per_cell for level, per_cell in shapes]
+        return outputs, encoded.anchors(generator), per_level
+
+    @torch.no_grad()
+    def _detections(
+        self,
+        encoded: Encoded,
+        outputs: dict[str, Tensor],
+        anchors: list[Tensor],
+        per_level: list[int],
+    ) -> list[Detections]:
+        found = self.model.postprocess_detections(
+            {name: list(values.split(per_level, dim=1)) for name, values in outputs.items()},
+            [list(image_anchors.split(per_level)) for image_anchors in anchors],
+            encoded.images.image_sizes,
+        )
+        for index, detections in enumerate(found):
+            detections["boxes"] = encoded.to_original(detections["boxes"], index)
+        # These heads have an output for label 0 too, which is no class.
+        return [{key: each[key][each["labels"] > 0] for key in each} for each in found]

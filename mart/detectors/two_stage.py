@@ -1,0 +1,141 @@
+"""torchvision's Faster R-CNN as a `Detector`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torchvision.models.detection.roi_heads import fastrcnn_loss
+from torchvision.models.detection.rpn import concat_box_prediction_layers
+
+from mart.detectors.log_odds import softmax_log_odds
+from mart.detectors.roi_pooling import can_pool, pool_regions
+from mart.detectors.sparse_rpn import can_sample, sampled_rpn_loss
+from mart.detectors.torchvision_base import Encoded, TorchvisionDetector
+from mart.types import Candidates, Detections, DetectorOutput, Target
+
+
+@dataclass
+class _AnchorScores:
+    anchors: list[Tensor]
+    objectness: Tensor
+    deltas: Tensor
+    per_level: list[int]
+
+
+class FasterRCNNDetector(TorchvisionDetector):
+    """Losses, detections or both from one pass of the backbone and the RPN, in either mode.
+
+    Boxes are decoded and classes scored in float32, also under autocast.
+    """
+
+    def forward(
+        self,
+        images: Sequence[Tensor],
+        targets: Sequence[Target] | None = None,
+        *,
+        detect: bool = True,
+    ) -> DetectorOutput:
+        encoded = self.encode(images, targets)
+        sparse = self.fast_paths and can_sample(self.model.rpn.head)
+        scored = self._score_anchors(encoded, gradients=targets is not None and not sparse)
+        output = DetectorOutput()
+        if targets is not None:
+            output.losses = self._losses(encoded, scored, sparse=sparse)
+        if detect:
+            output.detections = self._detections(encoded, scored)
+        return output
+
+    def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
+        encoded = self.encode(images)
+        scored = self._score_anchors(encoded, gradients=False)
+        proposals = self._proposals(encoded, scored, for_loss=False)
+        logits, deltas = self._box_head(encoded, proposals)
+        boxes = self.model.roi_heads.box_coder.decode(deltas, proposals)
+        boxes = boxes.reshape(*logits.shape, 4)[:, 1:]
+        counts = [len(regions) for regions in proposals]
+        per_image = zip(
+            boxes.split(counts), softmax_log_odds(logits)[:, 1:].split(counts), strict=True
+        )
+        return [
+            Candidates(boxes=encoded.to_original(image_boxes, index), logits=image_logits)
+            for index, (image_boxes, image_logits) in enumerate(per_image)
+        ]
+
+    def _score_anchors(self, encoded: Encoded, *, gradients: bool) -> _AnchorScores:
+        rpn = self.model.rpn
+        features = list(encoded.features.values())
+        # Not `no_grad`: under autocast that would cache weights that are cut off from the graph.
+        objectness, deltas = rpn.head(features if gradients else [f.detach() for f in features])
+        per_level = [level[0].numel() for level in objectness]
+        objectness, deltas = concat_box_prediction_layers(objectness, deltas)
+        if not gradients:
+            objectness, deltas = objectness.detach(), deltas.detach()
+        anchors = encoded.anchors(rpn.anchor_generator)
+        return _AnchorScores(anchors, objectness.float(), deltas.float(), per_level)
+
+    def _proposals(
+        self, encoded: Encoded, scored: _AnchorScores, *, for_loss: bool
+    ) -> list[Tensor]:
+        rpn = self.model.rpn
+        boxes = rpn.box_coder.decode(scored.deltas.detach(), scored.anchors)
+        # The RPN's mode decides how many proposals it keeps.
+        mode, rpn.training = rpn.training, for_loss
+        try:
+            proposals, _ = rpn.filter_proposals(
+                boxes.view(len(scored.anchors), -1, 4),
+                scored.objectness,
+                encoded.images.image_sizes,
+                scored.per_level,
+            )
+        finally:
+            rpn.training = mode
+        return list(proposals)
+
+    def _box_head(self, encoded: Encoded, regions: list[Tensor]) -> tuple[Tensor, Tensor]:
+        heads = self.model.roi_heads
+        arguments = encoded.features, regions, encoded.images.image_sizes
+        if self.fast_paths and can_pool(heads.box_roi_pool, regions[0].device):
+            pooled = pool_regions(heads.box_roi_pool, *arguments)
+        else:
+            pooled = heads.box_roi_pool(*arguments)
+        hidden = heads.box_head(pooled)
+        with torch.autocast(hidden.device.type, enabled=False):
+            logits, deltas = heads.box_predictor(hidden.float())
+        return logits, deltas
+
+    def _losses(
+        self, encoded: Encoded, scored: _AnchorScores, *, sparse: bool
+    ) -> dict[str, Tensor]:
+        rpn, heads = self.model.rpn, self.model.roi_heads
+        labels, matched = rpn.assign_targets_to_anchors(scored.anchors, encoded.targets)
+        if sparse:
+            features = list(encoded.features.values())
+            rpn_losses = sampled_rpn_loss(rpn, features, scored.anchors, labels, matched)
+        else:
+            offsets = rpn.box_coder.encode(matched, scored.anchors)
+            rpn_losses = rpn.compute_loss(scored.objectness, scored.deltas, labels, offsets)
+        proposals = self._proposals(encoded, scored, for_loss=True)
+        regions, _, classes, offsets = heads.select_training_samples(proposals, encoded.targets)
+        logits, deltas = self._box_head(encoded, regions)
+        head_losses = fastrcnn_loss(logits, deltas, classes, offsets)
+        names = "loss_classifier", "loss_box_reg", "loss_objectness", "loss_rpn_box_reg"
+        return dict(zip(names, (*head_losses, *rpn_losses), strict=True))
+
+    @torch.no_grad()
+    def _detections(self, encoded: Encoded, scored: _AnchorScores) -> list[Detections]:
+        proposals = self._proposals(encoded, scored, for_loss=False)
+        if not any(len(regions) for regions in proposals):  # all NaN: stock decoding would raise
+            empty = proposals[0]
+            return [
+                {"boxes": empty, "scores": empty[:, 0], "labels": empty[:, 0].long()}
+                for _ in proposals
+            ]
+        logits, deltas = self._box_head(encoded, proposals)
+        found = self.model.roi_heads.postprocess_detections(
+            logits, deltas, proposals, encoded.images.image_sizes
+        )
+        return [
+            {"boxes": encoded.to_original(boxes, index), "scores": scores, "labels": labels}
+            for index, (boxes, scores, labels) in enumerate(zip(*found, strict=True))
+        ]

@@ -1,0 +1,110 @@
+"""Write files whole or not at all, and keep users' names inside a folder."""
+
+import hashlib
+import json
+import math
+import os
+import re
+import shutil
+import unicodedata
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
+
+from mart.errors import UserError
+
+_LONGEST_NAME_BYTES = 200
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Write to a temporary file beside `path`, and rename it once it is on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Delete what a killed `atomic_write` left behind."""
+    for path in folder.rglob(".*.partial"):
+        path.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def write_json(path: Path, content: Any, *, indent: int | None = None) -> None:
+    """Write strict JSON, with null for NaN and infinity."""
+    text = json.dumps(_finite(content), indent=indent, allow_nan=False)
+    write_bytes(path, f"{text}\n".encode())
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return value
+
+
+def copy_file(source: Path, destination: Path) -> None:
+    with source.open("rb") as reader, atomic_write(destination) as writer:
+        shutil.copyfileobj(reader, writer)
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def require_known_format(path: Path, found: object, newest: int) -> None:
+    if not isinstance(found, int) or found > newest:
+        raise UserError(
+            f"{path} has format {found}, and this mart reads formats up to {newest}. Upgrade mart."
+        )
+
+
+def export_names(file_names: Iterable[str], suffix: str) -> list[str]:
+    """Give each file name a relative path with a new suffix that no other one shares.
+
+    Sub-folders are kept; roots and `..` are dropped. Names that would collide, on a file system
+    that ignores case too, get `~2`, `~3` and so on.
+    """
+    paths = [_relative_path(name) for name in file_names]
+    taken = {_spelling(str(folder)) for path in paths for folder in path.parents}
+    names = []
+    for path in paths:
+        stem = path.parent / path.stem
+        name, copies = f"{stem}{suffix}", 1
+        while _spelling(name) in taken:
+            copies += 1
+            name = f"{stem}~{copies}{suffix}"
+        taken.add(_spelling(name))
+        names.append(name)
+    return names
+
+
+def _relative_path(file_name: str) -> PurePosixPath:
+    parts = [part for part in re.split(r"[/\\]", file_name) if part.strip(".")]
+    plain = [re.sub(r"[\x00-\x1f:]", "_", part) for part in parts]
+    short = [
+        p.encode(errors="replace")[:_LONGEST_NAME_BYTES].decode(errors="ignore") for p in plain
+    ]
+    return PurePosixPath(*short or ["image"])
+
+
+def _spelling(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

@@ -1,0 +1,115 @@
+"""COCO's mean average precision, computed by hotcoco."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import hotcoco
+import numpy as np
+
+from mart.errors import require_int, warn
+from mart.metrics.base import DetectionMetric
+from mart.metrics.records import Array, Records
+
+COCO_LIMIT = 100
+_SIZES = {"small": 1, "medium": 2, "large": 3}  # positions on hotcoco's area axis
+_IOU_50, _IOU_75 = 0, 5  # positions on its IoU axis
+
+
+class MeanAveragePrecision(DetectionMetric):
+    """COCO's twelve box figures and `map_per_class`, equal to pycocotools'.
+
+    A figure with no ground truth is NaN. `max_detections` is the limit per image and class;
+    `mar_1`, `mar_10` and `mar_100` keep their own. `DetectionMetric` has the other arguments.
+    """
+
+    def __init__(
+        self,
+        *,
+        class_names: Mapping[int, str] | None = None,
+        max_detections: int = COCO_LIMIT,
+        process_group: Any = None,
+    ) -> None:
+        super().__init__(class_names=class_names, process_group=process_group)
+        self.max_detections = require_int("max_detections", max_detections, minimum=1)
+
+    def score(self, records: Records) -> dict[str, Any]:
+        most_objects = records.truth_counts.max(initial=0)
+        if most_objects > self.max_detections:
+            warn(
+                f"An image has {most_objects} objects, so the limit of {self.max_detections} "
+                "detections caps recall. Raise model.detections_per_image (max_detections=)."
+            )
+        limits = sorted({1, 10, COCO_LIMIT, self.max_detections})
+        precision, recall = _evaluate(records, limits)
+        precision = precision[..., limits.index(self.max_detections)]
+        recall_at_limit = recall[..., limits.index(self.max_detections)]
+        per_label = {
+            int(label): _mean(precision[:, :, index, 0])
+            for index, label in enumerate(records.labels())
+        }
+        return {
+            "map": _mean(precision[..., 0]),
+            "map_50": _mean(precision[_IOU_50, ..., 0]),
+            "map_75": _mean(precision[_IOU_75, ..., 0]),
+            **{f"map_{size}": _mean(precision[..., area]) for size, area in _SIZES.items()},
+            **{f"mar_{n}": _mean(recall[:, :, 0, limits.index(n)]) for n in (1, 10, COCO_LIMIT)},
+            **{f"mar_{size}": _mean(recall_at_limit[..., area]) for size, area in _SIZES.items()},
+            "map_per_class": self.by_class_name(per_label),
+        }
+
+
+def map_and_map_50(records: Records, max_detections: int) -> tuple[float, float]:
+    """Just these two figures, at a fraction of the cost of all twelve."""
+    precision, _ = _evaluate(records, [max_detections], by_size=False)
+    return _mean(precision), _mean(precision[_IOU_50])
+
+
+def precision_at_recalls(records: Records, max_detections: int = COCO_LIMIT) -> list[float]:
+    """The precision at IoU 0.5 for recalls 0, 0.01, ... 1, as a mean over the classes."""
+    precision, _ = _evaluate(records, [max_detections], by_size=False)
+    return [_mean(at_recall) for at_recall in precision[_IOU_50]]
+
+
+def _evaluate(records: Records, limits: list[int], *, by_size: bool = True) -> tuple[Array, Array]:
+    """Give precision (IoU, recall, class, area, limit) and recall (IoU, class, area, limit)."""
+    labels = records.labels()
+    if len(records.truth_labels) == 0:
+        shape = (len(labels), 1 + len(_SIZES), len(limits))
+        return np.full((10, 101, *shape), -1.0), np.full((10, *shape), -1.0)
+
+    # hotcoco gets positions for ids: it reads results as floats, which lose ids above 2**53.
+    positions = np.arange(len(records))
+    truth = hotcoco.COCO.from_arrays(
+        [{"id": position, "width": 0, "height": 0} for position in range(len(records))],
+        [{"id": index, "name": str(index)} for index in range(len(labels))],
+        np.repeat(positions, records.truth_counts),
+        np.searchsorted(labels, records.truth_labels),
+        records.truth_boxes,
+        area=records.truth_areas,
+        iscrowd=records.truth_crowds,
+    )
+    results = np.column_stack(
+        [
+            np.repeat(positions, records.detection_counts),
+            records.detection_boxes,
+            records.detection_scores,
+            np.searchsorted(labels, records.detection_labels),
+        ]
+    )
+    evaluation = hotcoco.COCOeval(truth, truth.load_res(results), "bbox")
+    parameters = evaluation.params
+    parameters.max_dets = limits
+    if not by_size:
+        parameters.area_rng = parameters.area_rng[:1]
+        parameters.area_rng_lbl = parameters.area_rng_lbl[:1]
+    evaluation.params = parameters
+    evaluation.evaluate()
+    evaluation.accumulate()
+    curves = evaluation.eval
+    assert curves is not None
+    return np.asarray(curves["precision"]), np.asarray(curves["recall"])
+
+
+def _mean(values: Array) -> float:
+    defined = values[values > -1]
+    return float(defined.mean()) if defined.size else float("nan")

@@ -1,0 +1,196 @@
+"""What every detection metric does: collect on each rank, then score once."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mart.compat import Metric
+from mart.distributed import gather_states
+from mart.metrics.records import Records
+from mart.types import Detections, Target
+
+# Each state's dtype once gathered, and its shape when it has no rows.
+_STATES: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
+    "image_ids": (torch.int64, (0,)),
+    "has_id": (torch.bool, (0,)),
+    "detection_counts": (torch.int64, (0,)),
+    "detection_boxes": (torch.float64, (0, 4)),
+    "detection_scores": (torch.float64, (0,)),
+    "detection_labels": (torch.int64, (0,)),
+    "truth_counts": (torch.int64, (0,)),
+    "truth_boxes": (torch.float64, (0, 4)),
+    "truth_is_xywh": (torch.bool, (0,)),
+    "truth_labels": (torch.int64, (0,)),
+    "truth_crowds": (torch.bool, (0,)),
+    "truth_areas": (torch.float64, (0,)),
+}
+
+
+class DetectionMetric(Metric):
+    """Keeps detections and truth; a subclass says how to `score` them.
+
+    Args:
+        class_names: Names by label, for the per-class figures. Each of them always gets a figure.
+            Without names, every label that occurs does, under its number.
+        process_group: The ranks to gather from; all by default.
+    """
+
+    is_differentiable = False
+    higher_is_better = True
+    full_state_update = False
+
+    def __init__(
+        self, *, class_names: Mapping[int, str] | None = None, process_group: Any = None
+    ) -> None:
+        super().__init__(process_group=process_group)
+        self.class_names = None if class_names is None else dict(class_names)
+        for name in _STATES:
+            self.add_state(name, default=[], dist_reduce_fx="cat")
+
+    @abstractmethod
+    def score(self, records: Records) -> dict[str, Any]:
+        """Give nested figures as floats, NaN where undefined."""
+
+    def update(self, preds: Sequence[Detections], targets: Sequence[Target]) -> None:
+        """Keep a copy of each image's tensors. Nothing is read back from the device.
+
+        Args:
+            preds: Per image, `boxes` (N, 4) xyxy, `scores` (N,) and `labels` (N,).
+            targets: Per image, `boxes` (M, 4) xyxy and `labels` (M,). Optionally `iscrowd` (M,);
+                `area` (M,); `bbox` (M, 4), the same boxes as the annotation file's xywh; and
+                `image_id`, with which an image counts once however often it comes.
+        """
+        if len(preds) != len(targets):
+            raise ValueError(f"There are {len(preds)} predictions for {len(targets)} targets.")
+        rows = [_image_rows(found, truth) for found, truth in zip(preds, targets, strict=True)]
+        for name in _STATES if rows else ():
+            # `cat` copies, which releases the shared memory of a loader's worker.
+            getattr(self, name).append(_concatenate([row[name] for row in rows]))
+
+    def compute(self) -> dict[str, Any]:
+        """Give the figures as float64 tensors, the same on every rank."""
+        return _as_tensors(self.share_score(self.gather()))
+
+    def sync(self, *_arguments: Any, **_options: Any) -> None:
+        """Do nothing: torchmetrics' own sync aborts on uneven shards, so `gather` replaces it."""
+
+    def local_states(self) -> dict[str, Tensor]:
+        """This rank's states on the CPU, one tensor each."""
+        states = {}
+        for name, (dtype, empty_shape) in _STATES.items():
+            parts = [part.cpu() for part in getattr(self, name)]
+            states[name] = torch.cat(parts) if parts else torch.empty(empty_shape, dtype=dtype)
+        return states
+
+    def add_local_states(self, states: Mapping[str, Tensor]) -> None:
+        """Take back what `local_states` gave."""
+        for name in _STATES:
+            getattr(self, name).append(states[name])
+
+    def gather(self) -> Records | None:
+        """Give the group's first rank all images, once each and by id; None to the others."""
+        first_rank = 0
+        if self.process_group is not None:
+            first_rank = torch.distributed.get_global_rank(self.process_group, 0)
+        ranks = gather_states(self.local_states(), rank=first_rank, group=self.process_group)
+        return None if ranks is None else _to_records(ranks)
+
+    def share_score(self, records: Records | None) -> dict[str, Any]:
+        """Score on the rank that holds the records, and give every rank the result."""
+        outcome: dict[str, Any] | str | None = None
+        if records is not None:
+            try:
+                _require_finite(records)
+                outcome = self.score(records)
+            except ValueError as error:
+                outcome = str(error)  # raised on every rank below, or the others would wait
+        outcomes = gather_states(outcome, group=self.process_group)
+        assert outcomes is not None
+        if isinstance(outcomes[0], str):
+            raise ValueError(outcomes[0])
+        return dict(outcomes[0])
+
+    def by_class_name(self, values: Mapping[int, float]) -> dict[str, float]:
+        """Key per-label values by class name, with NaN for the classes that have none."""
+        names = self.class_names or {label: str(label) for label in values}
+        if len(set(names.values())) < len(names):
+            raise ValueError(f"Two labels share a name in class_names={names}.")
+        return {name: values.get(label, float("nan")) for label, name in names.items()}
+
+
+def _image_rows(found: Detections, truth: Target) -> dict[str, Tensor]:
+    def plain(value: Any) -> Tensor:
+        return torch.as_tensor(value).detach().as_subclass(Tensor)
+
+    def column(source: Mapping[str, Any], key: str, count: int) -> Tensor:
+        values = plain(source[key]).reshape(-1)
+        if len(values) != count:
+            raise ValueError(f"An image has {count} boxes but {len(values)} values of {key!r}.")
+        return values
+
+    found_boxes = plain(found["boxes"]).reshape(-1, 4)
+    true_boxes = plain(truth.get("bbox", truth["boxes"])).reshape(-1, 4)
+    detections, truths = len(found_boxes), len(true_boxes)
+    truth = {"iscrowd": torch.zeros(truths), "area": torch.full((truths,), torch.nan), **truth}
+    return {
+        "image_ids": plain(truth.get("image_id", 0)).reshape(1),
+        "has_id": torch.tensor(["image_id" in truth]),
+        "detection_counts": torch.tensor([detections]),
+        "detection_boxes": found_boxes,
+        "detection_scores": column(found, "scores", detections),
+        "detection_labels": column(found, "labels", detections).long(),
+        "truth_counts": torch.tensor([truths]),
+        "truth_boxes": true_boxes,
+        "truth_is_xywh": torch.full((truths,), "bbox" in truth),
+        "truth_labels": column(truth, "labels", truths).long(),
+        "truth_crowds": column(truth, "iscrowd", truths).bool(),
+        "truth_areas": column(truth, "area", truths),
+    }
+
+
+def _concatenate(parts: list[Tensor]) -> Tensor:
+    # Defaults are made on the CPU, and may meet another image's values from a device.
+    device = next((part.device for part in parts if not part.is_cpu), parts[0].device)
+    return torch.cat([part.to(device, non_blocking=device.type == "cuda") for part in parts])
+
+
+def _to_records(ranks: list[dict[str, Tensor]]) -> Records:
+    arrays = {
+        name: torch.cat([states.pop(name).to(dtype) for states in ranks]).numpy()
+        for name, (dtype, _) in _STATES.items()
+    }
+    has_id, is_xywh = arrays.pop("has_id"), arrays.pop("truth_is_xywh")
+    found, true, areas = arrays["detection_boxes"], arrays["truth_boxes"], arrays["truth_areas"]
+    found[:, 2:] -= found[:, :2]
+    true[~is_xywh, 2:] -= true[~is_xywh, :2]
+    arrays["truth_areas"] = np.where(np.isnan(areas), true[:, 2] * true[:, 3], areas)
+
+    # Score ties are broken by image order, so it must not depend on the sharding.
+    named = np.flatnonzero(has_id)
+    _, first = np.unique(arrays["image_ids"][named], return_index=True)
+    return Records(**arrays).select(np.concatenate([named[first], np.flatnonzero(~has_id)]))
+
+
+def _require_finite(records: Records) -> None:
+    for values, counts, kind in (
+        (records.detection_boxes, records.detection_counts, "detected box"),
+        (records.detection_scores[:, None], records.detection_counts, "score"),
+        (records.truth_boxes, records.truth_counts, "true box"),
+    ):
+        if not np.isfinite(values).all():
+            row = np.argmin(np.isfinite(values).all(axis=1))
+            image_id = np.repeat(records.image_ids, counts)[row]
+            raise ValueError(f"Image {image_id} has a {kind} that is not finite: {values[row]}.")
+
+
+def _as_tensors(figures: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _as_tensors(value)
+        if isinstance(value, Mapping)
+        else torch.tensor(value, dtype=torch.float64)
+        for key, value in figures.items()
+    }

@@ -1,0 +1,243 @@
+"""A detector, its attacks and its metrics as one LightningModule."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, Self
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+
+from mart.attacks import Attack, TrainingAttack
+from mart.boxes import learnable_target
+from mart.distributed import from_rank_zero, gather_to_all, global_rank, world_size
+from mart.isolation import derive_seed, frozen, reseed, seeded
+from mart.metrics import DetectionMetric, MeanAveragePrecision
+from mart.models.divergence import DivergenceGuard
+from mart.models.flops import FlopCounts
+from mart.models.optimizers import Optimization
+from mart.models.scoreboard import ImageResult, Outcome, Scoreboard
+from mart.stopwatch import Stopwatch
+from mart.types import CLEAN, Batch, DetectorOutput, Figures, History, Target
+
+_CHARTED = re.compile(r"training/loss|(training|validation)_metrics/((?!map_per_class)[^/]+/)?map")
+
+
+class Journal(Protocol):
+    """Keeps finished test images, so that an interrupted run need not attack them again."""
+
+    def recall(self, image: Tensor, target: Target) -> dict[str, Outcome]: ...
+
+    def record(self, name: str, image: Tensor, target: Target, outcome: Outcome) -> None: ...
+
+
+class LitModular(LightningModule):
+    """Trains a detector, and scores it clean and under each attack. `figures` has the results.
+
+    Validation and test take each image alone, so that no figure depends on batches or ranks.
+
+    Args:
+        detector: A module that follows the `Detector` protocol.
+        metric: Makes a new metric, for each stage and attack.
+        training_window: The steps that each training mAP covers; None for no training mAP.
+        seed: Seeds each training step with its number, and each attack with its image's id.
+    """
+
+    def __init__(
+        self,
+        detector: nn.Module,
+        *,
+        optimizer: Optimization | None = None,
+        metric: Callable[[], DetectionMetric] = MeanAveragePrecision,
+        train_attack: TrainingAttack | None = None,
+        val_attacks: Mapping[str, Attack] | None = None,
+        test_attacks: Mapping[str, Attack] | None = None,
+        training_window: int | None = 100,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self.detector: Any = detector
+        self.optimization = optimizer or Optimization()
+        self.train_attack = train_attack
+        self.attacks = {"validation": dict(val_attacks or {}), "test": dict(test_attacks or {})}
+        self.scoreboards = {
+            stage: Scoreboard(stage, self.attacks.get(stage, ()), metric)
+            for stage in ("training", "validation", "test")
+        }
+        self.training_window = training_window
+        self.seed = seed
+        self.figures: Figures = {}
+        self.history: History = {}
+        self.journal: Journal | None = None
+        self.stopwatch = Stopwatch()
+        self.attack_step_listeners: list[Callable[[], None]] = []
+        self._attack_steps_in_batch = 0
+        self._flops = FlopCounts(detector)
+        self._guard = DivergenceGuard()
+        parts_in_eval = [part for part in detector.modules() if not part.training]
+        self._kept_in_eval = parts_in_eval if detector.training else []
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        """Leave alone the parts that the detector came with in eval mode, such as its norms."""
+        super().train(mode)
+        for part in self._kept_in_eval:
+            part.training = False
+        return self
+
+    def forward(self, images: list[Tensor], targets: list[Target] | None = None) -> DetectorOutput:
+        return self._pass(images, targets, detect=True)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.optimization(self.detector)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, _index: int) -> Batch:
+        # Targets stay on the host: sifting them on a GPU would make each step wait for it.
+        images, targets = batch
+        return [image.to(device, non_blocking=device.type == "cuda") for image in images], targets
+
+    def on_train_start(self) -> None:
+        steps = self.trainer.max_steps
+        self._total_steps = steps if steps > 0 else self.trainer.estimated_stepping_batches
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        images, targets = batch
+        step, part = self.global_step, batch_idx % self.trainer.accumulate_grad_batches
+        reseed(derive_seed(self.seed, step, part, global_rank()), self.device)
+        rate = self.optimization.rate_at(step, self._total_steps)
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = rate
+
+        self._attack_steps_in_batch = 0
+        if self.train_attack is not None:
+            with self.stopwatch.during("attack"):
+                images = self.train_attack(
+                    self.detector, images, targets, seed=self.seed, step=step, on_step=self._stepped
+                )
+        output = self._pass(images, targets, detect=self.training_window is not None)
+        if output.detections:
+            with self.stopwatch.during("metrics"):
+                self.scoreboards["training"].metrics[CLEAN].update(output.detections, targets)
+        loss = torch.stack([term.float() for term in output.losses.values()]).sum()
+        self._guard.observe(loss)
+        if part + 1 == self.trainer.accumulate_grad_batches:
+            self._report_training(step + 1, {"loss": loss, **output.losses}, rate)
+        return loss
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> list[ImageResult]:
+        return self._evaluate("validation", batch, journal=None)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> list[ImageResult]:
+        return self._evaluate("test", batch, journal=self.journal)
+
+    def on_validation_start(self) -> None:
+        self.share_buffers()
+
+    def on_validation_epoch_end(self) -> None:
+        self._close("validation", self.global_step)
+
+    def on_test_epoch_end(self) -> None:
+        self._close("test", self.global_step)
+
+    def on_train_end(self) -> None:
+        self.share_buffers()
+
+    def share_buffers(self) -> None:
+        """Give all ranks the first one's running statistics, which are the ones that are saved."""
+        if world_size() > 1:
+            buffers = list(self.detector.buffers())
+            for own, first in zip(buffers, from_rank_zero(buffers), strict=True):
+                own.copy_(first)
+
+    def flops_per_batch(self, batch: Batch) -> float:
+        """The FLOPs of the step just taken on `batch`, with its attack steps."""
+        images, targets = batch
+        if not images:
+            return 0
+        if self.trainer.training:
+            work = "train" if self.training_window is None else "train_and_detect"
+            flops = self._flops.of(work, images, targets)
+        else:
+            passes = 1 + len(self.attacks["test" if self.trainer.testing else "validation"])
+            pairs = zip(images, targets, strict=True)
+            flops = passes * sum(self._flops.of("detect", [i], [t]) for i, t in pairs)
+        if self._attack_steps_in_batch:
+            one_step = self._flops.of("attack_step", images[:1], targets[:1])
+            flops += self._attack_steps_in_batch * one_step
+        return flops
+
+    def _pass(
+        self, images: list[Tensor], targets: list[Target] | None, *, detect: bool
+    ) -> DetectorOutput:
+        """The one way to the detector for all three stages."""
+        if targets is not None:
+            targets = [learnable_target(t, image) for image, t in zip(images, targets, strict=True)]
+        return self.detector(images, targets, detect=detect)
+
+    def _evaluate(self, stage: str, batch: Batch, journal: Journal | None) -> list[ImageResult]:
+        self._attack_steps_in_batch = 0
+        results = []
+        for image, target in zip(*batch, strict=True):
+            with self.stopwatch.during("saving"):
+                outcomes = journal.recall(image, target) if journal else {}
+            for name, attack in {CLEAN: None, **self.attacks[stage]}.items():
+                if name not in outcomes:
+                    outcomes[name] = self._outcome(attack, image, target)
+                    if journal:
+                        with self.stopwatch.during("saving"):
+                            journal.record(name, image, target, outcomes[name])
+                with self.stopwatch.during("metrics"):
+                    self.scoreboards[stage].add(name, target, outcomes[name])
+            results.append(ImageResult(image, target, outcomes))
+        return results
+
+    def _outcome(self, attack: Attack | None, image: Tensor, target: Target) -> Outcome:
+        outcome = Outcome({})
+        if attack is not None:
+            with self.stopwatch.during("attack"):
+                run = attack.run(
+                    self.detector, image, target, seed=self.seed, on_step=self._stepped
+                )
+            image, outcome = run.image, Outcome({}, run.checks, run.progress, run.image)
+        # Seeded, for detectors and defences that draw at random.
+        image_seed = derive_seed(self.seed, "detect", int(target.get("image_id", 0)))
+        with frozen(self.detector), seeded(image_seed, image.device), torch.no_grad():
+            outcome.detections = self._pass([image], None, detect=True).detections[0]
+        return outcome
+
+    def _stepped(self) -> None:
+        self._attack_steps_in_batch += 1
+        for listener in self.attack_step_listeners:
+            listener()
+
+    def _report_training(self, step: int, losses: dict[str, Tensor], rate: float) -> None:
+        def is_due(every: int | None) -> bool:
+            return bool(every and (step % every == 0 or step == self._total_steps))
+
+        logs, scores = is_due(self.trainer.log_every_n_steps), is_due(self.training_window)
+        if logs or scores or self.device.type == "cpu":  # elsewhere, looking means waiting
+            self._guard.check(self.detector, step)
+        if logs:
+            values = torch.stack([loss.detach().float() for loss in losses.values()])
+            means = torch.stack(gather_to_all(values)).mean(dim=0).tolist()
+            named = {**dict(zip(losses, means, strict=True)), "lr": rate}
+            self._publish({f"training/{name}": value for name, value in named.items()}, step)
+        if scores:
+            self._close("training", step)
+
+    def _close(self, stage: str, step: int) -> None:
+        with self.stopwatch.during("metrics"):
+            figures = self.scoreboards[stage].close()
+        if not self.trainer.sanity_checking:
+            self._publish(figures, step)
+
+    def _publish(self, figures: Figures, step: int) -> None:
+        self.figures |= figures
+        defined = {key: value for key, value in figures.items() if not math.isnan(value)}
+        for key in filter(_CHARTED.fullmatch, defined):
+            self.history.setdefault(key, []).append([step, defined[key]])
+        for logger in self.trainer.loggers:
+            logger.log_metrics(defined, step=step)
+        # For callbacks such as early stopping. The loggers got the figures in full precision.
+        self.log_dict(defined, logger=False, batch_size=1)

@@ -1,0 +1,49 @@
+"""Conversions between stored 8-bit pictures and the float images of the code."""
+
+import io
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+# CARLA spreads 0 to 1000 m over 24 bits, with red as the lowest byte.
+DEPTH_RANGE_M = 1000.0
+DEPTH_LEVELS = 2**24 - 1
+
+
+def to_levels(image: Tensor) -> Tensor:
+    """Round a float image in [0, 1] to uint8."""
+    return (image * 255).round().clamp(0, 255).to(torch.uint8)
+
+
+def from_levels(levels: Tensor) -> Tensor:
+    # Looked up, because a GPU's division may differ from a CPU's in the last bit.
+    if levels.device.type != "cpu":
+        return (torch.arange(256) / 255).to(levels.device)[levels.long()]
+    return levels / 255
+
+
+def decode_depth(levels: Tensor) -> Tensor:
+    """Turn a uint8 (3, H, W) depth picture into float32 (1, H, W), as a share of 1000 m."""
+    red, green, blue = levels.double()
+    return ((red + 256 * green + 65536 * blue) / DEPTH_LEVELS).float()[None]
+
+
+def encode_depth(depth: Tensor) -> Tensor:
+    """The inverse of `decode_depth`."""
+    steps = (depth[0].cpu().double() * DEPTH_LEVELS).round().clamp(0, DEPTH_LEVELS).long()
+    return torch.stack([steps % 256, steps // 256 % 256, steps // 65536]).to(torch.uint8)
+
+
+def to_array(levels: Tensor) -> NDArray[np.uint8]:
+    """Turn uint8 CHW into the HWC array that Pillow takes."""
+    return levels.permute(1, 2, 0).contiguous().cpu().numpy()
+
+
+def encode_png(levels: Tensor) -> bytes:
+    buffer = io.BytesIO()
+    # Perturbed pixels hardly compress, so a higher level only costs time.
+    Image.fromarray(to_array(levels)).save(buffer, format="PNG", compress_level=1)
+    return buffer.getvalue()

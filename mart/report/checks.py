@@ -1,0 +1,63 @@
+"""Signs that a run's attacked figures are too good, or that it wastes its time."""
+
+from collections.abc import Iterator
+from itertools import permutations
+
+from mart.errors import first_few
+from mart.report.results import Results, Row, rows_of
+
+# Differences in mAP below this are rounding and luck.
+_TOLERANCE = 0.005
+_WASTEFUL_SHARE, _SHORTEST_JUDGED_RUN_S = 0.1, 60
+
+
+def self_checks(results: Results) -> Iterator[str]:
+    attacks = rows_of(results)[1:]
+    for row in attacks:
+        checks = row.attack["checks"]
+        if dead := checks["dead_gradient_images"]:
+            yield (
+                f"{row.name}: the gradient was zero or not finite on {len(dead)} of "
+                f"{checks['images']} images ({first_few(dead)}), so the attack may be too weak."
+            )
+        if empty := checks["empty_mask_images"]:
+            yield (
+                f"{row.name}: {len(empty)} of {checks['images']} images have no area to attack "
+                f"({first_few(empty)}), and were scored clean."
+            )
+    for row, other in permutations(attacks, 2):
+        left, other_left = row.figure("map"), other.figure("map")
+        if left is None or other_left is None or _is_control(row) or row.threat != other.threat:
+            continue
+        eps, other_eps = row.settings.get("eps"), other.settings.get("eps")
+        if (
+            _is_control(other)
+            and eps == other_eps != 0
+            and left > max(other_left - _TOLERANCE, _TOLERANCE)
+        ):
+            yield (
+                f"{other.name} does as much harm as {row.name} (map {other_left:.3f} against "
+                f"{left:.3f}): the gradients may be masked, and the figure too high."
+            )
+        same_attack = row.attack["family"] == other.attack["family"]
+        if same_attack and eps > other_eps and left > other_left + _TOLERANCE:
+            yield (
+                f"{row.name} does less harm than {other.name} with a larger budget (map {left:.3f} "
+                f"against {other_left:.3f}): it has not converged. Give it more steps."
+            )
+
+
+def _is_control(row: Row) -> bool:
+    return row.settings.get("_target_") == "mart.attacks.noise" or row.settings.get("steps") == 0
+
+
+def time_warnings(results: Results) -> Iterator[str]:
+    seconds = results["time_budget_seconds"]
+    total = sum(seconds.values())
+    advice = {
+        "metrics": "Use metric=average_precision, or fewer bootstrap.resamples.",
+        "data": "Raise datamodule.num_workers.",
+    }
+    for activity, fix in advice.items():
+        if total >= _SHORTEST_JUDGED_RUN_S and seconds[activity] > _WASTEFUL_SHARE * total:
+            yield f"{seconds[activity] / total:.0%} of the time went to {activity}. {fix}"

@@ -1,0 +1,90 @@
+"""Read a run's `results.json`, and lay out its figures."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mart.errors import UserError
+from mart.files import require_known_format
+from mart.types import CLEAN
+
+RESULTS_FORMAT = 1
+Results = dict[str, Any]
+
+
+def read_results(run_folder: Path) -> Results:
+    path = run_folder / "results.json"
+    try:
+        results = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"{path} can't be read ({error}). Give a finished run's folder.") from error
+    if not isinstance(results, dict) or "format" not in results:
+        raise UserError(f"{path} is not a run's results: it has no format number.")
+    require_known_format(path, results["format"], RESULTS_FORMAT)
+    return results
+
+
+@dataclass
+class Row:
+    """The test figures of the clean images, or of one attack."""
+
+    results: Results
+    name: str
+
+    @property
+    def attack(self) -> dict[str, Any]:
+        return self.results["attacks"].get(self.name, {})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.attack.get("settings", {})
+
+    @property
+    def prefix(self) -> str:
+        return "test_metrics/" if self.name == CLEAN else f"test_metrics/{self.name}/"
+
+    def figure(self, key: str) -> float | None:
+        return self.results["metrics"].get(self.prefix + key)
+
+    def interval(self, key: str) -> str:
+        low, high = self.results["intervals"].get(self.prefix + key, (None, None))
+        return "" if low is None else f"{low:.3f} to {high:.3f}"
+
+    def drop(self, key: str) -> float | None:
+        clean, own = Row(self.results, CLEAN).figure(key), self.figure(key)
+        return None if self.name == CLEAN or clean is None or own is None else clean - own
+
+    @property
+    def threat(self) -> str:
+        """The threat model without its `eps`. Figures compare only under the same one."""
+        settings = self.settings
+        if "eps" in settings:
+            kind = "L2" if settings.get("norm") == "l2" else "L-inf"
+            kind += " in the mask" if settings.get("masked") else ""
+        elif "placement" in settings:
+            size = "" if settings["placement"] == "corners" else f" {settings.get('size', 0.25):g}"
+            kind = f"patch {settings['placement']}{size}"
+        else:
+            kind = "the mask" if settings.get("_target_") == "mart.attacks.mask" else ""
+        metres = settings.get("depth_eps_m")
+        return kind + (f", depth {metres:g} m" if metres else "")
+
+    @property
+    def budget(self) -> str:
+        eps = self.settings.get("eps")
+        return self.threat if eps is None else f"{self.threat} eps {eps}"
+
+
+def rows_of(results: Results) -> list[Row]:
+    if "test_metrics/map" not in results["metrics"]:
+        return []
+    return [Row(results, name) for name in (CLEAN, *results["attacks"])]
+
+
+def is_synthetic(results: Results) -> bool:
+    return any(split["synthetic"] for split in results["data"].values())
+
+
+def shown(figure: float | None) -> str:
+    return "-" if figure is None else f"{figure:.3f}"

@@ -1,0 +1,144 @@
+"""One run on one rank: config -> objects -> fit, test -> results."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Trainer
+
+from mart import compat
+from mart.assembly.loggers import open_loggers
+from mart.assembly.results import describe_run
+from mart.assembly.run import Run, assemble_callbacks, assemble_run
+from mart.assembly.trainer import build_trainer, choose_hardware, process_group
+from mart.callbacks.checkpoints import CheckpointWriter
+from mart.callbacks.exports import Exports
+from mart.callbacks.signals import Signals
+from mart.cli.console import collected_warnings, say
+from mart.cli.job import Job
+from mart.cli.ranks import Ranks
+from mart.detectors import TorchvisionDetector
+from mart.distributed import from_rank_zero, gather_to_all, global_rank
+from mart.errors import UserError, first_few, require_int, require_number, warn
+from mart.files import copy_file, remove_partial_files, write_bytes, write_json
+from mart.report.page import write_report
+from mart.report.terminal import print_summary
+
+_DEFAULT_METRIC = "validation_metrics/map"
+
+
+def run(job: Job, ranks: Ranks) -> float | None:
+    """Give the optimized metric, or None where the run has none."""
+    signals = Signals()
+    with collected_warnings() as warnings, signals.handled():
+        _check_settings(job.config)
+        hardware = choose_hardware(job.config["trainer"], ranks)
+        with process_group(hardware):
+            # Under torchrun and SLURM, each rank has composed a folder with its own time.
+            job = Job(**from_rank_zero(vars(job)))
+            parts = assemble_run(job, Path(job.run_folder), hardware)
+            _check_optimized_metric(parts)
+            _execute(parts, signals, warnings)
+    value = parts.model.figures.get(job.config["optimized_metric"] or _DEFAULT_METRIC, math.nan)
+    return None if math.isnan(value) else value
+
+
+def _execute(parts: Run, signals: Signals, warnings: list[str]) -> None:
+    config, callbacks = parts.job.config, assemble_callbacks(parts, signals)
+    writer = next(each for each in callbacks if isinstance(each, CheckpointWriter))
+    with open_loggers(config, from_rank_zero(parts.start.progress.run_id)) as loggers:
+        trainer = build_trainer(
+            config,
+            parts.hardware,
+            parts.schedule,
+            run_folder=parts.folder,
+            callbacks=callbacks,
+            loggers=loggers,
+            may_skip_weights=not any(
+                isinstance(part, TorchvisionDetector) for part in parts.built.detector.modules()
+            ),
+        )
+        compat.set_global_step(trainer, parts.start.progress.global_step)
+        _open_run_folder(parts, writer)
+        if config["fit"]:
+            _fit(parts, trainer)
+        if config["test"]:
+            trainer.test(parts.model, datamodule=parts.data, verbose=False)
+    if global_rank() == 0:
+        exports = next((each for each in callbacks if isinstance(each, Exports)), None)
+        results = {**describe_run(parts, exports, trainer.global_step), "warnings": warnings}
+        write_json(parts.folder / "results.json", results, indent=2)
+        write_report(parts.folder)
+        print_summary(parts.folder)
+    gather_to_all(None)  # a launcher may end the job once one rank has left
+
+
+def _open_run_folder(parts: Run, writer: CheckpointWriter) -> None:
+    names = [f"{n} {name}" for n, name in enumerate(parts.built.class_names, start=1) if name]
+    say(f"Labels: {first_few(names, 100)}\nRun folder: {parts.folder}")
+    if global_rank() != 0:
+        return
+    with parts.model.stopwatch.during("saving"):
+        remove_partial_files(parts.folder)
+        earlier = parts.start.earlier_run
+        best = None if earlier is None else earlier / "checkpoints" / "best.ckpt"
+        if best and best.is_file() and parts.job.config["fit"] and earlier != parts.folder:
+            copy_file(best, parts.folder / "checkpoints" / "best.ckpt")
+        writer.write()  # from here on, the run can be resumed
+        for name, text in parts.job.hydra_files.items():
+            write_bytes(parts.folder / ".hydra" / name, text.encode())
+
+
+def _fit(parts: Run, trainer: Trainer) -> None:
+    progress, schedule = parts.start.progress, parts.schedule
+    step = progress.global_step
+    if step and step >= schedule.max_steps:
+        say(f"The weights are at step {step} of {schedule.max_steps}: nothing is left to train.")
+    elif step:
+        say(f"Training goes on from step {step}.")
+        if progress.max_steps != schedule.max_steps:
+            warn(
+                f"trainer.max_steps changed from {progress.max_steps} to {schedule.max_steps}, "
+                "so the learning rate follows a schedule rebuilt for the new length."
+            )
+    if schedule.validates_after(step) and progress.validated_step != step:
+        trainer.validate(parts.model, datamodule=parts.data, verbose=False)  # it was cut short
+    if step < schedule.max_steps:
+        trainer.fit(parts.model, datamodule=parts.data)
+
+
+def _check_settings(config: dict[str, Any]) -> None:
+    for key in ("fit", "test"):
+        if not isinstance(config[key], bool):
+            raise UserError(f"{key}={config[key]} must be true or false.")
+    if not (config["fit"] or config["test"]):
+        raise UserError("fit=false with test=false leaves nothing to do.")
+    require_int("seed", config["seed"], minimum=0)
+    require_number("checkpoint_every_minutes", config["checkpoint_every_minutes"])
+    require_int("trainer.log_every_n_steps", config["trainer"]["log_every_n_steps"], minimum=1)
+    for key in ("resamples", "max_images"):
+        require_int(f"bootstrap.{key}", config["bootstrap"][key], minimum=0)
+    if not isinstance(config["tags"], list):
+        config["tags"] = [] if config["tags"] is None else [config["tags"]]
+
+
+def _check_optimized_metric(parts: Run) -> None:
+    key, model = parts.job.config["optimized_metric"], parts.model
+    if key is None:
+        return
+    runs = {
+        "training": model.training_window,
+        "validation": parts.schedule.validate_every,
+        "test": parts.job.config["test"],
+    }
+    known = {*model.figures}
+    for stage, board in model.scoreboards.items():
+        if runs[stage]:
+            known |= board.close().keys()  # still empty, so every figure is undefined
+    if key not in known and not (parts.job.config["fit"] and str(key).startswith("training/")):
+        examples = sorted(name for name in known if name.endswith("/map"))
+        raise UserError(
+            f"optimized_metric={key} is no figure of this run. It has: {first_few(examples)}."
+        )
+    if parts.job.in_sweep and key.startswith("test_"):
+        warn(f"optimized_metric={key} tunes on the test split, so its figures will be too good.")

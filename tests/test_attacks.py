@@ -1,0 +1,245 @@
+"""Attacks from plain PyTorch code."""
+
+import copy
+import gc
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from mart import attacks
+from mart.attacks.damage import judge_boxes, measure_damage
+from mart.attacks.objectives import OBJECTIVES
+from mart.attacks.steppers import STEPPERS
+from mart.pixels import from_levels, to_levels
+from mart.types import DetectorOutput
+from tests.test_average_precision import B, found, truth
+
+
+class Toy(nn.Module):
+    """Has live BatchNorm and dropout, and finds nothing."""
+
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.Tanh())
+        self.scale = scale
+
+    def forward(self, images, targets=None, *, detect=True):
+        loss = sum((self.layers(image[None]) * self.scale).float().mean() for image in images)
+        nothing = {
+            "boxes": torch.empty(0, 4),
+            "scores": torch.empty(0),
+            "labels": torch.empty(0).long(),
+        }
+        return DetectorOutput({"loss": loss}, [nothing] * len(images))
+
+
+def sample(height=20, width=24, **extras):
+    levels = torch.randint(256, (3, height, width), generator=torch.Generator().manual_seed(0))
+    return from_levels(levels), truth([2.0, 2, 12, 12], **extras)
+
+
+def levels_changed(attacked, image):
+    return to_levels(attacked).long() - to_levels(image).long()
+
+
+THREATS = {
+    "linf": lambda **search: attacks.pgd(eps=8, **search),
+    "masked l2": lambda **search: attacks.pgd(eps=300, norm="l2", masked=True, **search),
+    "mask": attacks.mask,
+    "patch": lambda **search: attacks.patch(keep="objective", **search),
+}
+
+
+@pytest.mark.parametrize("stepper", STEPPERS)
+@pytest.mark.parametrize("threat", THREATS)
+def test_every_stepper_climbs_in_every_threat_model(threat, stepper):
+    torch.manual_seed(0)
+    result = THREATS[threat](objective="loss", stepper=stepper, steps=8).run(Toy(), *sample())
+    assert max(result.progress[1:]) > result.progress[0]
+
+
+@pytest.mark.parametrize("objective", [*OBJECTIVES, ["loss_classifier"], attacks.Mislabel(label=1)])
+def test_every_objective_climbs_and_does_its_kind_of_harm(objective, detector, dataset):
+    image, target = dataset[0]
+    result = attacks.pgd(eps=32, steps=10, objective=objective, stepper="annealed").run(
+        detector, image, target
+    )
+    assert max(result.progress) > result.progress[0]
+
+    def count(picture, verdict):
+        judged = judge_boxes(detector([picture]).detections[0], target)
+        return sum(each[0] == verdict for each in judged)
+
+    aims = {"vanish": "missed", "fabricate": "invented", "mislabel": "mislabelled"}
+    if verdict := isinstance(objective, str) and aims.get(objective):
+        assert count(result.image, verdict) > count(image, verdict)
+    else:
+        assert count(result.image, "found") < count(image, "found")
+
+
+@pytest.mark.parametrize("threat", THREATS)
+def test_an_attack_leaves_no_trace(threat):
+    toy, (image, target) = Toy(), sample()
+    toy.layers[2].eval()
+    toy([image]).losses["loss"].backward()
+
+    def state():
+        modes = [(m.training, [p.requires_grad for p in m.parameters()]) for m in toy.modules()]
+        grads = [parameter.grad for parameter in toy.parameters()]
+        return copy.deepcopy((toy.state_dict(), grads, modes, image, target, torch.get_rng_state()))
+
+    before = state()
+    THREATS[threat](objective="loss", steps=2, restarts=2)(toy, [image], [target])
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+
+
+def test_each_image_has_its_own_seeded_perturbation():
+    toy, attack = Toy(), attacks.pgd(steps=1, step_size=1)
+    pairs = [sample(20, 24, image_id=1), sample(9, 31, image_id=2), sample(20, 24, image_id=3)]
+    batch = attack(toy, *zip(*pairs, strict=True), seed=4)
+    assert [each.shape for each in batch] == [image.shape for image, _ in pairs]
+    assert torch.equal(batch[2], attack.run(toy, *pairs[2], seed=4).image)
+    assert not torch.equal(batch[2], batch[0])
+    assert not torch.equal(batch[2], attack.run(toy, *pairs[2], seed=5).image)
+
+
+@pytest.mark.parametrize("stepper", STEPPERS)
+@pytest.mark.parametrize("scale", [0.0, math.nan, math.inf])
+def test_dead_gradients_are_counted_and_the_image_stays_finite(scale, stepper):
+    result = attacks.pgd(eps=200, norm="l2", steps=3, stepper=stepper).run(Toy(scale), *sample())
+    assert result.image.isfinite().all()
+    assert result.checks["dead_gradients"] == 3
+
+
+def test_a_gradient_that_underflows_in_float16_is_redone_in_float32():
+    with torch.autocast("cpu", torch.float16):
+        result = attacks.pgd(steps=1, random_start=False, keep="last").run(Toy(1e-12), *sample())
+    assert (result.checks["dead_gradients"], result.checks["linf_levels"]) == (0, 8)
+
+
+@pytest.mark.parametrize("eps", [1, 2.5, 40])
+def test_rounding_stays_inside_the_budget(eps):
+    image, target = sample()
+    change = levels_changed(attacks.pgd(eps=eps).run(Toy(), image, target).image, image)
+    assert change.abs().max() == math.floor(eps)
+    change = levels_changed(attacks.pgd(eps=eps, norm="l2").run(Toy(), image, target).image, image)
+    assert 0 < change.square().sum() <= eps**2
+
+
+def test_a_breach_fails_even_if_the_projection_is_wrong():
+    class Leaky(attacks.L2Ball):
+        def quantize(self, variable, scene):
+            return from_levels(to_levels(scene.colours + 3 * variable))
+
+    with pytest.raises(attacks.BudgetError, match="levels long"):
+        attacks.GradientAttack(threat=Leaky(1.0)).run(Toy(), *sample())
+
+
+def test_a_masked_l2_step_spends_its_whole_length_inside_the_mask():
+    mask = torch.zeros(20, 24, dtype=torch.bool)
+    mask[5:9, 5:9] = True
+    _, target = sample(perturbable_mask=mask)
+    grey = from_levels(torch.full((3, 20, 24), 128))
+    attack = attacks.pgd(
+        eps=100, norm="l2", masked=True, steps=1, step_size=100, random_start=False
+    )
+    attacked = attack.run(Toy(), grey, target).image
+    assert torch.equal(attacked[:, ~mask], grey[:, ~mask])
+    assert levels_changed(attacked, grey).float().norm() > 97
+
+
+def test_without_a_mask_the_objects_are_spared_and_an_empty_mask_is_counted():
+    image, target = sample()
+    attacked = attacks.mask(steps=1).run(Toy(), image, target).image
+    assert torch.equal(attacked[:, 2:12, 2:12], image[:, 2:12, 2:12])
+    assert not torch.equal(attacked, image)
+    result = attacks.mask().run(Toy(), image, target | {"perturbable_mask": torch.zeros(20, 24)})
+    assert torch.equal(result.image, image)
+    assert result.checks["empty_mask"] == 1
+
+
+@pytest.mark.parametrize(
+    ("placement", "corners", "expected"),
+    [
+        ("center", None, (slice(5, 15), slice(7, 17))),
+        ("objects", None, (slice(4, 9), slice(4, 9))),
+        ("auto", [[-10, -10], [6, -10], [6, 4], [-10, 4]], (slice(0, 4), slice(0, 6))),
+        ("auto", [[-50, -50], [90, -50], [90, 90], [-50, 90]], (slice(0, 20), slice(0, 24))),
+    ],
+)
+def test_a_patch_covers_its_place_cut_to_the_image(placement, corners, expected):
+    image, target = sample(**({} if corners is None else {"patch_corners": torch.tensor(corners)}))
+    attack = attacks.patch(placement=placement, size=0.5, steps=0, keep="last")
+    covered = torch.zeros(20, 24, dtype=torch.bool)
+    covered[expected] = True
+    assert torch.equal(
+        levels_changed(attack.run(Toy(), image, target).image, image).any(dim=0), covered
+    )
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_no_labels_at_all_is_defined(objective, detector, dataset):
+    detector.model.roi_heads.score_thresh = 1.0
+    attack = attacks.pgd(steps=1, objective=objective, labels="detections")
+    assert attack.run(detector, *dataset[0]).checks["linf_levels"] == 8
+
+
+def test_memory_does_not_grow_with_the_steps():
+    def most_tensors(steps):
+        seen = []
+
+        def count():
+            is_last = len(seen) == steps - 1
+            seen.append(
+                sum(type(each) is torch.Tensor for each in gc.get_objects()) if is_last else 0
+            )
+
+        gc.collect()
+        attacks.pgd(steps=steps, stepper="apgd").run(Toy(), *sample(), on_step=count)
+        return seen[-1]
+
+    assert most_tensors(200) <= most_tensors(2) + 4  # the best iterate may be another than the last
+
+
+def test_weights_get_gradients_after_an_attack_under_autocast(detector, dataset):
+    image, target = dataset[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        attack = attacks.TrainingAttack(attacks.pgd(steps=1, labels="detections"))
+        attacked = attack(detector, [image], [target], seed=0, step=1)
+        loss = sum(detector(attacked, [target]).losses.values())
+    loss.backward()
+    assert all(parameter.grad is not None for parameter in detector.parameters())
+
+
+def test_a_warm_up_scales_the_perturbation():
+    image, target = sample()
+    attack = attacks.TrainingAttack(attacks.noise(eps=8), warmup_steps=4)
+    sizes = [
+        (attack(Toy(), [image], [target], seed=0, step=s)[0] - image).abs().max() for s in (0, 2, 9)
+    ]
+    assert [round(size.item() * 255) for size in sizes] == [0, 4, 8]
+
+
+def test_standard_stops_on_a_defeated_image_and_keeps_a_cap(detector, dataset):
+    attack = attacks.standard(eps=64)
+    assert attack.run(detector, *dataset[0]).checks["gradients"] < attack.gradient_budget / 2
+    assert (
+        attacks.standard(eps=1, max_gradients=7).run(detector, *dataset[0]).checks["gradients"] == 7
+    )
+
+
+def test_damage_counts_false_detections():
+    far = [100.0, 100, 140, 140]
+    cases = [found((B, 0.9)), found((B, 0.9), (far, 0.95)), found(), found((far, 0.95))]
+    damages = [measure_damage(each, truth(B)) for each in cases]
+    assert [each.total for each in damages] == sorted({each.total for each in damages})
+    assert [each.defeated for each in damages] == [False, False, False, True]
+
+
+def test_boxes_are_judged():
+    second, third, far = ([x + shift for x in B] for shift in (100, 200, 300))
+    pred = found((B, 0.9), (second, 0.8, 2), (far, 0.7), (third, 0.2))
+    verdicts = [(verdict, box) for verdict, box, _ in judge_boxes(pred, truth(B, second, third))]
+    assert verdicts == [("found", B), ("mislabelled", second), ("invented", far), ("missed", third)]

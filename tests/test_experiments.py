@@ -1,0 +1,68 @@
+"""Every experiment, for a few steps, through the real command line."""
+
+from pathlib import Path
+
+import pytest
+
+from mart.__main__ import main
+from tests.helpers import CHECKOUT, checkpoint_of, finish, results_of, start
+
+EXPERIMENTS = sorted(path.stem for path in (CHECKOUT / "configs" / "experiment").glob("*.yaml"))
+ATTACKS = {
+    "demo": ["pgd", "mask"],
+    "COCO_TorchvisionFasterRCNN_Adv": ["mask"],
+    "ArmoryCarlaPatchBaseline": ["armory_patch"],
+}
+
+
+def data_overrides(experiment, scenes, tmp_path):
+    carla = scenes / "carla_over_obj_det"
+    if experiment == "custom":
+        return [
+            f"datamodule.{name}_dataset.{key}={carla / split / value}"
+            for name, split in (("train", "train"), ("test", "dev"))
+            for key, value in (("root", "rgb"), ("annFile", "kwcoco_annotations.json"))
+        ]
+    if not experiment.startswith("COCO"):
+        return [f"paths.data_dir={scenes}"]
+    (tmp_path / "coco" / "annotations").mkdir(parents=True)
+    for name, split in (("train2017", "train"), ("val2017", "dev")):
+        (tmp_path / "coco" / name).symlink_to(carla / split / "rgb")
+        annotations = tmp_path / "coco" / "annotations" / f"instances_{name}.json"
+        annotations.symlink_to(carla / split / "kwcoco_annotations.json")
+    return [f"paths.data_dir={tmp_path}"]
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+def test_trains_and_tests(experiment, scenes, tmp_path):
+    attacks = ATTACKS.get(experiment, [])
+    process = start(
+        f"experiment={experiment}",
+        *data_overrides(experiment, scenes, tmp_path),
+        *("fit=true", "trainer.max_steps=2", "datamodule.ims_per_batch=1", "bootstrap.resamples=5"),
+        *("model.backbone_weights=null", "model.min_size=48", "model.max_size=64"),
+        *("+trainer.limit_val_batches=1", "+trainer.limit_test_batches=1"),
+        *(f"attack.{name}.steps=1" for name in attacks),
+        cwd=Path.cwd(),
+    )
+    output = finish(process)
+    (folder,) = Path.cwd().glob(f"logs/{experiment}/runs/*")
+    results = results_of(folder)
+    assert checkpoint_of(folder)["global_step"] == 2
+    assert results["metrics"]["training/loss"] > 0
+    assert list(results["attacks"]) == attacks
+    assert "Training: 100%" in output
+    assert "Warning" not in output
+    assert [path.name for path in Path.cwd().iterdir()] == ["logs"]
+
+
+def test_the_carla_command_composes_as_typed(capsys):
+    command = (
+        "experiment=ArmoryCarlaOverObjDet_TorchvisionFasterRCNN trainer=gpu trainer.precision=16 "
+        "fit=True trainer.max_steps=50 ++paths.data_dir=DIR --cfg job"
+    )
+    assert main(command.split()) == 0
+    config = capsys.readouterr().out
+    for line in ("accelerator: gpu", "precision: 16", "max_steps: 50", "lr: 0.0125", "name: sgd"):
+        assert line in config
