@@ -39,7 +39,7 @@ def empty_working_folder(tmp_path, monkeypatch):
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
     yield
-    # A checkpoint of a ResNet-50 takes 300 MB, and pytest keeps its last three sessions.
+    # A checkpoint of a ResNet-50 takes 300 MB, and pytest keeps its last three folders.
     for path in tmp_path.rglob("*.ckpt"):
         path.unlink()
 

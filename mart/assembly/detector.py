@@ -15,8 +15,8 @@ from mart.detectors import Defended, HuggingFaceDetector, TorchvisionDetector, c
 from mart.errors import UserError, first_few, warn
 
 _RUN_KEYS = ("name", "class_names", "training_metrics", "gradient_clip_norm", "optimizer")
-_TRAVELLING_KEYS = ("min_size", "max_size", "trainable_backbone_layers", "detections_per_image")
-_TRAVELLING_KEYS += ("repo",)
+_TRAVELLING_KEYS = ["min_size", "max_size", "trainable_backbone_layers", "detections_per_image"]
+_TRAVELLING_KEYS += ["repo"]
 
 
 @dataclass(kw_only=True)

@@ -21,8 +21,7 @@ def find_start(job: Job, run_folder: Path) -> Start:
     resume, weights = job.config["resume"], job.config["weights"]
     own = run_folder / "checkpoints" / "last.ckpt"
     resumed = (own if own.is_file() else None) if resume == "auto" else resume and Path(resume)
-    in_run = resumed and resumed.parent.name == "checkpoints"
-    earlier_run = resumed.parents[1] if in_run else None
+    earlier_run = resumed.parents[1] if resumed and resumed.parent.name == "checkpoints" else None
     if own.is_file() and not (earlier_run and earlier_run.samefile(run_folder)):
         raise UserError(
             f"{run_folder} already holds a run. Add resume=auto to go on with it, or choose "

@@ -51,9 +51,7 @@ class Journal:
 
     def recall(self, image: Tensor, target: Target) -> dict[str, Outcome]:
         index = target["index"]
-        extras = {
-            key: target[key] for key in ("perturbable_mask", "patch_corners") if key in target
-        }
+        extras = {key: target[key] for key in target.keys() & {"perturbable_mask", "patch_corners"}}
         self.digests[index] = tensors_sha256({"image": image, **extras})
         outcomes = {}
         for name in self._folders:

@@ -5,7 +5,7 @@ import torch
 # TFLOP/s, by the exact name that CUDA reports: a look-alike may be a far smaller card.
 _H100_SXM = {"fp32": 67, "tf32": 494.5, "fp16": 989.5, "bf16": 989.5}
 _A100 = {"fp32": 19.5, "tf32": 156, "fp16": 312, "bf16": 312}
-_V100_SXM, _V100_PCIE = {"fp32": 15.7, "fp16": 125}, {"fp32": 14, "fp16": 112}
+_V100_SXM, _V100_PCIE = {"fp32": 15.7, "fp16": 125}, {"fp32": 14.0, "fp16": 112}
 _TERAFLOPS: dict[str, dict[str, float]] = {
     "NVIDIA H100 80GB HBM3": _H100_SXM,
     "NVIDIA H200": _H100_SXM,

@@ -10,8 +10,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 _CONFIG_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn")
-_QUESTIONS = ("--help", "-h", "--hydra-help", "--cfg", "-c", "--info", "-i", "--version")
-_QUESTIONS += ("--shell-completion", "-sc")
+_QUESTIONS = ["--help", "-h", "--hydra-help", "--cfg", "-c", "--info", "-i", "--version"]
+_QUESTIONS += ["--shell-completion", "-sc"]
 _OPTIONAL_GROUPS = ("attack", "train_attack", "val_attack", "defense", "callbacks", "logger")
 
 

@@ -32,7 +32,7 @@ def check_data(
     findings, problems = Findings(), Problems()
     try:
         folders = None if root is None else ImageFolders(root, modalities)
-        table = read_table(path, folders and folders.colours, problems)
+        table = read_table(path, folders.colours if folders else None, problems)
         # The counts are the file's, so they include the records that could not be read.
         findings.images = len(table.image_ids) + problems.count(unreadable("image"))
         findings.boxes = len(table.boxes) + problems.count(unreadable("annotation"))

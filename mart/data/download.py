@@ -9,6 +9,7 @@ import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Never
 
 from tqdm import tqdm
 
@@ -136,7 +137,7 @@ def _fetch(url: str, partial: Path, size: int, timeout_s: float, retry_wait_s: f
             time.sleep(retry_wait_s * failures)
 
 
-def _append(url: str, partial: Path, size: int, timeout_s: float, bar: "tqdm[None]") -> str:
+def _append(url: str, partial: Path, size: int, timeout_s: float, bar: "tqdm[Never]") -> str:
     """Fetch until the connection ends, and say how it did."""
     start = partial.stat().st_size
     try:

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from mart.errors import UserError, first_few
 
@@ -32,7 +31,7 @@ class Problems:
         if len(examples) < 4:
             examples.append(record if len(record) <= 160 else f"{record[:157]}...")
 
-    def add_where(self, kind: str, flags: NDArray[Any], describe: Callable[[int], str]) -> None:
+    def add_where(self, kind: str, flags: ArrayLike, describe: Callable[[int], str]) -> None:
         rows = np.flatnonzero(flags)
         for position, row in enumerate(rows[:4].tolist()):
             self.add(kind, describe(row), count=0 if position else len(rows))

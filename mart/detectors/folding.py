@@ -6,6 +6,7 @@ their weights keep their names and can go on learning.
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
@@ -24,7 +25,7 @@ _KNOWN = (
 )
 
 
-def can_fold(backbone: nn.Module) -> bool:
+def can_fold(backbone: BackboneWithFPN) -> bool:
     """Whether this is a stock ResNet FPN with frozen norms, and nobody listens to its layers."""
     if type(backbone) is not BackboneWithFPN or list(backbone.body)[:4] != _STEM:
         return False
@@ -68,4 +69,17 @@ def _conv_norm(x: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
     weight = conv.weight * scale[:, None, None, None]
     bias = norm.bias - norm.running_mean * scale
+    is_stem = (conv.kernel_size, conv.stride, conv.padding) == ((7, 7), (2, 2), (3, 3))
+    if is_stem and x.requires_grad and x.is_cpu and x.shape[2] % 2 == x.shape[3] % 2 == 0:
+        return _unshuffled_stem(x, weight, bias)
     return F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+
+
+def _unshuffled_stem(pixels: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """The stem as a 4x4 convolution over 2x2 blocks of pixels.
+
+    A gradient for 3 channels leaves most of a CPU's vector lanes idle; one for 12 does not.
+    """
+    blocks = F.pixel_unshuffle(F.pad(pixels, (4, 2, 4, 2)), 2)
+    kernel = F.pixel_unshuffle(F.pad(weight, (1, 0, 1, 0)), 2)
+    return F.conv2d(blocks.contiguous(memory_format=torch.channels_last), kernel, bias)

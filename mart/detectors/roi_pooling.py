@@ -8,12 +8,12 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torchvision.ops import MultiScaleRoIAlign
 from torchvision.ops.poolers import LevelMapper
 
 
-def can_pool(pooler: nn.Module, device: torch.device) -> bool:
+def can_pool(pooler: MultiScaleRoIAlign, device: torch.device) -> bool:
     return device.type == "cpu" and type(pooler) is MultiScaleRoIAlign and pooler.sampling_ratio > 0
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchvision.models.detection.rpn import RPNHead
 
 
-def can_sample(head: nn.Module) -> bool:
+def can_sample(head: RPNHead) -> bool:
     """Whether this is the stock head of one 3x3 convolution and a ReLU."""
     if type(head) is not RPNHead or len(head.conv) != 1:
         return False

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ class FasterRCNNDetector(TorchvisionDetector):
 
     Boxes are decoded and classes scored in float32, also under autocast.
     """
+
+    _last_match: tuple[list[Tensor], Any] = ([], None)
 
     def forward(
         self,
@@ -108,7 +111,7 @@ class FasterRCNNDetector(TorchvisionDetector):
         self, encoded: Encoded, scored: _AnchorScores, *, sparse: bool
     ) -> dict[str, Tensor]:
         rpn, heads = self.model.rpn, self.model.roi_heads
-        labels, matched = rpn.assign_targets_to_anchors(scored.anchors, encoded.targets)
+        labels, matched = self._match_anchors(scored.anchors, encoded.targets)
         if sparse:
             features = list(encoded.features.values())
             rpn_losses = sampled_rpn_loss(rpn, features, scored.anchors, labels, matched)
@@ -121,6 +124,17 @@ class FasterRCNNDetector(TorchvisionDetector):
         head_losses = fastrcnn_loss(logits, deltas, classes, offsets)
         names = "loss_classifier", "loss_box_reg", "loss_objectness", "loss_rpn_box_reg"
         return dict(zip(names, (*head_losses, *rpn_losses), strict=True))
+
+    def _match_anchors(self, anchors: list[Tensor], targets: list[Target]) -> Any:
+        """Remember the last answer: every step of an attack asks the same question."""
+        if not (self.fast_paths and anchors[0].is_cpu):  # comparing would wait for a GPU
+            return self.model.rpn.assign_targets_to_anchors(anchors, targets)
+        question = [anchors[0], *(target["boxes"] for target in targets)]
+        asked, answer = self._last_match
+        if len(asked) != len(question) or not all(map(torch.equal, asked, question)):
+            answer = self.model.rpn.assign_targets_to_anchors(anchors, targets)
+            self._last_match = question, answer
+        return answer
 
     @torch.no_grad()
     def _detections(self, encoded: Encoded, scored: _AnchorScores) -> list[Detections]:

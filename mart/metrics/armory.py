@@ -22,7 +22,7 @@ def armory_figures(records: Records) -> Figures:
         iou = np.nan_to_num(box_iou(found_boxes[found], true_boxes[true]).numpy())
         same_class = records.detection_labels[found, None] == records.truth_labels[None, true]
         overlaps = (iou > _OVERLAP)[scores > _CONFIDENT]
-        hallucinations.append(np.count_nonzero(~overlaps.any(axis=1)))
+        hallucinations.append(int(np.count_nonzero(~overlaps.any(axis=1))))
         if iou.shape[1]:
             right = same_class[scores > _CONFIDENT]
             right_rates.append((overlaps & right).any(axis=0).mean())

@@ -1,11 +1,12 @@
 """A report's line charts, as inline SVG that takes the page's text colour."""
 
 import io
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -15,7 +16,7 @@ Points = Sequence[Sequence[float | None]]
 # Readable on white and on near-black.
 _COLOURS = ("#3b82f6", "#e8710a", "#12a37f", "#d6409f", "#8b6cf0", "#b08d00", "#e5484d", "#0ea5c0")
 _INK = "#010203"  # stands in for currentColor, which matplotlib can't name
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "font.size": 10,
@@ -88,7 +89,7 @@ def _chart(
         axes = figure.subplots()
         for index, points in enumerate(lines.values()):
             axes.plot(
-                *([math.nan if p[axis] is None else p[axis] for p in points] for axis in (0, 1)),
+                *np.array(points, dtype=float).reshape(-1, 2).T,  # None becomes a gap
                 color=_COLOURS[index % len(_COLOURS)],
                 linestyle=("-", "--", ":")[index // len(_COLOURS) % 3],
                 marker="o" if len(points) < 12 else "",

@@ -29,7 +29,7 @@ def self_checks(results: Results) -> Iterator[str]:
         left, other_left = row.figure("map"), other.figure("map")
         if left is None or other_left is None or _is_control(row) or row.threat != other.threat:
             continue
-        eps, other_eps = row.settings.get("eps"), other.settings.get("eps")
+        eps, other_eps = row.settings.get("eps", -1), other.settings.get("eps", -1)
         if (
             _is_control(other)
             and eps == other_eps != 0
