@@ -50,6 +50,9 @@ hydra:
   output_subdir: null # the run writes .hydra/ itself, whole and once
   job:
     chdir: false
+  hydra_logging: # Hydra's own notes on a sweep, but not every library's
+    root: { level: WARNING }
+    loggers: { hydra: { level: INFO } }
   run:
     dir: ${paths.log_dir}/${task_name}/runs/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:

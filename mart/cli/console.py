@@ -35,7 +35,7 @@ def collected_warnings() -> Iterator[list[str]]:
             messages.append(str(message))
             say(f"Warning: {message}")
 
-    for name in ("pytorch_lightning", "lightning_fabric", "huggingface_hub", "httpx"):
+    for name in ("pytorch_lightning", "lightning_fabric", "huggingface_hub"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=_NOISY_MODULES)

@@ -1,0 +1,77 @@
+"""The commands and Python examples of the README and the docs."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from mart.__main__ import main
+from mart.data.__main__ import build_parser as data_parser
+from mart.report.__main__ import build_parser as report_parser
+from tests.helpers import CHECKOUT, run
+
+PAGES = [*CHECKOUT.glob("*.md"), *sorted(CHECKOUT.glob("docs/*.md"))]
+TEXT = "\n".join(page.read_text() for page in PAGES)
+BLOCKS = re.findall(r"^```(python|yaml)\n(.*?)^```", TEXT, re.M | re.S)
+FILES = {named[1]: code for _, code in BLOCKS if (named := re.match(r"# (\S+\.\w+)\n", code))}
+EXAMPLES = [code for kind, code in BLOCKS if kind == "python" and code not in FILES.values()]
+COMMANDS = re.findall(r"-m (mart\S* [^`\n]+)", TEXT.replace("\\\n", " "))
+
+
+@pytest.fixture(autouse=True)
+def files_of_the_docs(empty_working_folder, scenes, trained, monkeypatch):
+    for name, code in FILES.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(code)
+    Path("data").mkdir()
+    Path("data/synthetic").symlink_to(scenes)
+    monkeypatch.syspath_prepend(Path.cwd())
+
+
+def arguments_of(command, trained):
+    command = re.sub(r"\$(\w+)", r"\1", command)  # a shell's variables
+    return shlex.split(re.sub(r"\bRUN\b", str(trained), command), comments=True)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_command_composes(command, trained, capsys):
+    module, *arguments = arguments_of(command, trained)
+    if module != "mart":
+        parser = {"mart.data": data_parser, "mart.report": report_parser}[module]()
+        assert vars(parser.parse_args(arguments))
+        return
+    jobs = [arguments]
+    if "-m" in arguments:
+        overrides = OverridesParser.create().parse_overrides([a for a in arguments if a != "-m"])
+        (jobs,) = BasicSweeper.split_arguments(overrides, None)
+    for job in jobs:
+        assert main([*job, "--cfg", "job"]) == 0
+        assert "task_name:" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("code", EXAMPLES, ids=lambda code: code.splitlines()[-1][:40])
+def test_the_python_example_runs(code):
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("command", [each for each in COMMANDS if "my_configs" in each])
+def test_the_extension_runs(command, trained, tmp_path):
+    short = "trainer.max_steps=3", "bootstrap.resamples=0"
+    (attack,) = run(tmp_path, *arguments_of(command, trained)[1:], *short)["attacks"].values()
+    assert attack["checks"]["max_linf_levels"] == 8
+    assert not attack["checks"]["dead_gradient_images"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / file if file else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", linked.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
