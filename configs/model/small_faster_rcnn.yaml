@@ -3,7 +3,6 @@ defaults: [torchvision_faster_rcnn, _self_]
 _target_: mart.detectors.small_faster_rcnn
 name: small_faster_rcnn
 backbone_weights: hf:timm/resnet18.a1_in1k
-trainable_backbone_layers: 5
 min_size: 512
 max_size: 853
 gradient_clip_norm: 5
