@@ -59,7 +59,9 @@ def test_the_resnet_50_detectors_equal_stock(build, dataset):
         if name.endswith("cls_logits.weight"):
             nn.init.normal_(weight, std=0.1)
     detector.model.score_thresh = 0.0
-    assert_like_stock(detector, *([part] for part in dataset[0]))
+    image, target = dataset[0]
+    # On flat colours, rounding decides which pixel wins a max pooling and gets its gradient.
+    assert_like_stock(detector, [image.lerp(torch.rand_like(image), 0.5)], [target])
 
 
 def test_a_detector_that_the_fast_paths_do_not_know_runs_unchanged(detector, dataset):

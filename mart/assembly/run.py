@@ -28,6 +28,7 @@ from mart.callbacks.time_budget import DataWaits, StepStarts
 from mart.callbacks.universal import UniversalFitting
 from mart.checkpoints import tensors_sha256
 from mart.cli.job import Job
+from mart.data import CocoDetection
 from mart.datamodules import DetectionDataModule
 from mart.isolation import derive_seed, seeded
 from mart.metrics import DetectionMetric
@@ -67,6 +68,8 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
 
     schedule, window = Schedule(max_steps=0, validate_every=None), None
     if fit:
+        for split, chosen in (("val", val_attacks), ("test", attacks)):
+            _rehearse(chosen, built.detector, data.datasets.get(split))
         per_step = batches_per_step(config["trainer"])
         batches = math.ceil(len(first) / data.ims_per_batch)
         schedule = plan_steps(config["trainer"], batches, validates="val" in data.datasets)
@@ -105,6 +108,13 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
         schedule=schedule,
         model=model,
     )
+
+
+def _rehearse(attacks: dict[str, ChosenAttack], detector: Any, data: CocoDetection | None) -> None:
+    """An attack that can't run must say so before hours of training, not after."""
+    for each in {each.family: each for each in attacks.values()}.values():
+        if data is not None:
+            each.attack.rehearse(detector, *data[0])
 
 
 def _one_label_a_name(class_names: dict[int, str]) -> dict[int, str]:

@@ -103,6 +103,15 @@ class Attack(ABC):
         }
         return AttackedImage(attacked, checks, effort.values)
 
+    def rehearse(self, detector: Detector, image: Tensor, target: Target) -> None:
+        """Raise now, at the cost of one pass, what settings that don't suit the run would later."""
+        scene = Scene(image, target)
+        with frozen(detector), seeded(0, image.device), torch.no_grad():
+            if self.threat.region(scene).any() and self.depth_threat is not None:
+                self.depth_threat.initialize(scene, random=False)
+            if (objective := getattr(self, "objective", None)) is not None:
+                objective(detector, image, scene.target)
+
     def _verify(self, attacked: Tensor, scene: Scene) -> None:
         colours, depth = attacked[:3], attacked[3:]
         if not torch.equal(from_levels(to_levels(colours)), colours):

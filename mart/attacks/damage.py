@@ -76,7 +76,7 @@ def judge_boxes(detections: Detections, target: Target) -> list[tuple[str, list[
 def _by_falling_score(detections: Detections) -> tuple[Tensor, Tensor, Tensor]:
     order = detections["scores"].argsort(descending=True, stable=True)
     boxes, scores, labels = (detections[key][order].cpu() for key in ("boxes", "scores", "labels"))
-    return boxes.float(), scores.float(), labels
+    return boxes.float().reshape(-1, 4), scores.float(), labels
 
 
 def _match(boxes: Tensor, labels: Tensor, target: Target) -> Tensor:

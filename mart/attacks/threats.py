@@ -120,12 +120,14 @@ class L2Ball(_Ball):
         return variable * (self.radius / variable.norm().clamp(min=1e-12)).clamp(max=1)
 
     def quantize(self, variable: Tensor, scene: Scene) -> Tensor:
-        # Rounding changes the length either way, so look for the largest scale that still fits.
-        fitting, low, high = scene.levels, 0.0, 2.0
-        for _ in range(12):
-            scale = (low + high) / 2
+        # Rounding lengthens a change, or wipes out one that is spread thinly. So look for the
+        # largest scale at which it is no longer than before.
+        length = 255 * min(self.radius, variable.norm().item() * 1.001)
+        fitting, low, high = scene.levels, 2.0**-2, 2.0**12
+        for _ in range(18):
+            scale = math.sqrt(low * high)
             levels = to_levels(self.apply(variable * scale, scene))
-            if (levels.long() - scene.levels).square().sum().item() <= (self.radius * 255) ** 2:
+            if (levels.long() - scene.levels).square().sum().item() <= length**2:
                 fitting, low = levels, scale
             else:
                 high = scale

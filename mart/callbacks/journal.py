@@ -83,7 +83,7 @@ class Journal:
 
     def _files_match(self, name: str, index: int, entry: dict[str, Any]) -> bool:
         paths = self._images.paths(name, index)
-        return not paths or [file_sha256(p) for p in paths if p.is_file()] == entry["files"]
+        return not paths or [p.is_file() and file_sha256(p) for p in paths] == entry["files"]
 
     def _prepare(self, name: str, earlier: Path | None) -> None:
         folder, exports = self._folders[name], Path("attacks", name)

@@ -32,13 +32,12 @@ def run_application(given: list[str]) -> None:
 
     @hydra.main(version_base="1.3", config_path=str(CONFIGS), config_name=config_name)
     def task(config: DictConfig) -> float | None:
-        job = _make_job(config, given)
         try:
-            return launch(job)
+            return launch(_make_job(config, given))
         finally:
             # Empty if the run was refused, or if this is a later rank with a time of its own.
             with suppress(OSError):
-                Path(job.run_folder).rmdir()
+                Path(HydraConfig.get().runtime.output_dir).rmdir()
 
     earlier = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
     sys.argv = ["mart", *arguments.overrides, *arguments.flags]

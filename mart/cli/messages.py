@@ -10,7 +10,8 @@ from yaml import YAMLError
 
 from mart.errors import UserError
 
-_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
+_UNWRITABLE = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT}
+_UNWRITABLE |= {errno.ENOTDIR, errno.EEXIST, errno.EISDIR}  # something else is in the way
 
 
 def user_message(error: BaseException) -> str | None:

@@ -237,7 +237,7 @@ class LitModular(LightningModule):
         defined = {key: value for key, value in figures.items() if not math.isnan(value)}
         for key in filter(_CHARTED.fullmatch, defined):
             self.history.setdefault(key, []).append([step, defined[key]])
-        for logger in self.trainer.loggers:
+        # `Trainer.test` returns only what it logged itself. In training it would log a step late.
+        for logger in [] if self.trainer.testing else self.trainer.loggers:
             logger.log_metrics(defined, step=step)
-        # For callbacks such as early stopping. The loggers got the figures in full precision.
-        self.log_dict(defined, logger=False, batch_size=1)
+        self.log_dict(defined, logger=self.trainer.testing, batch_size=1)
