@@ -20,7 +20,7 @@ TEXT = "\n".join(page.read_text() for page in PAGES)
 BLOCKS = re.findall(r"^```(python|yaml)\n(.*?)^```", TEXT, re.M | re.S)
 FILES = {named[1]: code for _, code in BLOCKS if (named := re.match(r"# (\S+\.\w+)\n", code))}
 EXAMPLES = [code for kind, code in BLOCKS if kind == "python" and code not in FILES.values()]
-COMMANDS = re.findall(r"-m (mart\S* [^`\n]+)", TEXT.replace("\\\n", " "))
+COMMANDS = re.findall(r"-m (mart[.\w]* [^`\n]+)", TEXT.replace("\\\n", " "))
 
 
 @pytest.fixture(autouse=True)
