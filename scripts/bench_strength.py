@@ -74,7 +74,12 @@ def art_patch(
         verbose=False,
     )
     attack.generate(pixels, truth)
-    return from_levels(to_levels(torch.from_numpy(attack.apply_patch(pixels, scale=1.0)[0])))
+    attacked = to_levels(torch.from_numpy(attack.apply_patch(pixels, scale=1.0)[0]))
+    changed = (attacked != to_levels(image)).any(dim=0)
+    inside = changed[top : top + right - left, left:right]
+    if min(inside.float().mean(), inside.sum() / changed.sum()) < 0.95:
+        raise RuntimeError("ART's patch is not where ours is.")
+    return from_levels(attacked)
 
 
 def rows_of(run: Path, options: argparse.Namespace) -> Iterator[dict[str, object]]:
@@ -85,7 +90,8 @@ def rows_of(run: Path, options: argparse.Namespace) -> Iterator[dict[str, object
     detector.model.load_state_dict(checkpoint.state_dict)
     stock = copy.deepcopy(detector.model).requires_grad_(False)
     dataset = CocoDetection(options.root, options.annotations, class_names=names)
-    samples = [dataset[index] for index in range(options.images)]
+    spread = np.linspace(0, len(dataset), options.images, endpoint=False, dtype=int).tolist()
+    samples = [dataset[index] for index in spread]
 
     def score(attacker: Attacker) -> dict[str, float]:
         metric = MeanAveragePrecision()
@@ -113,7 +119,7 @@ def rows_of(run: Path, options: argparse.Namespace) -> Iterator[dict[str, object
         yield row | {
             "attack": f"patch {size}",
             "mart": ours(attacks.patch(placement="center", size=size, steps=steps)),
-            "art": best_of(partial(art_patch, stock, size, steps), [16, 48, 128]),
+            "art": best_of(partial(art_patch, stock, size, steps), [32, 96, 255]),
         }
 
 
@@ -122,7 +128,7 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", type=Path)
     parser.add_argument("--root", required=True)
     parser.add_argument("--annotations", required=True)
-    parser.add_argument("--images", type=int, default=10, help="the first this many")
+    parser.add_argument("--images", type=int, default=10, help="this many, evenly spread")
     parser.add_argument("--eps", type=int, default=8)
     parser.add_argument("--patch-size", type=float, default=0.25)
     parser.add_argument("--gradients", type=int, nargs="+", default=[10, 40])

@@ -22,6 +22,15 @@ from mart.pixels import DEPTH_RANGE_M
 from mart.types import Detector
 
 STANDARD_VERSION = 1
+# The objective, its steps, and the first step's share of eps. The loss does most to hardened
+# detectors, and outrank to the others.
+_STANDARD_MEMBERS: list[tuple[type[Objective], int, float]] = [
+    (TrainingLoss, 5, 1.0),
+    (Outrank, 5, 0.75),
+    (Outrank, 10, 0.75),
+    (TrainingLoss, 20, 1.0),
+    (Outrank, 20, 0.5),
+]
 _SMALLEST_STEP = 0.1  # levels; anything less was almost surely meant on a scale of 0 to 1
 
 ObjectiveSetting = str | Sequence[str] | Objective
@@ -72,7 +81,6 @@ def patch(
     )
     defaults: SearchSettings = {
         "steps": 50,
-        "objective": "outrank",
         "stepper": "annealed",
         "keep": "damage",
     }
@@ -104,17 +112,18 @@ def standard(
     """The fixed L-infinity cascade. `max_gradients` shortens it, to compare at equal effort."""
     if version != STANDARD_VERSION:
         raise UserError(f"version={version} is unknown. This mart has version={STANDARD_VERSION}.")
-    first = GradientAttack(
-        threat=_ball(eps, "linf", masked=False),
-        objective=Outrank(),
-        stepper=Annealed,
-        steps=10,
-        random_start=False,
-        keep="damage",
-    )
+    threat = _ball(eps, "linf", masked=False)
     members = [
-        first,
-        replace(first, steps=30),
+        GradientAttack(
+            threat=threat,
+            objective=objective(),
+            stepper=Annealed,
+            steps=steps,
+            step_size=share * threat.radius,
+            random_start=False,
+            keep="damage",
+        )
+        for objective, steps, share in _STANDARD_MEMBERS
     ]
     if max_gradients is None:
         return Cascade(members)

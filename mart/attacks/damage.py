@@ -19,7 +19,8 @@ _NEGLIGIBLE = 0.02
 class Damage:
     """Both numbers are per object, so that images compare."""
 
-    # The sum over true detections of score times the image's precision at that score.
+    # The sum over true detections of score, IoU and the image's precision at that score,
+    # multiplied. The IoU counts because `map` also asks for tight boxes.
     surviving: float
     # The sum of the scores of the confident false detections.
     false: float
@@ -38,14 +39,16 @@ class Damage:
 def measure_damage(detections: Detections, target: Target) -> Damage:
     boxes, scores, labels = _by_falling_score(detections)
     true_labels = target["labels"].cpu()
-    is_true = _match(boxes, labels, target) >= 0
+    matches = _match(boxes, labels, target)
+    is_true = matches >= 0
+    iou = box_iou(boxes[is_true], target["boxes"].cpu()[matches[is_true]]).diagonal()
     ranked_with = (labels[:, None] == labels[None]).tril()
     precision = (ranked_with & is_true).sum(dim=1) / ranked_with.sum(dim=1)
     # A class with no object here may have none anywhere, and then its false detections are free.
     counts = torch.isin(labels, true_labels) | (len(true_labels) == 0)
     objects = max(len(true_labels), 1)
     return Damage(
-        surviving=(scores * precision)[is_true].sum().item() / objects,
+        surviving=((scores * precision)[is_true] * iou).sum().item() / objects,
         false=scores[~is_true & counts & (scores >= _CONFIDENT)].sum().item() / objects,
     )
 

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchvision.ops import nms
 
 from mart.errors import UserError, require_int
 from mart.types import Candidates, Detector, Target
@@ -15,6 +16,8 @@ from mart.types import Candidates, Detector, Target
 # Detectors drop what scores below 0.05, so that is where a candidate stops mattering.
 _DROPPED_LOGIT = math.log(0.05 / 0.95)
 _MATCH_IOU = 0.5
+_NEAR_IOU = 0.3
+_BEFORE_NMS = 1000
 
 
 class Objective(Protocol):
@@ -93,34 +96,52 @@ class Mislabel:
 
 @dataclass
 class Outrank:
-    """Aim at average precision itself: no true detection, and false ones above any that remain.
+    """Lower a smooth stand-in for average precision itself.
 
-    A candidate stops being true when its score falls or when its box slips off the object, so both
-    get a gradient. False candidates are raised only in the classes that the image holds, because
-    AP is ranked class by class. `false_weight` trades the two aims.
+    An object is worth the fit of its likely box, times the precision at that box's score. So the
+    box slips, its score falls, and false detections rise above it, whichever is cheapest. Only the
+    classes that the image holds take part, because AP is ranked class by class.
+
+    Attributes:
+        softness: The gap in log-odds over which one score comes to outrank another.
     """
 
-    false_weight: float = 1.0
-    false_per_object: int = 4
-    iou_softness: float = 0.1
+    softness: float = 2.0
 
     def __call__(self, detector: Detector, image: Tensor, target: Target) -> Tensor:
         candidates = detector.candidates([image])[0]
         if not len(target["labels"]):
-            return _confidence(candidates.logits.amax(dim=1), self.false_per_object)
+            return _confidence(candidates.logits.amax(dim=1), count=4)
         logits, iou = _against_objects(candidates, target)
-        # Far-off candidates are the false ones, and must not count as weak true ones.
-        matches = torch.sigmoid((iou - _MATCH_IOU) / self.iou_softness) * (iou > _MATCH_IOU - 0.15)
-        evidence = (F.softplus(logits - _DROPPED_LOGIT) * matches).sum(dim=0)
-        # Concave, so that objects which are nearly gone get finished off.
-        value = -torch.log1p(evidence).sum()
+        near = iou.detach() > _NEAR_IOU
+        # The chance that a candidate is the one which NMS keeps for the object.
+        kept = logits.masked_fill(~near, -1e4).softmax(dim=0) * near
+        fits = (kept * (iou - _NEAR_IOU)).sum(dim=0) / (1 - _NEAR_IOU)
+        scores = (kept * logits).sum(dim=0)
+        values = []
         for label in target["labels"].unique():
-            of_class = target["labels"] == label
-            is_false = iou[:, of_class].detach().amax(dim=1) < _MATCH_IOU - 0.1
-            count = self.false_per_object * int(of_class.sum())
-            confidence = _confidence(candidates.logits[is_false, label - 1], count)
-            value = value + self.false_weight * confidence / self.false_per_object
-        return value
+            own = target["labels"] == label
+            false = _distinct_logits(candidates, int(label), ~near[:, own].any(dim=1))
+            values.append(self._of_class(scores[own], fits[own], false[: 2 * int(own.sum()) + 2]))
+        return torch.stack(values).sum()
+
+    def _of_class(self, true: Tensor, fits: Tensor, false: Tensor) -> Tensor:
+        def above(others: Tensor) -> Tensor:
+            return torch.sigmoid((others[None] - true[:, None]) / self.softness)
+
+        hits = 0.5 + (above(true) * fits).sum(dim=1).detach()
+        precision = hits / (hits + above(false).sum(dim=1))
+        # An unsure detection also ranks below those of the other images.
+        worth = fits * precision * torch.sigmoid(true / self.softness)
+        # The small term leads on where the objects are gone, or far ahead of anything false.
+        return 0.002 * F.logsigmoid(false).sum() - worth.sum()
+
+
+def _distinct_logits(candidates: Candidates, label: int, chosen: Tensor) -> Tensor:
+    """Give the logits of the best `chosen` candidates that survive NMS, highest first."""
+    logits, boxes = candidates.logits[chosen, label - 1], candidates.boxes[chosen, label - 1]
+    best = logits.topk(min(_BEFORE_NMS, len(logits))).indices
+    return logits[best[nms(boxes[best].detach(), logits[best].detach(), _MATCH_IOU)]]
 
 
 def _confidence(logits: Tensor, count: int) -> Tensor:
