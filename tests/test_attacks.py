@@ -13,7 +13,7 @@ from mart.attacks.damage import judge_boxes, measure_damage
 from mart.attacks.objectives import OBJECTIVES
 from mart.attacks.steppers import STEPPERS
 from mart.pixels import from_levels, to_levels
-from mart.types import DetectorOutput
+from mart.types import Candidates, DetectorOutput
 from tests.test_average_precision import B, found, truth
 
 
@@ -236,6 +236,44 @@ def test_damage_counts_false_detections():
     damages = [measure_damage(each, truth(B)) for each in cases]
     assert [each.total for each in damages] == sorted({each.total for each in damages})
     assert [each.defeated for each in damages] == [False, False, False, True]
+
+
+def test_a_loose_box_is_more_damage_than_a_tight_one():
+    box, loose = [0.0, 0, 40, 40], [0.0, 0, 40, 30]
+    left = [measure_damage(found((each, 0.8)), truth(box)).surviving for each in (box, loose)]
+    assert left == pytest.approx([0.8, 0.6])
+
+
+class Fixed:
+    """Offers the given `(box, logit)` pairs, whatever the image."""
+
+    def __init__(self, *pairs):
+        self.boxes, self.logits = (
+            torch.tensor(column)[:, None] for column in zip(*pairs, strict=True)
+        )
+
+    def candidates(self, images):
+        return [Candidates(boxes=self.boxes, logits=self.logits)]
+
+
+def test_outrank_follows_average_precision():
+    box, loose, far = [0.0, 0, 40, 40], [0.0, 0, 40, 25], [100.0, 100, 140, 140]
+
+    def value(*pairs):
+        return attacks.Outrank()(Fixed(*pairs), None, truth(box)).item()
+
+    unharmed = value((box, 4.0), (far, -4.0))
+    assert value((loose, 4.0), (far, -4.0)) > unharmed + 0.2
+    assert value((box, -1.0), (far, -4.0)) > unharmed + 0.2
+    assert value((box, 4.0), (far, 8.0)) > unharmed + 0.2
+    assert value((box, 4.0), (far, 8.0), (far, 7.0)) == value((box, 4.0), (far, 8.0))  # NMS
+
+
+def test_outrank_has_a_gradient_once_the_objects_are_gone():
+    detector = Fixed(([100.0, 100, 140, 140], -4.0))
+    detector.logits.requires_grad_()
+    attacks.Outrank()(detector, None, truth([0.0, 0, 40, 40])).backward()
+    assert detector.logits.grad > 0
 
 
 def test_boxes_are_judged():
