@@ -45,9 +45,14 @@ class Optimization:
         ]
         # On a GPU, Lightning refuses to clip the float16 gradients of a fused optimizer.
         fused = True if all(parameter.is_cpu for parameter in trainable) else None
-        if self.name == "sgd":
-            return torch.optim.SGD(groups, lr=self.lr, momentum=self.momentum, fused=fused)
-        return torch.optim.AdamW(groups, lr=self.lr, betas=(self.momentum, 0.999), fused=fused)
+        optimizer = (
+            torch.optim.SGD(groups, lr=self.lr, momentum=self.momentum, fused=fused)
+            if self.name == "sgd"
+            else torch.optim.AdamW(groups, lr=self.lr, betas=(self.momentum, 0.999), fused=fused)
+        )
+        # It goes by this flag, and would refuse in bf16 on a CPU too, where nothing is scaled.
+        vars(optimizer).pop("_step_supports_amp_scaling", None)
+        return optimizer
 
     def rate_at(self, step: int, total_steps: int) -> float:
         """The learning rate of `step`, counted from 0. No state, so a resume can't disturb it."""
