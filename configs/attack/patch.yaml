@@ -9,7 +9,7 @@ patch:
   steps: 50
   step_size: null
   restarts: 1
-  objective: outrank
+  objective: loss
   stepper: annealed
   random_start: true
   keep: damage

@@ -24,12 +24,12 @@ from mart.types import Detector
 STANDARD_VERSION = 1
 # The objective, its steps, and the first step's share of eps. The loss does most to hardened
 # detectors, and outrank to the others.
-_STANDARD_MEMBERS: list[tuple[Objective, int, float]] = [
-    (TrainingLoss(), 5, 1.0),
-    (Outrank(spare_false=2), 5, 0.75),
-    (Outrank(spare_false=2), 10, 0.75),
-    (TrainingLoss(), 20, 1.0),
-    (Outrank(spare_false=2), 20, 0.5),
+_STANDARD_MEMBERS: list[tuple[type[Objective], int, float]] = [
+    (TrainingLoss, 5, 1.0),
+    (Outrank, 5, 0.75),
+    (Outrank, 10, 0.75),
+    (TrainingLoss, 20, 1.0),
+    (Outrank, 20, 0.5),
 ]
 _SMALLEST_STEP = 0.1  # levels; anything less was almost surely meant on a scale of 0 to 1
 
@@ -81,7 +81,6 @@ def patch(
     )
     defaults: SearchSettings = {
         "steps": 50,
-        "objective": "outrank",
         "stepper": "annealed",
         "keep": "damage",
     }
@@ -117,7 +116,7 @@ def standard(
     members = [
         GradientAttack(
             threat=threat,
-            objective=objective,
+            objective=objective(),
             stepper=Annealed,
             steps=steps,
             step_size=share * threat.radius,

@@ -104,12 +104,9 @@ class Outrank:
 
     Attributes:
         softness: The gap in log-odds over which one score comes to outrank another.
-        spare_false: False candidates to raise in each class, beyond two for each object. Many suit
-            a patch, which can make many; few concentrate a small budget.
     """
 
     softness: float = 2.0
-    spare_false: int = 50
 
     def __call__(self, detector: Detector, image: Tensor, target: Target) -> Tensor:
         candidates = detector.candidates([image])[0]
@@ -125,8 +122,7 @@ class Outrank:
         for label in target["labels"].unique():
             own = target["labels"] == label
             false = _distinct_logits(candidates, int(label), ~near[:, own].any(dim=1))
-            count = 2 * int(own.sum()) + self.spare_false
-            values.append(self._of_class(scores[own], fits[own], false[:count]))
+            values.append(self._of_class(scores[own], fits[own], false[: 2 * int(own.sum()) + 2]))
         return torch.stack(values).sum()
 
     def _of_class(self, true: Tensor, fits: Tensor, false: Tensor) -> Tensor:
