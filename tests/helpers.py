@@ -37,9 +37,10 @@ def refusal(capsys, folder, *overrides):
     """Give the one message of a run that must exit with 2."""
     capsys.readouterr()
     assert main([*map(str, overrides), f"hydra.run.dir={folder}"]) == 2
-    message = capsys.readouterr().err.rpartition("mart: ")[2]
-    assert "Traceback" not in message
-    return message
+    printed = capsys.readouterr().err
+    assert "Traceback" not in printed
+    assert "Error executing job" not in printed
+    return printed.rpartition("mart: ")[2]
 
 
 def start(*arguments, cwd, env=None, launcher=()):

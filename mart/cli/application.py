@@ -30,10 +30,18 @@ def run_application(given: list[str]) -> None:
     elif not (arguments.value_of("experiment") or arguments.only_asks or arguments.names_config):
         raise UserError(list_experiments())
 
+    failures: list[Exception] = []
+
     @hydra.main(version_base="1.3", config_path=str(CONFIGS), config_name=config_name)
     def task(config: DictConfig) -> float | None:
         try:
             return launch(_make_job(config, given))
+        except Exception as error:
+            if HydraConfig.get().mode == RunMode.MULTIRUN:
+                raise
+            # Hydra would first repeat the overrides, which only helps to tell a sweep's jobs apart.
+            failures.append(error)
+            return None
         finally:
             # Empty if the run was refused, or if this is a later rank with a time of its own.
             with suppress(OSError):
@@ -48,6 +56,8 @@ def run_application(given: list[str]) -> None:
         sys.argv = earlier[0]
         if earlier[1] is None:
             del os.environ["HYDRA_FULL_ERROR"]
+    if failures:
+        raise failures[0]
 
 
 def _make_job(config: DictConfig, given: list[str]) -> Job:
