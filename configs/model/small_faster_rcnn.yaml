@@ -5,7 +5,6 @@ name: small_faster_rcnn
 backbone_weights: hf:timm/resnet18.a1_in1k
 min_size: 512
 max_size: 853
-gradient_clip_norm: 5
 optimizer:
   name: adamw
   lr: 1.0e-3

@@ -8,7 +8,8 @@ detections_per_image: 100
 fast_paths: true
 class_names: null
 training_metrics: true
-gradient_clip_norm: null
+# Under frozen norms, the default backbone diverges without it.
+gradient_clip_norm: 5
 optimizer:
   _target_: mart.models.Optimization
   name: sgd
