@@ -103,6 +103,19 @@ def test_a_comparison_keeps_text_as_text(attacked, tmp_path, capsys):
     assert "can't be compared" not in markdown
 
 
+def test_a_comparison_shows_only_the_settings_that_tell_runs_apart(attacked, tmp_path, capsys):
+    commands = {
+        "first": "seed=1 model.optimizer.lr=0.1 datamodule.test_dataset.root=a/long/path",
+        "second": "seed=1 resume=first fit=false attack=pgd hydra.run.dir=second",
+    }
+    for name, command in commands.items():
+        file = copy_results(attacked, tmp_path / "runs" / name) / "results.json"
+        file.write_text(json.dumps(results_of(attacked) | {"command": command}))
+    rows = csv.DictReader(io.StringIO(table(capsys, "csv", tmp_path / "runs")))
+    shown = [row["settings"] for row in rows if row["settings"]]
+    assert shown == ["model.optimizer.lr=0.1", "resume=first"]
+
+
 def test_runs_that_differ_are_flagged(attacked, evaluate, tmp_path, capsys):
     run(tmp_path / "other", *evaluate, "attack=fgsm")
     capsys.readouterr()

@@ -39,19 +39,29 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
 def compare(folders: Sequence[Path]) -> Comparison:
     shared = os.path.commonpath([folder.parent for folder in folders])
     runs = {str(folder.relative_to(shared)): read_results(folder) for folder in folders}
-    words = {name: shlex.split(results["command"]) for name, results in runs.items()}
+    differing = _differing_settings(runs)
     lines: list[Sequence[Cell]] = [_HEADINGS]
     for name, results in runs.items():
-        own = [
-            word
-            for word in words[name]
-            if not all(word in other for other in words.values()) and not word.startswith("hydra.")
-        ]
         for position, row in enumerate(rows_of(results)):
             cells = [(row.figure(key), row.interval(key)) for key in ("map", "map_50")]
-            settings = "" if position else " ".join(own)
+            settings = "" if position else differing[name]
             lines.append([name, settings, row.name, row.budget, *cells[0], *cells[1]])
     return Comparison(lines, list(_notes(runs)))
+
+
+def _differing_settings(runs: Mapping[str, Results]) -> dict[str, str]:
+    """Give each run's own overrides, less those that the table's columns and notes show."""
+    left_out = ["hydra.", "fit=", "attack="]
+    for split in ("train", "val", "test"):
+        used = [results["data"][split] for results in runs.values() if split in results["data"]]
+        if len({(data["root"], data["annotations_sha256"]) for data in used}) == 1:
+            left_out += [f"datamodule.{split}_dataset.{key}=" for key in ("root", "annFile")]
+    words = {name: shlex.split(results["command"]) for name, results in runs.items()}
+    common = set.intersection(*map(set, words.values()))
+    return {
+        name: " ".join(w for w in own if w not in common and not w.startswith(tuple(left_out)))
+        for name, own in words.items()
+    }
 
 
 def _notes(runs: Mapping[str, Results]) -> Iterator[str]:
