@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mart.compat import Metric
 from mart.distributed import gather_states
+from mart.metrics.batches import batch_states
 from mart.metrics.records import Records
 from mart.types import Detections, Target
 
@@ -66,10 +67,8 @@ class DetectionMetric(Metric):
         """
         if len(preds) != len(targets):
             raise ValueError(f"There are {len(preds)} predictions for {len(targets)} targets.")
-        rows = [_image_rows(found, truth) for found, truth in zip(preds, targets, strict=True)]
-        for name in _STATES if rows else ():
-            # `cat` copies, which releases the shared memory of a loader's worker.
-            getattr(self, name).append(_concatenate([row[name] for row in rows]))
+        if preds:
+            self.add_local_states(batch_states(preds, targets))
 
     def compute(self) -> dict[str, Any]:
         """Give the figures as float64 tensors, the same on every rank."""
@@ -120,42 +119,6 @@ class DetectionMetric(Metric):
         if len(set(names.values())) < len(names):
             raise ValueError(f"Two labels share a name in class_names={names}.")
         return {name: values.get(label, float("nan")) for label, name in names.items()}
-
-
-def _image_rows(found: Detections, truth: Target) -> dict[str, Tensor]:
-    def plain(value: Any) -> Tensor:
-        return torch.as_tensor(value).detach().as_subclass(Tensor)
-
-    def column(source: Mapping[str, Any], key: str, count: int) -> Tensor:
-        values = plain(source[key]).reshape(-1)
-        if len(values) != count:
-            raise ValueError(f"An image has {count} boxes but {len(values)} values of {key!r}.")
-        return values
-
-    found_boxes = plain(found["boxes"]).reshape(-1, 4)
-    true_boxes = plain(truth.get("bbox", truth["boxes"])).reshape(-1, 4)
-    detections, truths = len(found_boxes), len(true_boxes)
-    truth = {"iscrowd": torch.zeros(truths), "area": torch.full((truths,), torch.nan), **truth}
-    return {
-        "image_ids": plain(truth.get("image_id", 0)).reshape(1),
-        "has_id": torch.tensor(["image_id" in truth]),
-        "detection_counts": torch.tensor([detections]),
-        "detection_boxes": found_boxes,
-        "detection_scores": column(found, "scores", detections),
-        "detection_labels": column(found, "labels", detections).long(),
-        "truth_counts": torch.tensor([truths]),
-        "truth_boxes": true_boxes,
-        "truth_is_xywh": torch.full((truths,), "bbox" in truth),
-        "truth_labels": column(truth, "labels", truths).long(),
-        "truth_crowds": column(truth, "iscrowd", truths).bool(),
-        "truth_areas": column(truth, "area", truths),
-    }
-
-
-def _concatenate(parts: list[Tensor]) -> Tensor:
-    # Defaults are made on the CPU, and may meet another image's values from a device.
-    device = next((part.device for part in parts if not part.is_cpu), parts[0].device)
-    return torch.cat([part.to(device, non_blocking=device.type == "cuda") for part in parts])
 
 
 def _to_records(ranks: list[dict[str, Tensor]]) -> Records:

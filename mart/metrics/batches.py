@@ -1,0 +1,64 @@
+"""Join a batch's detections and truth into one tensor for each of a metric's states.
+
+A tensor operation costs more than its few values do, so as few as possible are made per image.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mart.types import Detections, Target
+
+
+def batch_states(preds: Sequence[Detections], targets: Sequence[Target]) -> dict[str, Tensor]:
+    """Give copies, which releases the shared memory of a loader's worker."""
+    found_boxes = [_boxes(found["boxes"]) for found in preds]
+    true_boxes = [_boxes(truth.get("bbox", truth["boxes"])) for truth in targets]
+    detections = [boxes.shape[0] for boxes in found_boxes]
+    truths = [boxes.shape[0] for boxes in true_boxes]
+    return {
+        "image_ids": _column(targets, "image_id", [1] * len(targets), default=0),
+        "has_id": torch.tensor(["image_id" in truth for truth in targets]),
+        "detection_counts": torch.tensor(detections),
+        "detection_boxes": _concatenate(found_boxes),
+        "detection_scores": _column(preds, "scores", detections),
+        "detection_labels": _column(preds, "labels", detections).long(),
+        "truth_counts": torch.tensor(truths),
+        "truth_boxes": _concatenate(true_boxes),
+        "truth_is_xywh": torch.from_numpy(np.repeat(["bbox" in each for each in targets], truths)),
+        "truth_labels": _column(targets, "labels", truths).long(),
+        "truth_crowds": _column(targets, "iscrowd", truths, default=False).bool(),
+        "truth_areas": _column(targets, "area", truths, default=torch.nan),
+    }
+
+
+def _boxes(given: Any) -> Tensor:
+    boxes = torch.as_tensor(given)
+    return boxes if boxes.shape[1:] == (4,) else boxes.reshape(-1, 4)
+
+
+def _column(
+    images: Sequence[Mapping[str, Any]], key: str, counts: list[int], default: float | None = None
+) -> Tensor:
+    if default is not None and not any(key in image for image in images):
+        return torch.full((sum(counts),), default)
+    parts = []
+    for image, count in zip(images, counts, strict=True):
+        if default is None or key in image:
+            values = torch.as_tensor(image[key])
+        else:
+            values = torch.full((count,), default)
+        if values.numel() != count:
+            raise ValueError(f"An image has {values.numel()} values of {key!r}, and needs {count}.")
+        parts.append(values if values.ndim == 1 else values.reshape(-1))
+    return _concatenate(parts)
+
+
+def _concatenate(parts: list[Tensor]) -> Tensor:
+    # Defaults are made on the CPU, and may meet another image's values from a device.
+    if device := next((part.device for part in parts if not part.is_cpu), None):
+        parts = [part.to(device, non_blocking=device.type == "cuda") for part in parts]
+    return torch.cat(parts).detach().as_subclass(Tensor)
