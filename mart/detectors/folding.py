@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.resnet import BasicBlock, Bottleneck
-from torchvision.ops import FrozenBatchNorm2d
+from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d
+
+from mart.detectors.winograd import convolve, is_listened_to, run_layers
 
 _STEM = ["conv1", "bn1", "relu", "maxpool"]
 _KNOWN = (
@@ -33,14 +35,32 @@ def can_fold(backbone: BackboneWithFPN) -> bool:
     return (
         all(type(layer) in _KNOWN for layer in layers)
         and all(layer.bias is None for layer in layers if isinstance(layer, nn.Conv2d))
-        and not any(m._forward_hooks or m._forward_pre_hooks for m in backbone.modules())
+        and not is_listened_to(backbone)
     )
 
 
 def folded_features(backbone: BackboneWithFPN, images: Tensor) -> dict[str, Tensor]:
     names = backbone.body.return_layers
     stages = folded_stages(backbone.body, images)
-    return dict(backbone.fpn({names[stage]: stages[stage] for stage in names}))
+    inputs = {names[stage]: stages[stage] for stage in stages if stage in names}
+    if type(backbone.fpn) is not FeaturePyramidNetwork:
+        return dict(backbone.fpn(inputs))
+    return _pyramid(backbone.fpn, inputs)
+
+
+def _pyramid(fpn: FeaturePyramidNetwork, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    names, stages = list(inputs), list(inputs.values())
+    levels: list[Tensor] = []
+    above = None
+    for index in reversed(range(len(stages))):
+        merged = fpn.inner_blocks[index](stages[index])
+        if above is not None:
+            merged = F.interpolate(above, size=merged.shape[-2:]).add_(merged)
+        levels.insert(0, run_layers(fpn.layer_blocks[index], merged))
+        above = merged
+    if fpn.extra_blocks is not None:
+        levels, names = fpn.extra_blocks(levels, stages, names)
+    return dict(zip(names, levels, strict=True))
 
 
 def folded_stages(body: Any, images: Tensor) -> dict[str, Tensor]:
@@ -72,7 +92,7 @@ def _conv_norm(x: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
     is_stem = (conv.kernel_size, conv.stride, conv.padding) == ((7, 7), (2, 2), (3, 3))
     if is_stem and x.requires_grad and x.is_cpu and x.shape[2] % 2 == x.shape[3] % 2 == 0:
         return _unshuffled_stem(x, weight, bias)
-    return F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+    return convolve(x, conv, weight, bias)
 
 
 def _unshuffled_stem(pixels: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

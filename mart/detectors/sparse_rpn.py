@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.detection.rpn import RPNHead
 
+from mart.detectors.winograd import is_listened_to
+
 
 def can_sample(head: RPNHead) -> bool:
-    """Whether this is the stock head of one 3x3 convolution and a ReLU."""
-    if type(head) is not RPNHead or len(head.conv) != 1:
+    """Whether this is the stock head of one 3x3 convolution and a ReLU, with no hooks."""
+    if type(head) is not RPNHead or len(head.conv) != 1 or is_listened_to(head):
         return False
     layers = list(head.conv[0])
     return [type(layer) for layer in layers] == [nn.Conv2d, nn.ReLU] and (
