@@ -110,17 +110,21 @@ def rows_of(run: Path, options: argparse.Namespace) -> Iterator[dict[str, object
     yield {"run": run.name, "attack": "clean", "mart": score(lambda image, _: image)}
     eps, size = options.eps, options.patch_size
     for steps in options.gradients:
-        row = {"run": run.name, "gradients": steps}
-        yield row | {
-            "attack": f"L-inf eps {eps}",
-            "mart": ours(attacks.standard(eps=eps, max_gradients=steps)),
-            "art": best_of(partial(art_pgd, stock, eps, steps), [eps / 8, eps / 4, eps / 2]),
+        contests = {
+            f"L-inf eps {eps}": {
+                "mart": partial(ours, attacks.standard(eps=eps, max_gradients=steps)),
+                "art": partial(
+                    best_of, partial(art_pgd, stock, eps, steps), [eps / 8, eps / 4, eps / 2, eps]
+                ),
+            },
+            f"patch {size}": {
+                "mart": partial(ours, attacks.patch(placement="center", size=size, steps=steps)),
+                "art": partial(best_of, partial(art_patch, stock, size, steps), [32, 96, 255]),
+            },
         }
-        yield row | {
-            "attack": f"patch {size}",
-            "mart": ours(attacks.patch(placement="center", size=size, steps=steps)),
-            "art": best_of(partial(art_patch, stock, size, steps), [32, 96, 255]),
-        }
+        for threat, sides in contests.items():
+            row = {"run": run.name, "gradients": steps, "attack": threat}
+            yield row | {side: sides[side]() for side in options.sides}
 
 
 def main() -> None:
@@ -132,6 +136,7 @@ def main() -> None:
     parser.add_argument("--eps", type=int, default=8)
     parser.add_argument("--patch-size", type=float, default=0.25)
     parser.add_argument("--gradients", type=int, nargs="+", default=[10, 40])
+    parser.add_argument("--sides", nargs="+", choices=["mart", "art"], default=["mart", "art"])
     parser.add_argument("--output", type=Path, default=Path("logs/bench/strength.json"))
     options = parser.parse_args()
     rows = []
