@@ -58,3 +58,8 @@ class Detector(Protocol):
         """Give the losses if there are targets, and the detections if `detect` is true."""
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]: ...
+
+
+def candidates_through_proposals(detector: Detector, images: Sequence[Tensor]) -> list[Candidates]:
+    """Give the candidates, with a gradient through the proposals if the detector offers one."""
+    return list(getattr(detector, "candidates_through_proposals", detector.candidates)(images))

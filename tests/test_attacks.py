@@ -12,6 +12,7 @@ from mart import attacks
 from mart.attacks.damage import judge_boxes, measure_damage
 from mart.attacks.objectives import OBJECTIVES
 from mart.attacks.steppers import STEPPERS
+from mart.errors import UserError
 from mart.pixels import from_levels, to_levels
 from mart.types import Candidates, DetectorOutput
 from tests.test_average_precision import B, found, truth
@@ -274,6 +275,58 @@ def test_outrank_has_a_gradient_once_the_objects_are_gone():
     detector.logits.requires_grad_()
     attacks.Outrank()(detector, None, truth([0.0, 0, 40, 40])).backward()
     assert detector.logits.grad > 0
+
+
+@pytest.mark.parametrize("objective", [attacks.Erode(), attacks.Flood()])
+def test_erode_and_flood_count_what_map_counts(objective):
+    box, loose, far = [0.0, 0, 40, 40], [0.0, 0, 40, 25], [100.0, 100, 140, 140]
+
+    def value(*pairs):
+        return objective(Fixed(*pairs), None, truth(box)).item()
+
+    unharmed = value((box, 20.0), (far, -20.0))
+    assert unharmed == pytest.approx(-1, abs=0.05)
+    # An IoU of 0.625 passes three of the ten thresholds.
+    assert value((loose, 20.0), (far, -20.0)) == pytest.approx(-0.3, abs=0.02)
+    assert value((box, -20.0), (far, -20.0)) == pytest.approx(0, abs=0.001)
+    with_false = value((box, 20.0), (far, 20.0))
+    assert with_false - unharmed == pytest.approx(objective.false_weight, abs=0.001)
+    assert value((box, 20.0), (far, 20.0), (far, 19.0)) == with_false  # NMS
+
+
+def test_flood_raises_a_class_that_the_image_does_not_hold():
+    detector = Fixed(([100.0, 100, 140, 140], 0.0))
+    detector.boxes = detector.boxes.expand(-1, 5, -1)
+    detector.logits = torch.tensor([[-3.0, -2, 1, 0, -1]], requires_grad=True)
+    attacks.Flood()(detector, None, truth([0.0, 0, 40, 40])).backward()
+    assert (detector.logits.grad[0] > 0).tolist() == [True, False, True, True, False]
+
+
+def test_patch_serves_a_detector_without_candidates():
+    with pytest.warns(UserWarning, match="follows its loss"):
+        result = attacks.patch(steps=4).run(Toy(), *sample())
+    assert max(result.progress[1:]) > result.progress[0]
+
+
+def test_each_version_of_standard_keeps_its_members():
+    def members(**version):
+        return [
+            (type(each.objective).__name__, each.steps, each.negligible)
+            for each in attacks.standard(**version).members
+        ]
+
+    first = (
+        ("TrainingLoss", 5),
+        ("Outrank", 5),
+        ("Outrank", 10),
+        ("TrainingLoss", 20),
+        ("Outrank", 20),
+    )
+    second = ("Erode", 10), ("Outrank", 10), ("Erode", 20), ("TrainingLoss", 20)
+    assert members(version=1) == [(*member, 0.02) for member in first]
+    assert members() == members(version=2) == [(*member, 0.001) for member in second]
+    with pytest.raises(UserError, match="version=3 is unknown"):
+        attacks.standard(version=3)
 
 
 def test_boxes_are_judged():

@@ -9,6 +9,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from mart import attacks
 from mart.detectors import FasterRCNNDetector, faster_rcnn, fcos, hugging_face, retinanet
+from mart.detectors.defenses import Defended
 from mart.detectors.roi_pooling import pool_regions
 from mart.metrics import MeanAveragePrecision
 from tests.helpers import run
@@ -46,19 +47,28 @@ def test_a_trained_faster_rcnn_equals_stock(fast_paths, detector, dataset):
     (first, target), (second, _) = dataset[0], dataset[1]
     no_boxes = {"boxes": torch.empty(0, 4), "labels": torch.empty(0, dtype=torch.int64)}
     adapter = FasterRCNNDetector(detector.model, fast_paths=fast_paths)
-    assert_like_stock(adapter, [first, second[:, :70, :120]], [target, no_boxes])
+    # A little noise breaks the ties of flat colours, which rounding would decide.
+    torch.manual_seed(0)
+    images = [each.lerp(torch.rand_like(each), 0.05) for each in (first, second[:, :70, :120])]
+    assert_like_stock(adapter, images, [target, no_boxes])
 
 
-@pytest.mark.parametrize("build", [faster_rcnn, retinanet, fcos])
-def test_the_resnet_50_detectors_equal_stock(build, dataset):
+@pytest.mark.parametrize(
+    ("build", "side"),
+    # Only large feature maps are convolved by tiles.
+    [(faster_rcnn, 72), (faster_rcnn, 336), (retinanet, 72), (fcos, 72)],
+)
+def test_the_resnet_50_detectors_equal_stock(build, side, dataset):
     torch.manual_seed(1)
-    detector = build(num_classes=3, min_size=72, max_size=96, detections_per_image=5)
+    detector = build(num_classes=3, min_size=side, max_size=side * 4 // 3, detections_per_image=5)
     for name, buffer in detector.named_buffers():  # norms that really do something
         buffer.add_(torch.rand_like(buffer) * (0.2 if name.endswith(("var", "weight")) else 0.02))
     for name, weight in detector.named_parameters():  # and scores that don't tie
         if name.endswith("cls_logits.weight"):
             nn.init.normal_(weight, std=0.1)
     detector.model.score_thresh = 0.0
+    if side > 72:  # among thousands of proposals, some tie, and their order decides the sampling
+        detector.model.rpn._pre_nms_top_n = {"training": 20, "testing": 20}
     image, target = dataset[0]
     # On flat colours, rounding decides which pixel wins a max pooling and gets its gradient.
     assert_like_stock(detector, [image.lerp(torch.rand_like(image), 0.5)], [target])
@@ -81,6 +91,36 @@ def test_roi_pooling_equals_stock_also_at_the_edges():
     torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(each.square().sum(), list(features.values())) for each in both]
     torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-3)
+
+
+def test_roi_pooling_has_the_right_gradient_for_the_regions():
+    ramp = torch.arange(64.0).expand(1, 1, 64, 64)  # each pixel holds its x
+    boxes = torch.tensor([[20.0, 30, 90, 120]], requires_grad=True)
+    pool_regions(
+        MultiScaleRoIAlign(["0"], 7, 2), {"0": ramp}, [boxes], [(256, 256)]
+    ).mean().backward()
+    # The mean is the box's centre, in pixels of a quarter the size.
+    torch.testing.assert_close(boxes.grad, torch.tensor([[1 / 8, 0, 1 / 8, 0]]))
+
+
+@pytest.mark.parametrize("fast_paths", [True, False])
+def test_the_gradient_through_proposals_is_the_true_one(fast_paths, detector, dataset):
+    adapter = Defended(FasterRCNNDetector(detector.model, fast_paths=fast_paths), lambda same: same)
+    image = dataset[0][0].lerp(torch.rand(dataset[0][0].shape, generator=torch.manual_seed(0)), 0.1)
+
+    def left_edge(method, picture):
+        return method([picture])[0].boxes[0, 0, 0]
+
+    leaf = image.clone().requires_grad_()
+    methods = adapter.candidates, adapter.candidates_through_proposals
+    edges = [left_edge(method, leaf) for method in methods]
+    torch.testing.assert_close(*edges)
+    fixed, through = (torch.autograd.grad(edge, leaf)[0] for edge in edges)
+    step = 1e-3 * (through - fixed) / (through - fixed).norm()
+    ahead, behind = (left_edge(adapter.candidates, image + sign * step) for sign in (1, -1))
+    measured = (ahead - behind).item() / 2
+    errors = [abs((gradient * step).sum().item() - measured) for gradient in (fixed, through)]
+    assert errors[1] < 0.2 * errors[0]
 
 
 def test_losses_and_detections_share_one_backbone_pass(detector, dataset):

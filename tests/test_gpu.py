@@ -10,7 +10,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["32", "16", "bf16"])
 def test_trains_and_attacks(precision, trained, tmp_path):
     chosen = (
-        "attack=[pgd,patch]",
+        "attack=[pgd,patch,standard]",
         "attack.pgd.eps=16",
         "train_attack=fgsm",
         "callbacks=[speed_monitor]",

@@ -9,10 +9,10 @@ patch:
   steps: 50
   step_size: null
   restarts: 1
-  objective: loss
+  objective: flood
   stepper: annealed
   random_start: true
-  keep: damage
+  keep: objective
   labels: truth
   depth_eps_m: null
   save_images: 16

@@ -5,5 +5,6 @@ random_patch:
   size: 0.25
   resolution: null
   steps: 0
+  objective: loss
   keep: last
   save_images: 16

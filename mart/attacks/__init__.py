@@ -20,11 +20,11 @@ from mart.attacks.objectives import (
     Fabricate,
     Mislabel,
     Objective,
-    Outrank,
     TrainingLoss,
     Vanish,
 )
 from mart.attacks.patches import Patch
+from mart.attacks.precision import Erode, Flood, Outrank
 from mart.attacks.scene import Scene
 from mart.attacks.steppers import Stepper
 from mart.attacks.threats import BudgetError, DepthBall, FreeInMask, L2Ball, LinfBall, ThreatModel
@@ -37,7 +37,9 @@ __all__ = [
     "BudgetError",
     "Cascade",
     "DepthBall",
+    "Erode",
     "Fabricate",
+    "Flood",
     "FreeInMask",
     "GradientAttack",
     "L2Ball",

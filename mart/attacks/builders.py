@@ -11,8 +11,9 @@ from torch import Tensor
 from mart.attacks.base import Attack, Effort
 from mart.attacks.cascade import Cascade
 from mart.attacks.loop import GradientAttack
-from mart.attacks.objectives import OBJECTIVES, Objective, Outrank, TrainingLoss
+from mart.attacks.objectives import OBJECTIVES, Objective, TrainingLoss
 from mart.attacks.patches import Patch
+from mart.attacks.precision import Erode, Outrank
 from mart.attacks.scene import Scene
 from mart.attacks.steppers import STEPPERS, Annealed, Stepper
 from mart.attacks.threats import DepthBall, FreeInMask, L2Ball, LinfBall, ThreatModel
@@ -21,16 +22,19 @@ from mart.errors import UserError, require_choice, require_int, require_number
 from mart.pixels import DEPTH_RANGE_M
 from mart.types import Detector
 
-STANDARD_VERSION = 1
-# The objective, its steps, and the first step's share of eps. The loss does most to hardened
-# detectors, and outrank to the others.
-_STANDARD_MEMBERS: list[tuple[type[Objective], int, float]] = [
-    (TrainingLoss, 5, 1.0),
-    (Outrank, 5, 0.75),
-    (Outrank, 10, 0.75),
-    (TrainingLoss, 20, 1.0),
-    (Outrank, 20, 0.5),
-]
+STANDARD_VERSION = 2
+# For each version: the objective, its steps, and the first step's share of eps.
+_STANDARD_MEMBERS: dict[int, list[tuple[type[Objective], int, float]]] = {
+    1: [
+        (TrainingLoss, 5, 1.0),
+        (Outrank, 5, 0.75),
+        (Outrank, 10, 0.75),
+        (TrainingLoss, 20, 1.0),
+        (Outrank, 20, 0.5),
+    ],
+    2: [(Erode, 10, 1.0), (Outrank, 10, 0.75), (Erode, 20, 1.0), (TrainingLoss, 20, 1.0)],
+}
+_STANDARD_NEGLIGIBLE = {1: 0.02, 2: 0.001}
 _SMALLEST_STEP = 0.1  # levels; anything less was almost surely meant on a scale of 0 to 1
 
 ObjectiveSetting = str | Sequence[str] | Objective
@@ -79,11 +83,7 @@ def patch(
     threat = Patch(
         placement=placement, size=size, resolution=resolution, enlarge=enlarge, shade=shade
     )
-    defaults: SearchSettings = {
-        "steps": 50,
-        "stepper": "annealed",
-        "keep": "damage",
-    }
+    defaults: SearchSettings = {"steps": 50, "objective": "flood", "stepper": "annealed"}
     return _gradient_attack(threat, {**defaults, **search})
 
 
@@ -110,8 +110,8 @@ def standard(
     *, eps: float = 8, max_gradients: int | None = None, version: int = STANDARD_VERSION
 ) -> Cascade:
     """The fixed L-infinity cascade. `max_gradients` shortens it, to compare at equal effort."""
-    if version != STANDARD_VERSION:
-        raise UserError(f"version={version} is unknown. This mart has version={STANDARD_VERSION}.")
+    if version not in list(_STANDARD_MEMBERS):
+        raise UserError(f"version={version} is unknown. This mart has 1 to {STANDARD_VERSION}.")
     threat = _ball(eps, "linf", masked=False)
     members = [
         GradientAttack(
@@ -122,8 +122,9 @@ def standard(
             step_size=share * threat.radius,
             random_start=False,
             keep="damage",
+            negligible=_STANDARD_NEGLIGIBLE[version],
         )
-        for objective, steps, share in _STANDARD_MEMBERS
+        for objective, steps, share in _STANDARD_MEMBERS[version]
     ]
     if max_gradients is None:
         return Cascade(members)

@@ -12,7 +12,7 @@ _MATCH_IOU = 0.5
 _CONFIDENT = 0.5
 # A false detection in one image pushes down the true ones of all the others, by a little.
 _FALSE_WEIGHT = 0.1
-_NEGLIGIBLE = 0.02
+NEGLIGIBLE = 0.02
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Damage:
     surviving: float
     # The sum of the scores of the confident false detections.
     false: float
+    negligible: float = NEGLIGIBLE
 
     @property
     def total(self) -> float:
@@ -33,10 +34,12 @@ class Damage:
     @property
     def defeated(self) -> bool:
         """Next to nothing true is left, and there is a confident false detection per object."""
-        return self.surviving <= _NEGLIGIBLE and self.false >= _CONFIDENT
+        return self.surviving <= self.negligible and self.false >= _CONFIDENT
 
 
-def measure_damage(detections: Detections, target: Target) -> Damage:
+def measure_damage(
+    detections: Detections, target: Target, negligible: float = NEGLIGIBLE
+) -> Damage:
     boxes, scores, labels = _by_falling_score(detections)
     true_labels = target["labels"].cpu()
     matches = _match(boxes, labels, target)
@@ -50,6 +53,7 @@ def measure_damage(detections: Detections, target: Target) -> Damage:
     return Damage(
         surviving=((scores * precision)[is_true] * iou).sum().item() / objects,
         false=scores[~is_true & counts & (scores >= _CONFIDENT)].sum().item() / objects,
+        negligible=negligible,
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mart.attacks.base import Attack, Effort
-from mart.attacks.damage import measure_damage
+from mart.attacks.damage import NEGLIGIBLE, measure_damage
 from mart.attacks.gradients import value_and_gradients
 from mart.attacks.objectives import Objective, TrainingLoss
 from mart.attacks.scene import Scene
@@ -48,6 +48,7 @@ class GradientAttack(Attack):
         keep: Return the iterate with the highest `objective`; the `last`; or the one whose 8-bit
             image does the most `damage`, which is measured every `check_every` steps and stops the
             attack once the image is defeated.
+        negligible: The most that may survive in a defeated image; see `Damage`.
     """
 
     threat: ThreatModel
@@ -61,6 +62,7 @@ class GradientAttack(Attack):
     labels: str = "truth"
     keep: str = "objective"
     check_every: int = 5
+    negligible: float = NEGLIGIBLE
 
     def __post_init__(self) -> None:
         require_int("steps", self.steps, minimum=0)
@@ -162,7 +164,8 @@ class GradientAttack(Attack):
         variables: Sequence[Tensor],
         best: Best,
     ) -> None:
-        damage = measure_damage(detector([self.render(variables, scene)]).detections[0], target)
+        found = detector([self.render(variables, scene)]).detections[0]
+        damage = measure_damage(found, target, self.negligible)
         best.offer(variables, damage.total, defeated=damage.defeated)
 
 

@@ -8,16 +8,14 @@ from typing import Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.ops import nms
 
+from mart.attacks.candidates import MATCH_IOU, against_objects, confidence, paired_iou
+from mart.attacks.precision import Erode, Flood, Outrank
 from mart.errors import UserError, require_int
-from mart.types import Candidates, Detector, Target
+from mart.types import Detector, Target
 
 # Detectors drop what scores below 0.05, so that is where a candidate stops mattering.
 _DROPPED_LOGIT = math.log(0.05 / 0.95)
-_MATCH_IOU = 0.5
-_NEAR_IOU = 0.3
-_BEFORE_NMS = 1000
 
 
 class Objective(Protocol):
@@ -59,8 +57,8 @@ class Fabricate:
         candidates = detector.candidates([image])[0]
         best_logits, best_class = candidates.logits.max(dim=1)
         boxes = candidates.boxes[torch.arange(len(best_class)), best_class].detach()
-        free = (_iou(boxes[:, None], target["boxes"][None]) < _MATCH_IOU).all(dim=1)
-        return _confidence(best_logits[free], self.count)
+        free = (paired_iou(boxes[:, None], target["boxes"][None]) < MATCH_IOU).all(dim=1)
+        return confidence(best_logits[free], self.count)
 
 
 @dataclass
@@ -81,8 +79,8 @@ class Mislabel:
                 f"objective=mislabel has no wrong class to choose: the detector's labels are 1 to "
                 f"{classes}. Use one of those, or objective=vanish."
             )
-        right_logits, iou = _against_objects(candidates, target)
-        row, thing = torch.where(iou.detach() > _MATCH_IOU)
+        right_logits, iou = against_objects(candidates, target)
+        row, thing = torch.where(iou.detach() > MATCH_IOU)
         right_class = target["labels"][thing] - 1
         if self.label is None:
             wrong = candidates.logits[row].scatter(1, right_class[:, None], -torch.inf).amax(dim=1)
@@ -94,78 +92,12 @@ class Mislabel:
         return ((F.logsigmoid(wrong) - still_right) * to_change).sum()
 
 
-@dataclass
-class Outrank:
-    """Lower a smooth stand-in for average precision itself.
-
-    An object is worth the fit of its likely box, times the precision at that box's score. So the
-    box slips, its score falls, and false detections rise above it, whichever is cheapest. Only the
-    classes that the image holds take part, because AP is ranked class by class.
-
-    Attributes:
-        softness: The gap in log-odds over which one score comes to outrank another.
-    """
-
-    softness: float = 2.0
-
-    def __call__(self, detector: Detector, image: Tensor, target: Target) -> Tensor:
-        candidates = detector.candidates([image])[0]
-        if not len(target["labels"]):
-            return _confidence(candidates.logits.amax(dim=1), count=4)
-        logits, iou = _against_objects(candidates, target)
-        near = iou.detach() > _NEAR_IOU
-        # The chance that a candidate is the one which NMS keeps for the object.
-        kept = logits.masked_fill(~near, -1e4).softmax(dim=0) * near
-        fits = (kept * (iou - _NEAR_IOU)).sum(dim=0) / (1 - _NEAR_IOU)
-        scores = (kept * logits).sum(dim=0)
-        values = []
-        for label in target["labels"].unique():
-            own = target["labels"] == label
-            false = _distinct_logits(candidates, int(label), ~near[:, own].any(dim=1))
-            values.append(self._of_class(scores[own], fits[own], false[: 2 * int(own.sum()) + 2]))
-        return torch.stack(values).sum()
-
-    def _of_class(self, true: Tensor, fits: Tensor, false: Tensor) -> Tensor:
-        def above(others: Tensor) -> Tensor:
-            return torch.sigmoid((others[None] - true[:, None]) / self.softness)
-
-        hits = 0.5 + (above(true) * fits).sum(dim=1).detach()
-        precision = hits / (hits + above(false).sum(dim=1))
-        # An unsure detection also ranks below those of the other images.
-        worth = fits * precision * torch.sigmoid(true / self.softness)
-        # The small term leads on where the objects are gone, or far ahead of anything false.
-        return 0.002 * F.logsigmoid(false).sum() - worth.sum()
-
-
-def _distinct_logits(candidates: Candidates, label: int, chosen: Tensor) -> Tensor:
-    """Give the logits of the best `chosen` candidates that survive NMS, highest first."""
-    logits, boxes = candidates.logits[chosen, label - 1], candidates.boxes[chosen, label - 1]
-    best = logits.topk(min(_BEFORE_NMS, len(logits))).indices
-    return logits[best[nms(boxes[best].detach(), logits[best].detach(), _MATCH_IOU)]]
-
-
-def _confidence(logits: Tensor, count: int) -> Tensor:
-    return F.logsigmoid(logits.topk(min(count, len(logits))).values).sum()
-
-
-def _against_objects(candidates: Candidates, target: Target) -> tuple[Tensor, Tensor]:
-    """Give (N, M) logits and IoUs of each candidate, read in each object's own class."""
-    columns = target["labels"] - 1
-    return candidates.logits[:, columns], _iou(candidates.boxes[:, columns], target["boxes"][None])
-
-
-def _iou(first: Tensor, second: Tensor) -> Tensor:
-    """IoU of boxes (..., 4) that broadcast; torchvision's takes every pair."""
-    sides = first[..., 2:].minimum(second[..., 2:]) - first[..., :2].maximum(second[..., :2])
-    overlap = sides.clamp(min=0).prod(dim=-1)
-    areas = sum((boxes[..., 2:] - boxes[..., :2]).prod(dim=-1) for boxes in (first, second))
-    return overlap / (areas - overlap).clamp(min=1e-6)
-
-
 OBJECTIVES: dict[str, type[Objective]] = {
     "loss": TrainingLoss,
     "vanish": Vanish,
     "fabricate": Fabricate,
     "mislabel": Mislabel,
     "outrank": Outrank,
+    "erode": Erode,
+    "flood": Flood,
 }

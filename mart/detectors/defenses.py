@@ -10,7 +10,7 @@ from torchvision.transforms.v2.functional import jpeg
 
 from mart.errors import require_int, require_number
 from mart.pixels import from_levels, to_levels
-from mart.types import Candidates, Detector, DetectorOutput, Target
+from mart.types import Candidates, Detector, DetectorOutput, Target, candidates_through_proposals
 
 
 class Defended(nn.Module):
@@ -36,6 +36,9 @@ class Defended(nn.Module):
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
         return list(self.detector.candidates(self._transformed(images)))
+
+    def candidates_through_proposals(self, images: Sequence[Tensor]) -> list[Candidates]:
+        return candidates_through_proposals(self.detector, self._transformed(images))
 
     def _transformed(self, images: Sequence[Tensor]) -> list[Tensor]:
         transformed = []

@@ -1,7 +1,8 @@
-"""RoIAlign on a CPU, as weighted sums of channels-last pixels.
+"""RoIAlign as weighted sums of channels-last pixels.
 
 torchvision's CPU kernel walks one channel at a time on one thread. `embedding_bag` does the same
-sums on whole pixel vectors and on every thread, forwards and backwards.
+sums on whole pixel vectors and on every thread, forwards and backwards. It also has a gradient for
+the regions.
 """
 
 import math
@@ -13,8 +14,8 @@ from torchvision.ops import MultiScaleRoIAlign
 from torchvision.ops.poolers import LevelMapper
 
 
-def can_pool(pooler: MultiScaleRoIAlign, device: torch.device) -> bool:
-    return device.type == "cpu" and type(pooler) is MultiScaleRoIAlign and pooler.sampling_ratio > 0
+def can_pool(pooler: MultiScaleRoIAlign) -> bool:
+    return type(pooler) is MultiScaleRoIAlign and pooler.sampling_ratio > 0
 
 
 def pool_regions(
@@ -29,7 +30,9 @@ def pool_regions(
     powers = [round(math.log2(tallest / level.shape[-2])) for level in levels]
     mapper = LevelMapper(powers[0], powers[-1], pooler.canonical_scale, pooler.canonical_level)
     boxes, level_of_box = torch.cat(regions), mapper(regions)
-    image_of_box = torch.repeat_interleave(torch.tensor([len(each) for each in regions]))
+    image_of_box = torch.repeat_interleave(torch.tensor([len(each) for each in regions])).to(
+        boxes.device
+    )
 
     pooled, order = [], []
     for index, (level, power) in enumerate(zip(levels, powers, strict=True)):
@@ -59,7 +62,9 @@ def _align(pooler: MultiScaleRoIAlign, level: Tensor, boxes: Tensor, image: Tens
 
 def _taps(start: Tensor, end: Tensor, bins: int, samples: int, size: int) -> tuple[Tensor, Tensor]:
     """Along one axis, give each bin's pixels and their weights, both (N, bins, 2 * samples)."""
-    centres = (torch.arange(bins * samples) + 0.5).reshape(bins, samples) / (bins * samples)
+    centres = (torch.arange(bins * samples, device=start.device) + 0.5).reshape(bins, samples) / (
+        bins * samples
+    )
     points = start[:, None, None] + (end - start).clamp(min=1)[:, None, None] * centres
     share = ((points >= -1) & (points <= size)) / samples
     points = points.nan_to_num().clamp(0, size - 1)

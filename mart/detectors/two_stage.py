@@ -13,6 +13,7 @@ from mart.detectors.log_odds import softmax_log_odds
 from mart.detectors.roi_pooling import can_pool, pool_regions
 from mart.detectors.sparse_rpn import can_sample, sampled_rpn_loss
 from mart.detectors.torchvision_base import Encoded, TorchvisionDetector
+from mart.detectors.winograd import run_layers
 from mart.types import Candidates, Detections, DetectorOutput, Target
 
 
@@ -50,9 +51,18 @@ class FasterRCNNDetector(TorchvisionDetector):
         return output
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
+        return self._candidates(images, through_proposals=False)
+
+    def candidates_through_proposals(self, images: Sequence[Tensor]) -> list[Candidates]:
+        """The same candidates, whose gradient also knows that the image moves the proposals."""
+        return self._candidates(
+            images, through_proposals=can_pool(self.model.roi_heads.box_roi_pool)
+        )
+
+    def _candidates(self, images: Sequence[Tensor], *, through_proposals: bool) -> list[Candidates]:
         encoded = self.encode(images)
-        scored = self._score_anchors(encoded, gradients=False)
-        proposals = self._proposals(encoded, scored, for_loss=False)
+        scored = self._score_anchors(encoded, gradients=through_proposals)
+        proposals = self._proposals(encoded, scored, for_loss=False, gradients=through_proposals)
         logits, deltas = self._box_head(encoded, proposals)
         boxes = self.model.roi_heads.box_coder.decode(deltas, proposals)
         boxes = boxes.reshape(*logits.shape, 4)[:, 1:]
@@ -69,7 +79,13 @@ class FasterRCNNDetector(TorchvisionDetector):
         rpn = self.model.rpn
         features = list(encoded.features.values())
         # Not `no_grad`: under autocast that would cache weights that are cut off from the graph.
-        objectness, deltas = rpn.head(features if gradients else [f.detach() for f in features])
+        features = features if gradients else [level.detach() for level in features]
+        if self.fast_paths and can_sample(rpn.head):
+            hidden = [run_layers(rpn.head.conv, level) for level in features]
+            objectness = [rpn.head.cls_logits(level) for level in hidden]
+            deltas = [rpn.head.bbox_pred(level) for level in hidden]
+        else:
+            objectness, deltas = rpn.head(features)
         per_level = [level[0].numel() for level in objectness]
         objectness, deltas = concat_box_prediction_layers(objectness, deltas)
         if not gradients:
@@ -78,10 +94,11 @@ class FasterRCNNDetector(TorchvisionDetector):
         return _AnchorScores(anchors, objectness.float(), deltas.float(), per_level)
 
     def _proposals(
-        self, encoded: Encoded, scored: _AnchorScores, *, for_loss: bool
+        self, encoded: Encoded, scored: _AnchorScores, *, for_loss: bool, gradients: bool = False
     ) -> list[Tensor]:
         rpn = self.model.rpn
-        boxes = rpn.box_coder.decode(scored.deltas.detach(), scored.anchors)
+        deltas = scored.deltas if gradients else scored.deltas.detach()
+        boxes = rpn.box_coder.decode(deltas, scored.anchors)
         # The RPN's mode decides how many proposals it keeps.
         mode, rpn.training = rpn.training, for_loss
         try:
@@ -98,7 +115,9 @@ class FasterRCNNDetector(TorchvisionDetector):
     def _box_head(self, encoded: Encoded, regions: list[Tensor]) -> tuple[Tensor, Tensor]:
         heads = self.model.roi_heads
         arguments = encoded.features, regions, encoded.images.image_sizes
-        if self.fast_paths and can_pool(heads.box_roi_pool, regions[0].device):
+        is_quicker = self.fast_paths and regions[0].is_cpu and can_pool(heads.box_roi_pool)
+        # torchvision's kernel has no gradient for the regions.
+        if is_quicker or regions[0].requires_grad:
             pooled = pool_regions(heads.box_roi_pool, *arguments)
         else:
             pooled = heads.box_roi_pool(*arguments)
