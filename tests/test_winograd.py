@@ -62,3 +62,9 @@ def test_hooks_and_autocast_run_unchanged():
 def test_a_layer_that_is_used_twice_runs_twice():
     conv, x = nn.Conv2d(2, 2, 1), torch.randn(1, 2, 4, 4)
     assert torch.equal(run_layers(nn.Sequential(conv, conv), x), conv(conv(x)))
+
+
+def test_the_operator_can_be_compiled():
+    x, weight, bias = torch.randn(2, 3, 9, 6), torch.randn(4, 3, 3, 3), torch.randn(4)
+    inputs = [each.requires_grad_() for each in (x, weight, bias)]
+    assert set(torch.library.opcheck(torch.ops.mart.winograd, inputs).values()) == {"SUCCESS"}

@@ -119,6 +119,12 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 _by_tiles.register_autograd(_backward, setup_context=_remember)
 
 
+@_by_tiles.register_fake
+def _shape_only(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """What `torch.compile` traces with."""
+    return x.new_empty(x.shape[0], *x.shape[2:], weight.shape[0]).permute(0, 3, 1, 2)
+
+
 @register_flop_formula(torch.ops.mart.winograd)
 def _flops(x: torch.Size, weight: torch.Size, *_shapes: Any, **_named: Any) -> int:
     """Count the plain convolution, as is usual, so that FLOPs don't depend on the method."""
