@@ -5,12 +5,25 @@ Images are float CHW in [0, 1], boxes are xyxy in pixels, and label 0 is the bac
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Literal, Protocol, Required, TypeAlias, TypedDict, runtime_checkable
 
 from torch import Tensor
 
-# torchvision's format: `boxes` (N, 4) and `labels` (N,). `CocoDetection` lists the optional keys.
-Target: TypeAlias = dict[str, Any]
+
+class Target(TypedDict, total=False):
+    """One image's truth, in torchvision's format. Only `boxes` and `labels` are needed."""
+
+    boxes: Required[Tensor]  # (M, 4) xyxy
+    labels: Required[Tensor]  # (M,) int64
+    iscrowd: Tensor  # (M,)
+    area: Tensor  # (M,)
+    bbox: Tensor  # (M, 4): the same boxes as the annotation file's xywh, in float64
+    image_id: int | str | Tensor  # seeds the image's random draws
+    index: int  # the image's position in its data set
+    perturbable_mask: Tensor  # (H, W) bool
+    patch_corners: Tensor  # (4, 2) as (x, y), clockwise from the top left
+
+
 # `boxes` (N, 4), `scores` (N,) and `labels` (N,), by falling score.
 Detections: TypeAlias = dict[str, Tensor]
 Batch: TypeAlias = tuple[list[Tensor], list[Target]]
@@ -18,16 +31,25 @@ Batch: TypeAlias = tuple[list[Tensor], list[Target]]
 Figures: TypeAlias = dict[str, float]
 # A few training and validation keys, each with its `[step, value]` pairs.
 History: TypeAlias = dict[str, list[list[float]]]
+# What a detector may give, and an attack may need.
+Ability: TypeAlias = Literal["detections", "candidates", "losses"]
+EVERY_ABILITY: frozenset[Ability] = frozenset({"detections", "candidates", "losses"})
 # Stands where an attack's name would, for the images as they are.
 CLEAN = "clean"
 
 
 @dataclass
 class DetectorOutput:
-    """Scalar loss terms for the batch and detections per image; empty unless asked for."""
+    """Scalar loss terms for the batch and detections per image; empty unless asked for.
+
+    Attributes:
+        overflowed: (B,) bool on the detector's device: where the scores or boxes behind the
+            detections were not finite. None if the detector doesn't say.
+    """
 
     losses: dict[str, Tensor] = field(default_factory=dict)
     detections: list[Detections] = field(default_factory=list)
+    overflowed: Tensor | None = None
 
 
 @dataclass
@@ -46,7 +68,20 @@ class Candidates:
 
 
 class Detector(Protocol):
-    """A `torch.nn.Module` that gives losses and detections in training and eval mode alike."""
+    """Gives detections, in training and eval mode alike. Enough for attacks without gradients."""
+
+    def __call__(self, images: Sequence[Tensor]) -> DetectorOutput: ...
+
+
+@runtime_checkable
+class DifferentiableDetector(Detector, Protocol):
+    """Also gives candidates, which every objective but `loss` reads."""
+
+    def candidates(self, images: Sequence[Tensor]) -> list[Candidates]: ...
+
+
+class TrainableDetector(DifferentiableDetector, Protocol):
+    """Also gives its training losses."""
 
     def __call__(
         self,
@@ -57,9 +92,25 @@ class Detector(Protocol):
     ) -> DetectorOutput:
         """Give the losses if there are targets, and the detections if `detect` is true."""
 
-    def candidates(self, images: Sequence[Tensor]) -> list[Candidates]: ...
+
+@runtime_checkable
+class SeparatesLosses(Protocol):
+    """A detector whose images can share the pass that gives their losses."""
+
+    def losses_per_image(
+        self, images: Sequence[Tensor], targets: Sequence[Target]
+    ) -> list[dict[str, Tensor]]:
+        """Give each image the loss terms that it would get alone. The images have one size."""
 
 
-def candidates_through_proposals(detector: Detector, images: Sequence[Tensor]) -> list[Candidates]:
+def abilities(detector: object) -> frozenset[Ability]:
+    """What the detector says that it `gives`. One that doesn't say is taken to give losses."""
+    unsaid = EVERY_ABILITY - (set() if hasattr(detector, "candidates") else {"candidates"})
+    return frozenset(getattr(detector, "gives", unsaid))
+
+
+def candidates_through_proposals(
+    detector: DifferentiableDetector, images: Sequence[Tensor]
+) -> list[Candidates]:
     """Give the candidates, with a gradient through the proposals if the detector offers one."""
     return list(getattr(detector, "candidates_through_proposals", detector.candidates)(images))

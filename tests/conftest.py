@@ -49,6 +49,7 @@ def shared(tmp_path_factory):
     """A folder and its lock, the same for all workers."""
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    base = Path(os.environ.get("MART_TEST_FIXTURES", base))  # keeps them for the next run
     return base, FileLock(base / "lock")
 
 
