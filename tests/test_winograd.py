@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from mart.detectors.winograd import run_layers
+from mart.isolation import frozen
 
 
 def operations(call):
@@ -34,6 +35,18 @@ def test_values_and_gradients_equal_the_plain_convolution(seed):
     for ours, reference in zip(*results, strict=True):
         assert ours.shape == reference.shape
         assert (ours - reference).abs().max() <= 2e-5 * reference.abs().max()
+
+
+def test_kept_filters_give_the_same_values_and_gradients():
+    conv, x = nn.Conv2d(128, 130, 3, padding=1), torch.randn(1, 128, 50, 50, requires_grad=True)
+
+    def value_and_gradient():
+        value = run_layers(conv, x)
+        return value, torch.autograd.grad(value.square().sum(), x)
+
+    expected = value_and_gradient()
+    with frozen(conv):
+        torch.testing.assert_close([value_and_gradient(), value_and_gradient()], [expected] * 2)
 
 
 def test_flops_do_not_depend_on_the_method():

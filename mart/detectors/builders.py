@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Required, TypedDict, Unpack
 
+import torch
 from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
@@ -48,6 +49,10 @@ class _Settings:
         names = {f"layer{stage}": str(level) for level, stage in enumerate(stages)}
         return BackboneWithFPN(body, names, list(stages.values()), width, extra_blocks=top)
 
+    def laid_out(self, model: Any) -> Any:
+        """A model of our own is kept channels-last, which saves training a copy in each step."""
+        return model.to(memory_format=torch.channels_last) if self.fast_paths else model
+
     def input_arguments(self) -> dict[str, Any]:
         return {
             "min_size": self.min_size,
@@ -79,7 +84,7 @@ def faster_rcnn(**given: Unpack[DetectorSettings]) -> FasterRCNNDetector:
         box_detections_per_img=settings.detections_per_image,
         **settings.input_arguments(),
     )
-    return FasterRCNNDetector(model, fast_paths=settings.fast_paths)
+    return FasterRCNNDetector(settings.laid_out(model), fast_paths=settings.fast_paths)
 
 
 def small_faster_rcnn(**given: Unpack[DetectorSettings]) -> FasterRCNNDetector:
@@ -101,7 +106,7 @@ def small_faster_rcnn(**given: Unpack[DetectorSettings]) -> FasterRCNNDetector:
         box_detections_per_img=settings.detections_per_image,
         **settings.input_arguments(),
     )
-    return FasterRCNNDetector(model, fast_paths=settings.fast_paths)
+    return FasterRCNNDetector(settings.laid_out(model), fast_paths=settings.fast_paths)
 
 
 def retinanet(**given: Unpack[DetectorSettings]) -> OneStageDetector:
@@ -121,4 +126,4 @@ def _one_stage(kind: type[RetinaNet | FCOS], settings: _Settings) -> OneStageDet
         detections_per_img=settings.detections_per_image,
         **settings.input_arguments(),
     )
-    return OneStageDetector(model, fast_paths=settings.fast_paths)
+    return OneStageDetector(settings.laid_out(model), fast_paths=settings.fast_paths)

@@ -13,6 +13,7 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d
 
+from mart.detectors.prepared import Weights, prepared
 from mart.detectors.winograd import convolve, is_listened_to, run_layers
 
 _STEM = ["conv1", "bn1", "relu", "maxpool"]
@@ -53,7 +54,7 @@ def _pyramid(fpn: FeaturePyramidNetwork, inputs: dict[str, Tensor]) -> dict[str,
     levels: list[Tensor] = []
     above = None
     for index in reversed(range(len(stages))):
-        merged = fpn.inner_blocks[index](stages[index])
+        merged = run_layers(fpn.inner_blocks[index], stages[index])
         if above is not None:
             merged = F.interpolate(above, size=merged.shape[-2:]).add_(merged)
         levels.insert(0, run_layers(fpn.layer_blocks[index], merged))
@@ -86,20 +87,27 @@ def _residual_block(x: Tensor, block: Any) -> Tensor:
 
 
 def _conv_norm(x: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    weight = conv.weight * scale[:, None, None, None]
-    bias = norm.bias - norm.running_mean * scale
     is_stem = (conv.kernel_size, conv.stride, conv.padding) == ((7, 7), (2, 2), (3, 3))
     if is_stem and x.requires_grad and x.is_cpu and x.shape[2] % 2 == x.shape[3] % 2 == 0:
-        return _unshuffled_stem(x, weight, bias)
-    return convolve(x, conv, weight, bias)
+        return _unshuffled_stem(x, conv, norm)
+    return convolve(x, conv, *prepared(conv, x, lambda: _folded(conv, norm), "folded"))
 
 
-def _unshuffled_stem(pixels: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def _folded(conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Weights:
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    return conv.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
+
+
+def _unshuffled_stem(pixels: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
     """The stem as a 4x4 convolution over 2x2 blocks of pixels.
 
     A gradient for 3 channels leaves most of a CPU's vector lanes idle; one for 12 does not.
     """
+
+    def unshuffled() -> Weights:
+        weight, bias = _folded(conv, norm)
+        return F.pixel_unshuffle(F.pad(weight, (1, 0, 1, 0)), 2), bias
+
     blocks = F.pixel_unshuffle(F.pad(pixels, (4, 2, 4, 2)), 2)
-    kernel = F.pixel_unshuffle(F.pad(weight, (1, 0, 1, 0)), 2)
-    return F.conv2d(blocks.contiguous(memory_format=torch.channels_last), kernel, bias)
+    blocks = blocks.contiguous(memory_format=torch.channels_last)
+    return F.conv2d(blocks, *prepared(conv, blocks, unshuffled, "unshuffled"))

@@ -37,7 +37,7 @@ class Encoded:
 
 
 class TorchvisionDetector(nn.Module):
-    """Holds a stock torchvision detector as `.model` and calls its parts.
+    """Holds a stock torchvision detector as `.model` and calls its parts, which stay as they are.
 
     Args:
         fast_paths: Use channels-last memory and the shortcuts that apply to this model. They change
@@ -49,8 +49,6 @@ class TorchvisionDetector(nn.Module):
         self.model: Any = model
         self.fast_paths = fast_paths
         self.training = model.training
-        if fast_paths:
-            self.model.to(memory_format=torch.channels_last)
 
     def encode(self, images: Sequence[Tensor], targets: Sequence[Target] | None = None) -> Encoded:
         plain = None

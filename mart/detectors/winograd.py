@@ -14,6 +14,8 @@ from torch.nn.grad import conv2d_weight
 from torch.utils.flop_counter import register_flop_formula
 from torchvision.ops import Conv2dNormActivation
 
+from mart.detectors.prepared import kept, prepared
+
 _OUT, _IN = 4, 6  # a tile's side
 # Below these, moving the tiles and the kernel costs more than the products save.
 _FEWEST_CHANNELS, _FEWEST_PIXELS = 128, 2000
@@ -36,26 +38,34 @@ _TILE, _KERNEL, _RESULT = _transforms()
 
 
 def convolve(x: Tensor, conv: nn.Conv2d, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Run `conv` with this weight and bias, by the quicker method."""
-    if _suits(x, conv):
-        return torch.as_tensor(_by_tiles(x, weight, bias))
-    return F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+    """Run `conv` with the weight and bias that were `prepared` for it, by the quicker method."""
+    if not _suits(x, conv):
+        return F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+    ahead = back = None
+    if not weight.requires_grad:
+        ahead = kept(("tiled", conv), lambda: _tiled(weight))
+        if x.requires_grad:
+            back = kept(("tiled back", conv), lambda: _tiled(_mirrored(weight)))
+    return torch.as_tensor(_by_tiles(x, weight, bias, ahead, back))
 
 
 def run_layers(module: nn.Module, x: Tensor) -> Tensor:
-    """Give `module(x)`, by tiles for the convolutions of a plain sequence without hooks."""
+    """Give `module(x)`, with prepared weights for the convolutions of a plain sequence."""
     if not is_listened_to(module):
         if type(module) in (nn.Sequential, Conv2dNormActivation):
             for layer in cast(nn.Sequential, module):
                 x = run_layers(layer, x)
             return x
-        if type(module) is nn.Conv2d and _suits(x, module):
-            return convolve(x, module, module.weight, module.bias)
+        if type(module) is nn.Conv2d and module.padding_mode == "zeros":
+            return convolve(x, module, *prepared(module, x, lambda: (module.weight, module.bias)))
     return torch.as_tensor(module(x))
 
 
 def is_listened_to(module: nn.Module) -> bool:
-    return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
+    return any(
+        part._forward_hooks or part._forward_pre_hooks or part._backward_hooks
+        for part in module.modules()
+    )
 
 
 def _suits(x: Tensor, conv: nn.Conv2d) -> bool:
@@ -70,11 +80,29 @@ def _suits(x: Tensor, conv: nn.Conv2d) -> bool:
     )
 
 
+def _tiled(weight: Tensor) -> Tensor:
+    """Move (outputs, channels, 3, 3) to the tiles' basis: (36, channels, outputs)."""
+    outputs, channels = weight.shape[:2]
+    return (_KERNEL @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(-1, channels, outputs)
+
+
+def _mirrored(weight: Tensor) -> Tensor:
+    """The weight whose convolution gives the input's gradient."""
+    return weight.transpose(0, 1).flip(2, 3)
+
+
 @torch.library.custom_op("mart::winograd", mutates_args=())
-def _by_tiles(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _by_tiles(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    tiled: Tensor | None = None,
+    tiled_back: Tensor | None = None,
+) -> Tensor:
+    """`tiled` and `tiled_back` are the weight and its mirror in the tiles' basis, if at hand."""
     images, channels, height, width = x.shape
     outputs, rows, columns = len(weight), math.ceil(height / _OUT), math.ceil(width / _OUT)
-    kernel = (_KERNEL @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(-1, channels, outputs)
+    kernel = _tiled(weight) if tiled is None else tiled
     result = x.new_empty(images, rows, _OUT, columns, _OUT, outputs)
     band = max(_TILES_AT_ONCE // columns, 1)
     for image in range(images):
@@ -102,17 +130,21 @@ def _tiles(image: Tensor, first_row: int, rows: int, columns: int) -> Tensor:
 
 
 def _remember(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    x, weight, _ = inputs
-    ctx.save_for_backward(x if weight.requires_grad else None, weight)
+    x, weight, _, _, tiled_back = inputs
+    ctx.save_for_backward(x if weight.requires_grad else None, weight, tiled_back)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight = ctx.saved_tensors
+    x, weight, tiled_back = ctx.saved_tensors
     of_x, of_weight, *of_bias = ctx.needs_input_grad
+    # Beside `tiled_back`, only the mirror's shape is read.
+    mirrored = _mirrored(weight) if tiled_back is None else weight.transpose(0, 1)
     return (
-        _by_tiles(gradient, weight.transpose(0, 1).flip(2, 3), None) if of_x else None,
+        _by_tiles(gradient, mirrored, None, tiled_back) if of_x else None,
         conv2d_weight(x, weight.shape, gradient, padding=1) if of_weight else None,
         gradient.sum(dim=(0, 2, 3)) if any(of_bias) else None,
+        None,
+        None,
     )
 
 
@@ -120,7 +152,7 @@ _by_tiles.register_autograd(_backward, setup_context=_remember)
 
 
 @_by_tiles.register_fake
-def _shape_only(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _shape_only(x: Tensor, weight: Tensor, *_others: Tensor | None) -> Tensor:
     """What `torch.compile` traces with."""
     return x.new_empty(x.shape[0], *x.shape[2:], weight.shape[0]).permute(0, 3, 1, 2)
 
