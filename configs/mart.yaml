@@ -39,6 +39,12 @@ trainer:
   precision: 32
   log_every_n_steps: 20
 
+# Not in datamodule/, so that a resumed run that was saved without them has them too.
+datamodule:
+  train_dataset: { split: null, limit: null, value_range: null }
+  val_dataset: { split: null, limit: null, value_range: null }
+  test_dataset: { split: null, limit: null, value_range: null, unlabelled: false }
+
 attack: {}
 train_attack: {}
 val_attack: {}

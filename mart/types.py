@@ -22,6 +22,7 @@ class Target(TypedDict, total=False):
     index: int  # the image's position in its data set
     perturbable_mask: Tensor  # (H, W) bool
     patch_corners: Tensor  # (4, 2) as (x, y), clockwise from the top left
+    depth_eps_m: float  # how far this image's depth may move, in metres, where the data says
 
 
 # `boxes` (N, 4), `scores` (N,) and `labels` (N,), by falling score.

@@ -3,6 +3,8 @@
 import json
 from xml.sax.saxutils import escape
 
+import numpy as np
+import pytest
 from PIL import Image
 
 from mart.data import read_annotations
@@ -36,6 +38,35 @@ def small_coco():
             },
         ],
     }
+
+
+def one_box(names, size=(80, 60)):
+    """The truth of pictures from `bright_picture`."""
+    return {
+        "images": [
+            {"id": n, "file_name": name, "width": size[0], "height": size[1]}
+            for n, name in enumerate(names, 1)
+        ],
+        "categories": [{"id": 1, "name": "car"}],
+        "annotations": [
+            {"id": n, "image_id": n, "category_id": 1, "bbox": [8, 6, 32, 18]}
+            for n in range(1, len(names) + 1)
+        ],
+    }
+
+
+def bright_picture(size=(80, 60), levels=(20, 235), dtype=np.uint8):
+    values = np.full(size[::-1], levels[0], dtype)
+    values[6:24, 8:40] = levels[1]
+    return Image.fromarray(values)
+
+
+def assert_boxes_are_on_the_bright_area(dataset, images):
+    assert len(dataset) == images
+    for image, target in dataset:
+        rows, columns = np.nonzero(image[0].numpy() > 0.5)
+        bright = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+        assert target["boxes"].tolist() == [pytest.approx(bright, abs=0.01)]
 
 
 def write(path, text):

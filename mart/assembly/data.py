@@ -13,6 +13,8 @@ from mart.distributed import gather_to_all, global_rank, world_size
 from mart.errors import UserError
 
 _SPLIT_KEYS = ("train_dataset", "val_dataset", "test_dataset")
+# Passed on only where they are set: a user's own data set class may not take them.
+_OPTIONAL_KEYS = ("split", "limit", "value_range", "unlabelled")
 
 
 def build_data(config: Mapping[str, Any], *, fits_attack: bool) -> DetectionDataModule:
@@ -51,16 +53,22 @@ def build_data(config: Mapping[str, Any], *, fits_attack: bool) -> DetectionData
 
 def _dataset(split: str, settings: Mapping[str, Any]) -> CocoDetection:
     key = f"datamodule.{split}_dataset"
-    if unset := [f"{key}.{name}=" for name in ("root", "annFile") if not settings[name]]:
+    if settings.get("unlabelled") and split != "test":
+        raise UserError(f"{key}.unlabelled is for the test split. Training needs annotations.")
+    needed = ("root",) if settings.get("unlabelled") else ("root", "annFile")
+    if not settings[needed[-1]]:
+        unset = [f"{key}.{name}=" for name in needed if not settings[name]]
         skip = {"train": ", or fit=false", "test": ", or test=false"}.get(split, "")
         raise UserError(f"This run uses the {split} split. Set {' and '.join(unset)}{skip}.")
-    root = Path(settings["root"])
-    if CARLA_FOLDER in root.parts and not root.is_dir():
+    root = Path(settings["root"] or "")
+    if CARLA_FOLDER in root.parts and not root.exists():
         raise UserError(
             f"{key}.root={root} is no folder. Set paths.data_dir, or fill it with "
             f"`python -m mart.data download {CARLA_FOLDER} DIR` or `... synthesize DIR`."
         )
-    return create(key, {"_target_": "mart.data.CocoDetection", **settings})
+    unused = [name for name in _OPTIONAL_KEYS if settings.get(name) is None]
+    unused += ["unlabelled"] if settings.get("unlabelled") is False else []
+    return create(key, {"_target_": "mart.data.CocoDetection", **without(settings, *unused)})
 
 
 def _synthesize_if_missing(folder: Path) -> None:

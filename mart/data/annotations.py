@@ -3,12 +3,13 @@
 Arrays hold no Python objects, so a loader's forked workers share them instead of copying them.
 """
 
+import hashlib
 import json
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -67,12 +68,41 @@ class Annotations:
     crowds: Array
     areas: Array
     warnings: list[str]
+    root: Path | None = None  # the folder that `file_names` start from, if it is known
+    ids_are_ours: bool = False  # the format has no category ids, so their order may be a guess
+    states_sizes: bool = True  # false where `image_sizes` are read from the pictures
 
     def __len__(self) -> int:
         return len(self.image_numbers)
 
     def rows(self, index: int) -> slice:
         return slice(self.first_box[index], self.first_box[index + 1])
+
+    def sample(self, count: int) -> "Annotations":
+        """Keep `count` images, drawn by a hash of their names: a larger sample holds a smaller.
+
+        The categories keep the counts of the whole, so that no label depends on the sample.
+        """
+        if count >= len(self):
+            return self
+        stems = (PurePosixPath(name).stem for name in self.file_names.tolist())
+        lots = [hashlib.sha256(ascii(stem).encode()).hexdigest() for stem in stems]
+        kept = np.sort(np.argsort(lots, kind="stable")[:count])
+        counts = np.diff(self.first_box)
+        rows = np.repeat(np.isin(np.arange(len(self)), kept), counts)
+        return replace(
+            self,
+            sha256=hashlib.sha256(f"{self.sha256} {kept.tolist()}".encode()).hexdigest(),
+            image_ids=PackedValues([self.image_ids[at] for at in kept]),
+            image_numbers=self.image_numbers[kept],
+            file_names=PackedValues([self.file_names[at] for at in kept]),
+            image_sizes=self.image_sizes[kept],
+            first_box=np.concatenate([[0], np.cumsum(counts[kept])]),
+            boxes=self.boxes[rows],
+            box_categories=self.box_categories[rows],
+            crowds=self.crowds[rows],
+            areas=self.areas[rows],
+        )
 
 
 @dataclass(kw_only=True)
@@ -93,6 +123,9 @@ class Table:
     sha256: str
     synthetic: bool = False
     warnings: Sequence[str] = ()
+    root: Path | None = None
+    ids_are_ours: bool = False
+    states_sizes: bool = True
 
 
 def assemble(table: Table, source: Path, problems: Problems) -> Annotations:
@@ -147,6 +180,9 @@ def assemble(table: Table, source: Path, problems: Problems) -> Annotations:
         crowds=table.crowds[order],
         areas=areas[order],
         warnings=[*table.warnings, *_oddities(table, sizes[box_images], areas)],
+        root=table.root,
+        ids_are_ours=table.ids_are_ours,
+        states_sizes=table.states_sizes,
     )
 
 

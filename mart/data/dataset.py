@@ -1,19 +1,28 @@
 """Images with their annotations, as a PyTorch data set."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from mart.data.annotations import Annotations, Category
 from mart.data.classes import labels_by_name
-from mart.data.layout import ImageFolders
+from mart.data.images import ValueRange
+from mart.data.layout import ImageFolders, as_float
 from mart.data.problems import Problems
 from mart.data.reading import read_annotations
-from mart.errors import warn
+from mart.data.survey import survey
+from mart.data.unlabelled import list_pictures
+from mart.errors import UserError, require_int, warn
 from mart.types import Target
+
+_MOST_SURVEYED = 10_000  # pictures whose headers are read before a run
 
 
 class CocoDetection(Dataset[tuple[Tensor, Target]]):
@@ -24,27 +33,50 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
     The target has torchvision's `boxes` (xyxy) and `labels`, as the file has them, with `iscrowd`,
     `area`, `bbox` (the file's own xywh, in float64), `image_id` and `index`. Where `root` has
     CARLA's folders, it also has `perturbable_mask`, bool (H, W), and `patch_corners` (4, 2).
+    With depth, CARLA's test splits also give `depth_eps_m`.
 
     Args:
-        root: The image folder.
+        root: The image folder. Without it, the pictures are looked for beside the annotations.
         annFile: The annotations, in any format that `read_annotations` knows.
         modalities: Sub-folders of `root`: one of colour pictures, and optionally `depth` after it.
         class_names: The names of labels 1, 2, ...; by default the categories in id order.
+        split: Which split of a `data.yaml`, or of a data set's top folder.
+        limit: Keep a sample of this many pictures, the same in every run.
+        value_range: The stored values that become black and white, as `[low, high]`.
+        unlabelled: `root` is a folder of pictures, or one picture, and `annFile` is not read.
+            There are no boxes, and the categories are whatever `use_class_names` is given.
+
+    Attributes:
+        images_before_limit: The number of images that there would be without `limit`.
     """
 
     def __init__(
         self,
-        root: str | Path,
-        annFile: str | Path,
+        root: str | Path | None = None,
+        annFile: str | Path | None = None,
         *,
         modalities: Sequence[str] | None = None,
         class_names: Sequence[str | None] | None = None,
+        split: str | None = None,
+        limit: int | None = None,
+        value_range: Sequence[float] | None = None,
+        unlabelled: bool = False,
     ) -> None:
-        self.root = Path(root)
-        self._folders = ImageFolders(self.root, modalities)
+        if not isinstance(unlabelled, bool):
+            raise UserError(f"unlabelled={unlabelled} must be true or false.")
+        self.split, self.unlabelled = split, unlabelled
+        self.limit = None if limit is None else require_int("limit", limit, minimum=1)
+        self.value_range = None if value_range is None else checked_range(value_range)
+        folder = None if root is None else Path(root)
+        if unlabelled:
+            self._folders, annotations = self._unlabelled(folder, modalities)
+        else:
+            self._folders, annotations = self._labelled(folder, annFile, modalities)
+        self.root = folder or self._folders.root
         self.modalities = self._folders.modalities
         self.channels = 2 + len(self.modalities)
-        self.annotations = read_annotations(annFile, root=self._folders.colours)
+        self.images_before_limit = len(annotations)
+        self.annotations = annotations.sample(self.limit or len(annotations))
         missing = Problems()
         for name in self.annotations.file_names.tolist():
             self._folders.note_missing(name, missing)
@@ -52,12 +84,46 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
         if class_names is None:
             class_names = [category.name for category in self.annotations.categories]
         self.use_class_names(class_names)
-        for message in self.annotations.warnings:
-            warn(f"{annFile}: {message}")
+        seen = survey(self.annotations, self._folders.colours, self.value_range, _MOST_SURVEYED)
+        for message in (*self.annotations.warnings, *seen):
+            warn(f"{annotations.source}: {message}")
+
+    def _labelled(
+        self, root: Path | None, annFile: str | Path | None, modalities: Sequence[str] | None
+    ) -> tuple[ImageFolders, Annotations]:
+        if annFile is None:
+            raise UserError("annFile= must be set, or else unlabelled=true.")
+        if root is not None:
+            folders = ImageFolders(root, modalities, self.value_range)
+            return folders, read_annotations(annFile, root=folders.colours, split=self.split)
+        annotations = read_annotations(annFile, split=self.split)
+        if annotations.root is None or modalities:
+            raise UserError(f"root= must be set to the image folder of {annFile}.")
+        return ImageFolders(annotations.root, None, self.value_range), annotations
+
+    def _unlabelled(
+        self, root: Path | None, modalities: Sequence[str] | None
+    ) -> tuple[ImageFolders, Annotations]:
+        if root is None or not root.exists():
+            raise UserError(f"root={root} is neither a picture nor a folder of pictures.")
+        folder = root if root.is_dir() else root.parent
+        folders = ImageFolders(folder, modalities, self.value_range)
+        if root.is_dir() and folders.colours.is_dir():
+            return folders, list_pictures(folders.colours)
+        if len(folders.modalities) > 1:
+            raise UserError(f"root={root} must hold the folders {folders.modalities}.")
+        # The sub-folder was that of an experiment's own data.
+        return ImageFolders(folder, None, self.value_range), list_pictures(root)
 
     def use_class_names(self, class_names: Sequence[str | None]) -> None:
         """Label the boxes for a detector whose labels 1, 2, ... have these names."""
-        labels = labels_by_name(self.annotations, class_names)
+        if self.unlabelled:
+            named = [(n, name) for n, name in enumerate(class_names, start=1) if name is not None]
+            categories = [Category(id=n, number=n, name=name, boxes=0) for n, name in named]
+            self.annotations = replace(self.annotations, categories=categories)
+            labels = [label for label, _ in named]
+        else:
+            labels = labels_by_name(self.annotations, class_names)
         self.class_names = list(class_names)
         self.categories_by_label = dict(zip(labels, self.annotations.categories, strict=True))
         self._labels = np.array(labels, dtype=np.int64)
@@ -66,10 +132,18 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
         return len(self.annotations)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Target]:
+        image, target = self.stored(index)
+        return as_float(image), target
+
+    def picture_path(self, index: int) -> Path:
+        return self._folders.colours / self.annotations.file_names[index]
+
+    def stored(self, index: int) -> tuple[Tensor, Target]:
+        """Like `self[index]`, but an image without depth is uint8: a quarter of the bytes."""
         annotations, index = self.annotations, range(len(self))[index]
         name, rows = annotations.file_names[index], annotations.rows(index)
         width, height = annotations.image_sizes[index].tolist()
-        image, extras = self._folders.read(name, (width, height))
+        image, extras = self._folders.stored(name, (width, height))
         bbox = torch.tensor(annotations.boxes[rows])
         target: Target = {
             "boxes": torch.cat([bbox[:, :2], bbox[:, :2] + bbox[:, 2:]], dim=1).float(),
@@ -80,4 +154,19 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
             "image_id": int(annotations.image_numbers[index]),
             "index": index,
         }
-        return image, target | extras
+        if (metres := self._folders.depth_eps_m(name)) is not None:
+            target["depth_eps_m"] = metres
+        return image, target | cast(Target, extras)
+
+
+def checked_range(value_range: Sequence[float]) -> ValueRange:
+    try:
+        low, high = map(float, [] if isinstance(value_range, str) else value_range)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise UserError(
+            f"value_range={value_range} must be [low,high]: the values that become black and "
+            "white, such as [7000,9000]."
+        )
+    return low, high

@@ -1,60 +1,108 @@
-"""Decode pictures of any common kind to 8-bit RGB."""
+"""Decode pictures of any kind that Pillow reads itself to 8-bit RGB."""
 
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from mart.data.limits import limit
 from mart.errors import UserError
 
-# Pillow hands some other formats to outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF", "JPEG2000")
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".gif")
-_TURNED_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
+ValueRange = tuple[float, float]
+
+# Pillow hands these to outside programs, or only recognises them.
+_NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
+_SUFFIXES = Image.registered_extensions()
+_FORMATS = tuple(name for name in Image.ID if name not in _NOT_DECODED)
+IMAGE_SUFFIXES = tuple(suffix for suffix, name in _SUFFIXES.items() if name in (*_FORMATS, "MPO"))
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, RuntimeError, struct.error)
+_TURNED, _TURNED_SIDEWAYS = range(2, 9), range(5, 9)  # EXIF orientations
+_PIXELS_AT_ONCE = 2**20
 
 
-def read_levels(path: Path, size: tuple[int, int] = (0, 0)) -> Tensor:
-    """Give uint8 (3, H, W).
+@dataclass(frozen=True)
+class Header:
+    """What a picture says of itself before it is decoded."""
+
+    size: tuple[int, int]  # width and height as a viewer shows them
+    turned: bool  # by its EXIF orientation
+    sideways: bool  # so that its width and height swap
+    deep: bool  # over 8 bits a channel
+    has_pages: bool
+
+
+def read_levels(
+    path: Path, size: tuple[int, int] = (0, 0), value_range: ValueRange | None = None
+) -> Tensor:
+    """Give uint8 (3, H, W), turned upright.
 
     Args:
-        size: The annotation's width and height, or zeros. EXIF rotation is applied only if that
-            makes the picture agree with it.
+        size: The annotation's width and height, or zeros. If only the picture as it is stored
+            has this size, it is not turned.
+        value_range: The values that become black and white; by default all that its type holds.
     """
     with _opened(path) as stored:
-        picture = stored
-        if all(size) and picture.size != size:
-            picture = ImageOps.exif_transpose(picture)
-            if picture.size != size:
-                raise UserError(
-                    f"{path} is {stored.width}x{stored.height}, but its annotation says "
-                    f"{size[0]}x{size[1]}. Correct the annotation or the picture."
-                )
-        return torch.from_numpy(np.array(_to_rgb(picture, path))).permute(2, 0, 1)
+        header = _header(stored)
+        # The size decides: a PNG may keep its EXIF behind the pixels, unseen in the header.
+        turn = size != stored.size if all(size) and size != header.size else header.turned
+        planes = [stored, *(_low_bytes(stored, path) if value_range else [])]
+        stored_size = stored.size
+        for plane in planes if turn else []:
+            ImageOps.exif_transpose(plane, in_place=True)
+        if all(size) and stored.size != size:
+            raise UserError(
+                f"{path} is {stored_size[0]}x{stored_size[1]}, but its annotation says "
+                f"{size[0]}x{size[1]}. Correct the annotation or the picture."
+            )
+        levels = np.empty((3, stored.height, stored.width), np.uint8)
+        # In strips, because each step of a conversion would copy the whole picture.
+        rows = max(1, _PIXELS_AT_ONCE // stored.width)
+        for top in range(0, stored.height, rows):
+            strip = 0, top, stored.width, min(top + rows, stored.height)
+            values = _values([plane.crop(strip) for plane in planes])
+            levels[:, top : top + rows] = _to_levels(values, value_range, path).transpose(2, 0, 1)
+        return torch.from_numpy(levels)
+
+
+def read_values(path: Path) -> NDArray[Any]:
+    """Give the values as the file holds them: (H, W, 1) or (H, W, 3), of the file's own type."""
+    with _opened(path) as picture:
+        return _values([picture, *_low_bytes(picture, path)])
+
+
+def read_header(path: Path) -> Header:
+    with _opened(path) as picture:
+        return _header(picture)
 
 
 def upright_size(path: Path) -> tuple[int, int]:
     """The width and height as a viewer shows them, read from the header alone."""
-    with _opened(path) as picture:
-        # Asking a PNG for its EXIF would decode all of it.
-        has_exif = picture.format != "PNG" or "exif" in picture.info
-        sideways = has_exif and picture.getexif().get(ExifTags.Base.Orientation) in _TURNED_SIDEWAYS
-        return (picture.height, picture.width) if sideways else picture.size
+    return read_header(path).size
+
+
+def white_of(values: NDArray[Any]) -> int:
+    """The value that is white where no range is given."""
+    return 255 if values.dtype == np.uint8 else 1 if values.dtype.kind == "f" else 65535
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     most_pixels = limit("MART_MAX_PIXELS")
     pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # ours stands in for it
     try:
         with (
             warnings.catch_warnings(action="ignore"),
-            Image.open(path, formats=_FORMATS) as picture,
+            path.open("rb") as file,  # given a name, Pillow garbles a plain TIFF that lies sideways
+            Image.open(file, formats=_FORMATS) as picture,
         ):
             if picture.width * picture.height > most_pixels:
                 raise UserError(
@@ -64,17 +112,70 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             yield picture
     except UserError:
         raise
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise UserError(f"{path} can't be read as a picture ({error}). Replace it.") from error
+    except _DAMAGE as error:
+        cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
+        raise UserError(f"{path} can't be read as a picture ({cause}). Replace it.") from error
     finally:
         Image.MAX_IMAGE_PIXELS = pillow_limit
 
 
-def _to_rgb(picture: Image.Image, path: Path) -> Image.Image:
-    if picture.mode.startswith(("I", "F")):
-        values = np.asarray(picture)
-        top = 1.0 if picture.mode == "F" else 65535.0
-        if not (values.min() >= 0 and values.max() <= top):
-            raise UserError(f"{path} has values outside 0 to {top:g}. Save it with 8 or 16 bits.")
-        picture = Image.fromarray((values * (255 / top)).round().astype(np.uint8))
-    return picture.convert("RGB")
+def _header(picture: ImageFile.ImageFile) -> Header:
+    # Asking a PNG for its EXIF would decode all of it.
+    has_exif = picture.format != "PNG" or "exif" in picture.info
+    orientation = picture.getexif().get(ExifTags.Base.Orientation) if has_exif else None
+    sideways = orientation in _TURNED_SIDEWAYS and picture.width != picture.height
+    swap = sideways and picture.format != "TIFF"  # Pillow gives a TIFF upright by itself
+    return Header(
+        size=(picture.height, picture.width) if swap else picture.size,
+        turned=orientation in _TURNED,
+        sideways=sideways,
+        deep=picture.mode.startswith(("I", "F")) or _has_deep_colours(picture),
+        # A camera's previews and an editor's layers are no pages.
+        has_pages=picture.format not in ("MPO", "PSD") and getattr(picture, "is_animated", False),
+    )
+
+
+def _has_deep_colours(picture: ImageFile.ImageFile) -> bool:
+    return bool(picture.tile) and _raw_mode(picture.tile[0].args)[:-1] in ("RGB;16", "RGBA;16")
+
+
+def _raw_mode(decoder_arguments: Any) -> str:
+    is_tuple = isinstance(decoder_arguments, tuple) and decoder_arguments
+    return str(decoder_arguments[0] if is_tuple else decoder_arguments)
+
+
+def _low_bytes(picture: ImageFile.ImageFile, path: Path) -> list[ImageFile.ImageFile]:
+    """Pillow keeps the high byte of 16-bit colours. Told the other byte order, it keeps the low."""
+    if not _has_deep_colours(picture):
+        return []
+    with _opened(path) as low:
+        for position, tile in enumerate(low.tile):
+            mode = _raw_mode(tile.args)
+            other = mode[:-1] + ("L" if mode.endswith("B") else "B")
+            arguments = (other, *tile.args[1:]) if isinstance(tile.args, tuple) else other
+            low.tile[position] = tile._replace(args=arguments)
+        low.load()
+        return [low]
+
+
+def _values(planes: list[Image.Image]) -> NDArray[Any]:
+    if planes[0].mode.startswith(("I", "F")):
+        return np.asarray(planes[0])[..., None]
+    high, *low = (
+        np.asarray(each if each.mode == "RGB" else each.convert("RGB")) for each in planes
+    )
+    return high.astype(np.uint16) * 256 + low[0] if low else high
+
+
+def _to_levels(values: NDArray[Any], value_range: ValueRange | None, path: Path) -> NDArray[Any]:
+    if value_range is None and values.dtype == np.uint8:
+        return values
+    if np.isnan(values).any():
+        raise UserError(f"{path} has values that are NaN. Replace them.")
+    black, white = value_range or (0, white_of(values))
+    if value_range is None and not (values.min() >= black and values.max() <= white):
+        raise UserError(
+            f"{path} has values outside 0 to {white}, such as {values.min():g} to "
+            f"{values.max():g}. Set value_range=[low,high] to those that become black and white."
+        )
+    return ((values - float(black)) * (255 / (white - black))).round().clip(0, 255)

@@ -8,18 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mart.data.images import read_levels
+from mart.data.images import ValueRange, read_levels
 from mart.data.problems import Problems
 from mart.errors import UserError
-from mart.pixels import decode_depth, from_levels
+from mart.pixels import decode_depth
 
 _MASKS, _CORNERS, _DEPTH = "foreground_mask", "patch_metadata", "depth"
+_CARLA_TEST_SPLITS = ("dev", "hallucination", "disappearance")
 
 
 class ImageFolders:
     """`modalities` are sub-folders of `root`: one of colour pictures, then optionally `depth`."""
 
-    def __init__(self, root: Path, modalities: Sequence[str] | None) -> None:
+    def __init__(
+        self, root: Path, modalities: Sequence[str] | None, value_range: ValueRange | None = None
+    ) -> None:
         if not root.is_dir():
             raise UserError(f"root={root} is no folder. Point it at the images.")
         given = [modalities] if isinstance(modalities, str) else modalities or [""]
@@ -30,21 +33,35 @@ class ImageFolders:
                 "optionally depth after it: [rgb] or [rgb,depth]."
             )
         self.root, self.colours = root, root / self.modalities[0]
+        self.value_range = value_range
         self._has_masks = (root / _MASKS).is_dir()
         self._has_corners = (root / _CORNERS).is_dir()
 
     def read(self, name: str, stated_size: tuple[int, int]) -> tuple[Tensor, dict[str, Tensor]]:
         """Give the float image, and its `perturbable_mask` and `patch_corners` if it has them."""
-        colours = read_levels(self.colours / name, stated_size)
-        size = colours.shape[2], colours.shape[1]
-        image, extras = from_levels(colours.contiguous()), {}
+        image, extras = self.stored(name, stated_size)
+        return as_float(image), extras
+
+    def stored(self, name: str, stated_size: tuple[int, int]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Like `read`, but an image without depth is uint8."""
+        image, extras = read_levels(self.colours / name, stated_size, self.value_range), {}
+        size = image.shape[2], image.shape[1]
         if len(self.modalities) > 1:
-            image = torch.cat([image, decode_depth(read_levels(self.root / _DEPTH / name, size))])
+            depth = decode_depth(read_levels(self.root / _DEPTH / name, size))
+            image = torch.cat([as_float(image), depth])
         if self._has_masks:
             extras["perturbable_mask"] = read_levels(self.root / _MASKS / name, size).any(0).bool()
         if self._has_corners:
             extras["patch_corners"] = _read_corners(self._corners_path(name))
         return image, extras
+
+    def depth_eps_m(self, name: str) -> float | None:
+        """How far Armory lets this patch's depth move; None if these are not its scenes."""
+        split = self.root.resolve().name
+        if not (len(self.modalities) > 1 and self._has_corners and split in _CARLA_TEST_SPLITS):
+            return None
+        is_far = split == "hallucination" or (split == "dev" and name.startswith("1"))
+        return 3.0 if is_far else 0.03
 
     def note_missing(self, name: str, problems: Problems) -> bool:
         """Add this image's missing files to `problems`, and say whether there were any."""
@@ -63,6 +80,11 @@ class ImageFolders:
         stems = path.name.partition(".")[0], path.stem
         options = [self.root / _CORNERS / path.parent / f"{stem}_coords.npy" for stem in stems]
         return options[0] if _is_file(options[0]) else options[1]
+
+
+def as_float(image: Tensor) -> Tensor:
+    # Dividing the integers would take a second float copy.
+    return image if image.is_floating_point() else image.float().div_(255)
 
 
 def _is_file(path: Path) -> bool:

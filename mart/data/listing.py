@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -33,7 +34,9 @@ class Listing:
         self._boxes += xywh
         self._places.append(place)
 
-    def table(self, names_by_id: Mapping[int, str]) -> Table:
+    def table(
+        self, names_by_id: Mapping[int, str], *, root: Path | None = None, states_sizes: bool = True
+    ) -> Table:
         """A box's class may be an id or a name."""
         ids = {name: number for number, name in names_by_id.items()}
         box_ids = [ids[kind] if isinstance(kind, str) else kind for kind in self.classes]
@@ -52,4 +55,7 @@ class Listing:
             describe_box=lambda row: "{} {}".format(*self._places[row]),
             sha256=combined_sha256(content),
             warnings=self.oddities.lines(),
+            root=root,
+            ids_are_ours=True,
+            states_sizes=states_sizes,
         )

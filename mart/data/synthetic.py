@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mart.data.scenes import PEDESTRIAN, VEHICLE, StreetScene, draw_scene
+from mart.data.street_drawing import PEDESTRIAN, VEHICLE, StreetScene, draw_scene
 from mart.errors import UserError, require_int
 from mart.files import write_json
 from mart.pixels import DEPTH_RANGE_M, encode_depth, to_array

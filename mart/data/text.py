@@ -1,6 +1,6 @@
 """Text and numbers as people's tools save them."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
@@ -24,17 +24,9 @@ def read_text(path: Path) -> str:
 
 def as_utf8(content: bytes, path: Path) -> bytes:
     """Take UTF-8, -16 or -32, with or without a byte-order mark."""
-    head = content[:4]
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in head[:2]:
-        encoding = "utf-16-be" if head[0] == 0 else "utf-16-le"
-    elif content.isascii():
-        return content
-    else:
-        encoding = "utf-8-sig"
+    encoding = json.detect_encoding(content)
+    if encoding == "utf-8" and content.isascii():
+        return content  # a large file is not copied
     try:
         return content.decode(encoding).encode()
     except UnicodeError as error:

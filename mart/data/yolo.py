@@ -48,7 +48,8 @@ def read_yolo(layout: YoloLayout, problems: Problems) -> Table:
         listing.oddities.add(
             "Classes named by their numbers", "there is no data.yaml or classes.txt"
         )
-    return listing.table(layout.names or {int(n): str(n) for n in sorted(set(listing.classes))})
+    names_by_id = layout.names or {int(n): str(n) for n in sorted(set(listing.classes))}
+    return listing.table(names_by_id, states_sizes=False)
 
 
 def label_files(folder: Path) -> list[str]:

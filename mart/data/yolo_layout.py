@@ -36,7 +36,7 @@ def layout_of_folder(labels: Path, root: Path | None) -> YoloLayout:
     return layout
 
 
-def layout_of_settings(path: Path, root: Path | None) -> YoloLayout:
+def layout_of_settings(path: Path, root: Path | None, chosen: str | None = None) -> YoloLayout:
     """`root` chooses the split; without it, all of them are read."""
     layout, settings = _read_settings(path)
     bases = [path.parent / str(settings.get("path") or ""), path.parent]
@@ -53,6 +53,8 @@ def layout_of_settings(path: Path, root: Path | None) -> YoloLayout:
                 splits.setdefault(folder.resolve(), split)
             elif root is None and split != "test":
                 raise DataError(path, [f"Its {split} folder, {entry}, doesn't exist."])
+    if chosen is not None and root and splits.get(root.resolve()) != chosen:
+        raise DataError(path, [f"root={root} is not the folder of its split {chosen}."])
     if root is None and not splits:
         raise DataError(path, ["It names no train or val folder. Give the image folder as root."])
     if root is not None:
