@@ -44,12 +44,13 @@ class DetectorOutput:
     """Scalar loss terms for the batch and detections per image; empty unless asked for.
 
     Attributes:
+        detections: Beside the losses of training, they may be worked out only when first read.
         overflowed: (B,) bool on the detector's device: where the scores or boxes behind the
             detections were not finite. None if the detector doesn't say.
     """
 
     losses: dict[str, Tensor] = field(default_factory=dict)
-    detections: list[Detections] = field(default_factory=list)
+    detections: Sequence[Detections] = field(default_factory=list)
     overflowed: Tensor | None = None
 
 

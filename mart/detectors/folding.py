@@ -56,7 +56,8 @@ def _pyramid(fpn: FeaturePyramidNetwork, inputs: dict[str, Tensor]) -> dict[str,
     for index in reversed(range(len(stages))):
         merged = run_layers(fpn.inner_blocks[index], stages[index])
         if above is not None:
-            merged = F.interpolate(above, size=merged.shape[-2:]).add_(merged)
+            with torch.autocast(above.device.type, enabled=False):  # it would copy into float32
+                merged = F.interpolate(above, size=merged.shape[-2:]).add_(merged)
         levels.insert(0, run_layers(fpn.layer_blocks[index], merged))
         above = merged
     if fpn.extra_blocks is not None:

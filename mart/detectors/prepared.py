@@ -1,6 +1,6 @@
 """Values that every pass needs, made once instead of in each pass."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -58,3 +58,8 @@ def constant(values: Any, device: torch.device, dtype: torch.dtype = torch.float
 def widened(values: Tensor) -> Tensor:
     """Give half precision as float32, and leave float64."""
     return values if values.dtype == torch.float64 else values.float()
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, without a copy of a lone part."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))

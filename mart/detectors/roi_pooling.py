@@ -1,74 +1,110 @@
 """RoIAlign as weighted sums of channels-last pixels.
 
-torchvision's CPU kernel walks one channel at a time on one thread. `embedding_bag` does the same
-sums on whole pixel vectors and on every thread, forwards and backwards. It also has a gradient for
-the regions.
+torchvision's kernel takes one level at a time, which makes a GPU wait for each level's share of the
+regions, and on a CPU it walks one channel at a time on one thread. `embedding_bag` does the same
+sums for all levels at once, on whole pixel vectors. It also has a gradient for the regions.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import MultiScaleRoIAlign
-from torchvision.ops.poolers import LevelMapper
+
+from mart.detectors.box_coding import Size
+from mart.detectors.feature_table import FeatureTable
+from mart.detectors.prepared import constant
+from mart.detectors.winograd import is_listened_to
+
+_LEVEL_TOLERANCE = 1e-6  # torchvision's: a region of just a level's size belongs to that level
 
 
 def can_pool(pooler: MultiScaleRoIAlign) -> bool:
-    return type(pooler) is MultiScaleRoIAlign and pooler.sampling_ratio > 0
+    is_stock = type(pooler) is MultiScaleRoIAlign and not is_listened_to(pooler)
+    return is_stock and pooler.sampling_ratio > 0
 
 
 def pool_regions(
     pooler: MultiScaleRoIAlign,
     features: dict[str, Tensor],
     regions: list[Tensor],
-    image_sizes: list[tuple[int, int]],
+    image_sizes: list[Size],
 ) -> Tensor:
     """Give what `pooler(features, regions, image_sizes)` would: (N, C, height, width)."""
-    levels = [level for name, level in features.items() if name in pooler.featmap_names]
-    tallest = max(height for height, _ in image_sizes)
-    powers = [round(math.log2(tallest / level.shape[-2])) for level in levels]
-    mapper = LevelMapper(powers[0], powers[-1], pooler.canonical_scale, pooler.canonical_level)
-    boxes, level_of_box = torch.cat(regions), mapper(regions)
-    image_of_box = torch.repeat_interleave(torch.tensor([len(each) for each in regions])).to(
-        boxes.device
+    table = FeatureTable(
+        {name: features[name] for name in features if name in pooler.featmap_names}
     )
-
-    pooled, order = [], []
-    for index, (level, power) in enumerate(zip(levels, powers, strict=True)):
-        here = torch.where(level_of_box == index)[0]
-        pooled.append(_align(pooler, level, boxes[here] / 2**power, image_of_box[here]))
-        order.append(here)
-    return torch.cat(pooled).index_select(0, torch.cat(order).argsort()).permute(0, 3, 1, 2)
+    first_rows = table.first_rows([len(each) for each in regions])
+    pool = Pooling(pooler, table, image_sizes)
+    return pool(table.values, torch.cat(regions), first_rows).permute(0, 3, 1, 2)
 
 
-def _align(pooler: MultiScaleRoIAlign, level: Tensor, boxes: Tensor, image: Tensor) -> Tensor:
-    _, channels, height, width = level.shape
-    (rows, columns), samples = pooler.output_size, pooler.sampling_ratio
-    y, y_weights = _taps(boxes[:, 1], boxes[:, 3], rows, samples, height)
-    x, x_weights = _taps(boxes[:, 0], boxes[:, 2], columns, samples, width)
-    row_starts = (image[:, None, None] * height + y) * width
-    pixels = row_starts[:, :, None, :, None] + x[:, None, :, None, :]
-    weights = y_weights[:, :, None, :, None] * x_weights[:, None, :, None, :]
-    taps = (2 * samples) ** 2
-    sums = F.embedding_bag(
-        pixels.reshape(-1, taps),
-        level.permute(0, 2, 3, 1).reshape(-1, channels).float(),
-        per_sample_weights=weights.reshape(-1, taps),
-        mode="sum",
-    )
-    return sums.reshape(len(boxes), rows, columns, channels)
+class Pooling:
+    """What `pooler` does, for tables that are laid out like this one."""
 
+    def __init__(
+        self, pooler: MultiScaleRoIAlign, table: FeatureTable, image_sizes: Sequence[Size]
+    ) -> None:
+        device, dtype = table.values.device, table.values.dtype
+        sizes = {name: size for name, size in table.sizes.items() if name in pooler.featmap_names}
+        tallest = max(height for height, _ in image_sizes)
+        powers = [round(math.log2(tallest / height)) for height, _ in sizes.values()]
+        smallest_sides = [
+            pooler.canonical_scale * 2 ** (power - pooler.canonical_level - _LEVEL_TOLERANCE)
+            for power in range(powers[0] + 1, powers[-1] + 1)[: len(powers) - 1]
+        ]
+        self._smallest_areas = constant(tuple(side**2 for side in smallest_sides), device, dtype)
+        # For each level, as (x, y): its scale, its size and its last pixel.
+        extents = tuple(
+            ((2.0**-power,) * 2, (width, height), (width - 1, height - 1))
+            for power, (height, width) in zip(powers, sizes.values(), strict=True)
+        )
+        self._extents = constant(extents, device, dtype)
+        strides = tuple((table.starts[name], width) for name, (_, width) in sizes.items())
+        self._starts_and_widths = constant(strides, device, torch.int64)
+        (self._rows, self._columns), self._samples = pooler.output_size, pooler.sampling_ratio
+        points = range(max(pooler.output_size) * self._samples)
+        centres = tuple(
+            tuple((point + 0.5) / (bins * self._samples) for point in points)
+            for bins in (self._columns, self._rows)
+        )
+        self._centres = constant(centres, device, dtype)
 
-def _taps(start: Tensor, end: Tensor, bins: int, samples: int, size: int) -> tuple[Tensor, Tensor]:
-    """Along one axis, give each bin's pixels and their weights, both (N, bins, 2 * samples)."""
-    centres = (torch.arange(bins * samples, device=start.device) + 0.5).reshape(bins, samples) / (
-        bins * samples
-    )
-    points = start[:, None, None] + (end - start).clamp(min=1)[:, None, None] * centres
-    share = ((points >= -1) & (points <= size)) / samples
-    points = points.nan_to_num().clamp(0, size - 1)
-    low = points.long()
-    fraction = points - low
-    pixels = torch.cat([low, (low + 1).clamp(max=size - 1)], dim=2)
-    return pixels, torch.cat([(1 - fraction) * share, fraction * share], dim=2)
+    def __call__(self, values: Tensor, regions: Tensor, first_rows: Tensor) -> Tensor:
+        """Pool (N, 4) regions, each of the image at its first row, into (N, height, width, C)."""
+        starts, ends = regions.chunk(2, dim=1)
+        sides = ends - starts
+        level = torch.bucketize(sides.detach().prod(dim=1), self._smallest_areas, right=True)
+        pixels, weights = self._taps(starts, sides, level)
+        x, y = pixels[:, 0, : self._columns], pixels[:, 1, : self._rows]
+        level_starts, widths = self._starts_and_widths[level].unbind(1)
+        line_starts = (first_rows + level_starts)[:, None, None].addcmul(y, widths[:, None, None])
+        x_weights, y_weights = weights.unbind(1)
+        weights = (
+            y_weights[:, : self._rows, None, :, None] * x_weights[:, None, : self._columns, None]
+        )
+        taps = (2 * self._samples) ** 2
+        sums = F.embedding_bag(
+            (line_starts[:, :, None, :, None] + x[:, None, :, None]).view(-1, taps),
+            values,
+            per_sample_weights=weights.view(-1, taps),
+            mode="sum",
+        )
+        return sums.view(len(regions), self._rows, self._columns, values.shape[1])
+
+    def _taps(self, starts: Tensor, sides: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
+        """Along x and y, give each bin's pixels and their weights: (N, 2, bins, 2 * samples)."""
+        device, share = starts.device, 1 / self._samples
+        scale, size, last = self._extents[level][..., None].unbind(1)
+        spans = (sides[..., None] * scale).clamp(min=1)
+        points = (starts[..., None] * scale).addcmul(spans, self._centres)
+        is_near = points == points.detach().clamp(constant(-1, device), size)
+        points = points.nan_to_num().clamp(constant(0, device), last)[..., None]
+        below = points.detach().floor()
+        pixels = (below + constant((0, 1), device)).minimum(last[..., None]).long()
+        at_below, slope = constant(((share, 0), (-share, share)), device, points.dtype)
+        weights = at_below.addcmul(points - below, slope) * is_near[..., None]
+        shape = *starts.shape, max(self._rows, self._columns), 2 * self._samples
+        return pixels.view(shape), weights.view(shape)

@@ -1,9 +1,10 @@
-"""The RPN's loss from its sampled anchors alone.
+"""The RPN's outputs, with a gradient only for the anchors that are used.
 
-The loss looks at 256 anchors an image, yet autograd would convolve a gradient of zeros back over
+A loss looks at 256 anchors an image, yet autograd would convolve a gradient of zeros back over
 every feature map. Running the head again on just those anchors' 3x3 windows is the same arithmetic.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,66 +12,74 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.detection.rpn import RPNHead
 
-from mart.detectors.winograd import is_listened_to
+from mart.detectors.feature_table import FeatureTable
+from mart.detectors.prepared import Weights, joined, prepared, widened
+from mart.detectors.winograd import convolve, is_listened_to
+
+_OUTPUTS = 5  # for each anchor: its objectness, then its four deltas
 
 
 def can_sample(head: RPNHead) -> bool:
     """Whether this is the stock head of one 3x3 convolution and a ReLU, with no hooks."""
     if type(head) is not RPNHead or len(head.conv) != 1 or is_listened_to(head):
         return False
-    layers = list(head.conv[0])
-    return [type(layer) for layer in layers] == [nn.Conv2d, nn.ReLU] and (
-        (layers[0].kernel_size, layers[0].padding, layers[0].stride) == ((3, 3), (1, 1), (1, 1))
+    first, *rest = *head.conv[0].children(), head.cls_logits, head.bbox_pred
+    return (
+        [type(layer) for layer in (first, *rest)] == [nn.Conv2d, nn.ReLU, nn.Conv2d, nn.Conv2d]
+        and (first.kernel_size, first.groups, first.padding_mode) == ((3, 3), 1, "zeros")
+        and first.stride == first.padding == first.dilation == (1, 1)
+        and all(last.kernel_size == (1, 1) and last.bias is not None for last in rest[1:])
     )
 
 
-def sampled_rpn_loss(
-    rpn: Any,
-    features: list[Tensor],
-    anchors: list[Tensor],
-    labels: list[Tensor],
-    matched_boxes: list[Tensor],
-) -> tuple[Tensor, Tensor]:
-    """Give the objectness and box losses that `rpn.compute_loss` would, from the same draws."""
-    positives, negatives = rpn.fg_bg_sampler(labels)
-    image, anchor = torch.where(torch.stack(positives) | torch.stack(negatives))
-    per_cell = rpn.head.cls_logits.out_channels
+class DenseAnchorOutputs:
+    """The outputs of any RPN head.
 
-    conv = rpn.head.conv[0][0]
-    windows = _windows(features, image, anchor // per_cell)
-    hidden = F.linear(windows, conv.weight.permute(0, 2, 3, 1).flatten(1), conv.bias).relu()
-    rows, shape = torch.arange(len(anchor), device=anchor.device), anchor % per_cell
-    objectness = _pointwise(hidden, rpn.head.cls_logits)[rows, shape]
-    deltas = _pointwise(hidden, rpn.head.bbox_pred).unflatten(1, (per_cell, 4))[rows, shape]
+    Attributes:
+        levels: For each level, (B, anchors, 5): an anchor's objectness, then its deltas.
+    """
 
-    is_object = torch.stack(labels)[image, anchor]
-    chosen = torch.where(is_object > 0)[0]
-    offsets = rpn.box_coder.encode_single(
-        torch.stack(matched_boxes)[image[chosen], anchor[chosen]], anchors[0][anchor[chosen]]
-    )
-    box_loss = F.smooth_l1_loss(deltas[chosen], offsets, beta=1 / 9, reduction="sum") / len(anchor)
-    return F.binary_cross_entropy_with_logits(objectness, is_object), box_loss
+    def __init__(self, head: nn.Module, features: Sequence[Tensor]) -> None:
+        self.levels = [
+            torch.cat([_by_anchor(objectness, 1), _by_anchor(deltas, 4)], dim=2)
+            for objectness, deltas in zip(*head(list(features)), strict=True)
+        ]
+
+    def at(self, anchors: Sequence[Tensor]) -> Tensor:
+        """Give the differentiable outputs of these anchors of each image, joined: (N, 5)."""
+        per_image = zip(torch.cat(self.levels, dim=1), anchors, strict=True)
+        return widened(torch.cat([outputs[chosen] for outputs, chosen in per_image]))
 
 
-def _pointwise(hidden: Tensor, conv: nn.Conv2d) -> Tensor:
-    return F.linear(hidden, conv.weight.flatten(1), conv.bias).float()
+class SparseAnchorOutputs:
+    """The same, for a head that we `can_sample`. Here `levels` has no gradient."""
+
+    def __init__(self, head: Any, features: Sequence[Tensor], table: FeatureTable) -> None:
+        conv, self._table = head.conv[0][0], table
+        self._per_cell: int = head.cls_logits.out_channels
+        self._first = prepared(conv, features[0], lambda: (conv.weight, conv.bias))
+        self._last = prepared(head, table.values, lambda: _as_one(head), "as one")
+        with torch.no_grad():
+            hidden = (convolve(level.detach(), conv, *self._first).relu_() for level in features)
+            cells = (F.linear(level.permute(0, 2, 3, 1), *self._last) for level in hidden)
+            self.levels = [level.reshape(len(level), -1, _OUTPUTS) for level in cells]
+
+    def at(self, anchors: Sequence[Tensor]) -> Tensor:
+        chosen, (weight, bias) = joined(anchors), self._first
+        windows = self._table.windows(chosen // self._per_cell, [len(each) for each in anchors])
+        hidden = F.linear(windows, weight.permute(0, 2, 3, 1).flatten(1), bias).relu_()
+        outputs = F.linear(hidden, *self._last).unflatten(1, (self._per_cell, _OUTPUTS))
+        shapes = (chosen % self._per_cell)[:, None, None].expand(-1, 1, _OUTPUTS)
+        return widened(outputs.gather(1, shapes).squeeze(1))
 
 
-def _windows(features: list[Tensor], image: Tensor, cell: Tensor) -> Tensor:
-    """Give (N, 9 * C) zero-padded windows around cells, which are counted across the levels."""
-    steps = torch.arange(-1, 2, device=cell.device)
-    windows, order, first_cell = [], [], 0
-    for level in features:
-        _, channels, height, width = level.shape
-        here = torch.where((cell >= first_cell) & (cell < first_cell + height * width))[0]
-        position = cell[here] - first_cell
-        y = (position // width)[:, None, None] + steps[:, None]
-        x = (position % width)[:, None, None] + steps
-        inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-        pixel = (image[here, None, None] * height + y.clamp(0, height - 1)) * width
-        pixel = pixel + x.clamp(0, width - 1)
-        values = F.embedding(pixel, level.permute(0, 2, 3, 1).reshape(-1, channels))
-        windows.append((values * inside[..., None]).flatten(1))
-        order.append(here)
-        first_cell += height * width
-    return torch.cat(windows)[torch.cat(order).argsort()]
+def _by_anchor(level: Tensor, outputs: int) -> Tensor:
+    return level.permute(0, 2, 3, 1).reshape(len(level), -1, outputs)
+
+
+def _as_one(head: Any) -> Weights:
+    """The head's last two layers as one, which gives each anchor's outputs side by side."""
+    layers, shapes = (head.cls_logits, head.bbox_pred), head.cls_logits.out_channels
+    weights = [layer.weight.reshape(shapes, -1, layer.in_channels) for layer in layers]
+    biases = [layer.bias.view(shapes, -1) for layer in layers]
+    return torch.cat(weights, dim=1).flatten(0, 1), torch.cat(biases, dim=1).flatten()

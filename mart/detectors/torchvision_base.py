@@ -1,16 +1,31 @@
 """What the adapters of torchvision's detectors share: resizing, the backbone and the anchors."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
-from torchvision.models.detection.transform import resize_boxes
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
+from mart.detectors.box_coding import Size, rescaled
 from mart.detectors.folding import can_fold, folded_features
+from mart.detectors.prepared import constant, joined, kept
+from mart.detectors.winograd import is_listened_to
 from mart.types import Target
+
+# Gives the block in which one image of a batch draws at random.
+Drawing = Callable[[int], AbstractContextManager[None]]
+
+
+def shared_draws(_index: int) -> AbstractContextManager[None]:
+    return nullcontext()
 
 
 @dataclass
@@ -20,20 +35,33 @@ class Encoded:
     images: ImageList
     targets: list[Target]
     features: dict[str, Tensor]
-    original_sizes: list[list[int]]
+    original_sizes: list[Size]
+    original_boxes: list[Tensor] = field(default_factory=list)
 
     def anchors(self, generator: nn.Module) -> list[Tensor]:
-        # The generator takes its dtype from the features, and half precision would move anchors.
-        shapes = [
-            level.new_empty((0, *level.shape[-2:]), dtype=torch.float32)
-            for level in self.features.values()
-        ]
-        return list(generator(self.images, shapes))
+        """Give each image's anchors. They may be shared, and are only to be read."""
+        pixels, sizes = self.images.tensors, self.images.image_sizes
+        grids = tuple(level.shape[-2:] for level in self.features.values())
+        if type(generator) is not AnchorGenerator or is_listened_to(generator):
+            return list(generator(self.images, _empty_levels(grids, pixels.device)))
+        # Bounded, because a data set may have hundreds of sizes.
+        recall = kept(("anchors", generator), lambda: lru_cache(4)(partial(_anchors, generator)))
+        return [recall(pixels.shape[-2:], grids, pixels.device)] * len(sizes)
 
     def to_original(self, boxes: Tensor, index: int) -> Tensor:
         """Scale boxes (..., 4) of image `index` back to the picture as it was given."""
-        sizes = self.images.image_sizes[index], self.original_sizes[index]
-        return torch.as_tensor(resize_boxes(boxes.reshape(-1, 4), *sizes)).reshape(boxes.shape)
+        return rescaled(boxes, self.images.image_sizes[index], self.original_sizes[index])
+
+
+def _anchors(generator: nn.Module, size: Size, grids: Sequence[Size], device: torch.device) -> Any:
+    with torch.inference_mode(False):
+        (pixels,) = _empty_levels([size], device)
+        return generator(ImageList(pixels, [size]), _empty_levels(grids, device))[0]
+
+
+def _empty_levels(grids: Sequence[Sequence[int]], device: torch.device) -> list[Tensor]:
+    # A generator takes its dtype from the features, and half precision would move anchors.
+    return [torch.empty(0, *grid, dtype=torch.float32, device=device) for grid in grids]
 
 
 class TorchvisionDetector(nn.Module):
@@ -50,11 +78,13 @@ class TorchvisionDetector(nn.Module):
         self.fast_paths = fast_paths
         self.training = model.training
 
-    def encode(self, images: Sequence[Tensor], targets: Sequence[Target] | None = None) -> Encoded:
-        plain = None
-        if targets is not None:
-            plain = [{"boxes": t["boxes"], "labels": t["labels"]} for t in targets]
-        resized, resized_targets = self.model.transform(list(images), plain)
+    def encode(
+        self,
+        images: Sequence[Tensor],
+        targets: Sequence[Target] | None = None,
+        drawing: Drawing = shared_draws,
+    ) -> Encoded:
+        resized, resized_targets = _resized(self.model.transform, images, targets, drawing)
         backbone, pixels = self.model.backbone, resized.tensors
         if self.fast_paths:
             pixels = pixels.contiguous(memory_format=torch.channels_last)
@@ -66,8 +96,41 @@ class TorchvisionDetector(nn.Module):
             images=resized,
             targets=resized_targets or [],
             features={"0": features} if isinstance(features, Tensor) else features,
-            original_sizes=[list(image.shape[-2:]) for image in images],
+            original_sizes=[_size(image) for image in images],
+            original_boxes=[target["boxes"] for target in targets or ()],
         )
+
+
+def _resized(
+    transform: Any, images: Sequence[Tensor], targets: Sequence[Target] | None, drawing: Drawing
+) -> tuple[ImageList, list[Target] | None]:
+    """Do what `transform` does, without uploading its constants anew for each image."""
+    plain: list[Target] = [{"boxes": t["boxes"], "labels": t["labels"]} for t in targets or ()]
+    is_stock = type(transform) is GeneralizedRCNNTransform and not is_listened_to(transform)
+    # It also has the words for an image of the wrong kind.
+    if not is_stock or not all(image.ndim == 3 and image.is_floating_point() for image in images):
+        batch, resized_targets = transform(list(images), plain or None)
+        return batch, resized_targets
+    statistics = tuple(tuple(map(float, v)) for v in (transform.image_mean, transform.image_std))
+    resized = []
+    for index, image in enumerate(images):
+        mean, std = (constant(v, image.device, image.dtype)[:, None, None] for v in statistics)
+        with drawing(index) if transform.training else nullcontext():  # where it draws a size
+            resized.append(transform.resize((image - mean) / std)[0])
+    for target, image, new in zip(plain, images, resized, strict=False):
+        target["boxes"] = rescaled(target["boxes"].as_subclass(Tensor), _size(image), _size(new))
+    sizes, multiple = [_size(image) for image in resized], transform.size_divisible
+    height, width = (
+        math.ceil(max(sides) / multiple) * multiple for sides in zip(*sizes, strict=True)
+    )
+    padded = [
+        F.pad(each[None], (0, width - each.shape[2], 0, height - each.shape[1])) for each in resized
+    ]
+    return ImageList(joined(padded), sizes), plain
+
+
+def _size(image: Tensor) -> Size:
+    return image.shape[-2], image.shape[-1]
 
 
 def count_outputs(weights: Mapping[str, Tensor]) -> int | None:
