@@ -154,8 +154,10 @@ class LeanHeads:
         if counted is not None:
             passes &= counted[:, None]
         return Unsuppressed(
-            boxes.flatten(0, 1),
-            *(each.flatten() for each in (scores, labels.expand_as(scores), passes)),
+            boxes=boxes.flatten(0, 1),
+            scores=scores.flatten(),
+            labels=labels.expand_as(scores).flatten(),
+            passes=passes.flatten(),
             nms_threshold=heads.nms_thresh,
             limit=heads.detections_per_img,
             size=size,

@@ -1,0 +1,100 @@
+"""Count the operators and syncs of Faster R-CNN ResNet-50 on a simulated GPU, and print JSON.
+
+    MART_SIMULATED_CUDA=FILE python -m scripts.count_operators
+
+A sync is a point at which the host would wait for the device. Neither count depends on the images'
+size, so they are small. Each is of a step that follows others, as nearly all steps do.
+"""
+
+import json
+import os
+import runpy
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import LambdaCallback
+
+from mart import attacks
+from mart.compat import trainer_arguments
+from mart.detectors import faster_rcnn
+from mart.isolation import frozen
+from mart.models import LitModular
+
+SIMULATOR = runpy.run_path(os.environ["MART_SIMULATED_CUDA"])
+Counts = dict[str, Any]
+Tick = Callable[[], None]
+
+
+def last_step(work: Callable[[Tick], object]) -> Counts:
+    """Give what `work` costs between the last two calls of the function that it is given."""
+    steps = []
+
+    def tick() -> None:
+        counts = SIMULATOR["counts"]()
+        steps.append({key: counts[key] for key in ("operators", "syncs", "syncs_by_line")})
+        SIMULATOR["reset"]()
+
+    work(tick)
+    return steps[-1]
+
+
+def main() -> None:
+    SIMULATOR["install"]()
+    torch.manual_seed(0)
+    detector = faster_rcnn(num_classes=3, min_size=32, max_size=48).cuda()
+    image, boxes = torch.rand(3, 30, 40), torch.tensor([[2.0, 3, 20, 22], [15, 8, 38, 28]])
+    target = {"boxes": boxes, "labels": torch.tensor([1, 2])}
+
+    def attack(objective: str, half: bool, tick: Tick) -> None:
+        with torch.autocast("cuda", enabled=half):
+            pgd = attacks.pgd(steps=2, objective=objective)
+            pgd.run(detector, image.cuda(), target, on_step=tick)
+
+    def detect(tick: Tick) -> None:
+        images = [image.cuda()]
+        with frozen(detector), torch.no_grad():
+            for _ in range(2):
+                detector(images)
+                tick()
+
+    def train(window: int | None, tick: Tick) -> None:
+        Trainer(
+            **trainer_arguments(accelerator="gpu", precision="32"),
+            devices=1,
+            max_steps=3,
+            # The last step logs, so it is left out.
+            callbacks=[LambdaCallback(on_train_batch_start=lambda *_: tick())],
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        ).fit(
+            LitModular(detector, training_window=window),
+            torch.utils.data.DataLoader([([image] * 2, [target] * 2)] * 3, batch_size=None),
+        )
+
+    def train_stock(tick: Tick) -> None:
+        images, targets = [image.cuda()] * 2, [{k: v.cuda() for k, v in target.items()}] * 2
+        for _ in range(2):
+            sum(detector.model.cuda().train()(images, targets).values()).backward()
+            tick()
+
+    works: dict[str, Callable[[Tick], object]] = {
+        "pgd step": lambda tick: attack("loss", False, tick),
+        "pgd step, fp16": lambda tick: attack("loss", True, tick),
+        "erode step": lambda tick: attack("erode", False, tick),
+        "outrank step": lambda tick: attack("outrank", False, tick),
+        "detection pass": detect,
+        "training step": lambda tick: train(100, tick),
+        "training step, no training mAP": lambda tick: train(None, tick),
+        "training step, stock torchvision": train_stock,
+    }
+    print(json.dumps({name: last_step(work) for name, work in works.items()}))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    main()
