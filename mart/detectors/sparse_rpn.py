@@ -23,12 +23,13 @@ def can_sample(head: RPNHead) -> bool:
     """Whether this is the stock head of one 3x3 convolution and a ReLU, with no hooks."""
     if type(head) is not RPNHead or len(head.conv) != 1 or is_listened_to(head):
         return False
-    first, *rest = [*head.conv[0].children(), head.cls_logits, head.bbox_pred]
+    layers: list[Any] = [*head.conv[0].children(), head.cls_logits, head.bbox_pred]
+    first = layers[0]
     return (
-        [type(layer) for layer in (first, *rest)] == [nn.Conv2d, nn.ReLU, nn.Conv2d, nn.Conv2d]
+        [type(layer) for layer in layers] == [nn.Conv2d, nn.ReLU, nn.Conv2d, nn.Conv2d]
         and (first.kernel_size, first.groups, first.padding_mode) == ((3, 3), 1, "zeros")
         and first.stride == first.padding == first.dilation == (1, 1)
-        and all(last.kernel_size == (1, 1) and last.bias is not None for last in rest[1:])
+        and all(last.kernel_size == (1, 1) and last.bias is not None for last in layers[2:])
     )
 
 
