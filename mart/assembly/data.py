@@ -7,10 +7,11 @@ from typing import Any
 from mart.assembly.objects import create, without
 from mart.cli.console import say
 from mart.data import CocoDetection, synthesize
+from mart.data.overlap import overlap_warning
 from mart.data.synthetic import CARLA_FOLDER
 from mart.datamodules import DetectionDataModule
 from mart.distributed import gather_to_all, global_rank, world_size
-from mart.errors import UserError
+from mart.errors import UserError, warn
 
 _SPLIT_KEYS = ("train_dataset", "val_dataset", "test_dataset")
 # Passed on only where they are set: a user's own data set class may not take them.
@@ -35,6 +36,8 @@ def build_data(config: Mapping[str, Any], *, fits_attack: bool) -> DetectionData
     if len({dataset.channels for dataset in datasets.values()}) > 1:
         found = ", ".join(f"{split} {each.modalities}" for split, each in datasets.items())
         raise UserError(f"All splits need depth, or none. Their modalities are: {found}.")
+    if global_rank() == 0:
+        _warn_of_overlap(datasets)
 
     data: DetectionDataModule = create(
         "datamodule",
@@ -69,6 +72,19 @@ def _dataset(split: str, settings: Mapping[str, Any]) -> CocoDetection:
     unused = [name for name in _OPTIONAL_KEYS if settings.get(name) is None]
     unused += ["unlabelled"] if settings.get("unlabelled") is False else []
     return create(key, {"_target_": "mart.data.CocoDetection", **without(settings, *unused)})
+
+
+def _warn_of_overlap(datasets: Mapping[str, CocoDetection]) -> None:
+    # A user's own data set class need not keep its pictures in files.
+    pictures = {
+        split: [dataset.picture_path(index) for index in range(len(dataset))]
+        for split, dataset in datasets.items()
+        if "train" in datasets and isinstance(dataset, CocoDetection)
+    }
+    trained_on = pictures.pop("train", [])
+    for split, paths in pictures.items():
+        if message := overlap_warning("train", trained_on, split, paths):
+            warn(message)
 
 
 def _synthesize_if_missing(folder: Path) -> None:

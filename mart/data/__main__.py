@@ -5,11 +5,15 @@ import json
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from mart.data.check import check_data
+from mart.data.check import Findings, FindingsBySplit, check_data, check_splits
+from mart.data.dataset import checked_range
 from mart.data.download import CARLA_SOURCE, carla_archives, download
+from mart.data.layout import carla_modalities
+from mart.data.splits import WHOLE, find_splits
 from mart.data.synthetic import CARLA_FOLDER, synthesize
 from mart.errors import UserError
 
@@ -30,9 +34,11 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True)
 
     check = commands.add_parser("check", help="report what a run would read, and every problem")
-    check.add_argument("annotations", type=Path, help="COCO JSON, a VOC or YOLO folder, data.yaml")
+    check.add_argument("annotations", type=Path, help="a data set's top folder, or an annFile")
     check.add_argument("--root", type=Path, help="the image folder; every picture is decoded")
     check.add_argument("--modalities", nargs="+", help="its sub-folders, such as: rgb depth")
+    check.add_argument("--split", help="only this split of a top folder or a data.yaml")
+    check.add_argument("--value-range", nargs=2, type=float, metavar=("LOW", "HIGH"))
     check.add_argument("--json", action="store_true", help="print one JSON object")
     check.set_defaults(run=_check)
 
@@ -57,25 +63,38 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _check(options: argparse.Namespace) -> int:
-    root, modalities = options.root, options.modalities
-    if root and not modalities and (root / "rgb").is_dir() and (root / "depth").is_dir():
-        modalities = ["rgb"]  # CARLA's layout
-    findings = check_data(options.annotations, root, modalities)
+    path, root, splits = options.annotations, options.root, {}
+    value_range = options.value_range and checked_range(options.value_range)
+    if not (root or options.split):
+        with suppress(UserError):  # checking it as one split reports that
+            splits = find_splits(path)
+    findings: Findings
+    if splits:
+        findings = check_splits(path, splits, value_range)
+    else:
+        modalities = options.modalities or (carla_modalities(root) if root else None)
+        findings = check_data(path, root, modalities, split=options.split, value_range=value_range)
     if options.json:
         print(json.dumps(asdict(findings), indent=2))
         return 2 if findings.errors else 0
-    lines = []
-    if findings.images is not None:
-        lines = [
-            f"{findings.images} images, {findings.boxes} boxes, {findings.categories} categories"
-        ]
+    lines = _counts(findings)
     lines += [f"{count:9}  {name}" for name, count in findings.per_class.items()]
+    if isinstance(findings, FindingsBySplit) and WHOLE not in findings.splits:
+        lines += [f"{name}: {n}" for name, each in findings.splits.items() for n in _counts(each)]
     lines += [f"Warning: {warning}" for warning in findings.warnings]
+    if isinstance(findings, FindingsBySplit) and findings.keys:
+        lines += ["The keys for a run:", " \\\n".join(f"  {key}" for key in findings.keys)]
     for line in lines:
         print(line.encode(errors="backslashreplace").decode())
     for error in findings.errors:
         print(f"Error: {options.annotations}: {error}", file=sys.stderr)
     return 2 if findings.errors else 0
+
+
+def _counts(findings: Findings) -> list[str]:
+    if findings.images is None:
+        return []
+    return [f"{findings.images} images, {findings.boxes} boxes, {findings.categories} categories"]
 
 
 def _synthesize(options: argparse.Namespace) -> int:

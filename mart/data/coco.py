@@ -6,23 +6,30 @@ it is and tidied record by record, which is slower but can name each fault.
 
 import hashlib
 import json
+import os
 from collections import Counter
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
 from mart.data.annotations import Id, Table
+from mart.data.folders import absolute
 from mart.data.problems import DataError, Problems, unreadable
+from mart.data.rotation import enclosing_box
 from mart.data.text import as_utf8, read_bytes, to_flag, to_number, to_size
 
 _NAN = float("nan")
 _SKIPPED = msgspec.Raw()
 _OTHER_SPELLINGS = {"annotation": "annotations", "image": "images", "category": "categories"}
+_LVIS = (
+    "This is an LVIS file, but the figures follow COCO's rules and not LVIS's: a detection of a "
+    "class that its picture was not checked for counts as false."
+)
 Record = TypeVar("Record")
 
 
@@ -36,7 +43,7 @@ class _Box(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     area: float = _NAN
     iscrowd: int = 0
     segmentation: msgspec.Raw = _SKIPPED
-    attributes: msgspec.Raw = _SKIPPED
+    attributes: Any = None
 
 
 class _TidyFile(msgspec.Struct, forbid_unknown_fields=True):
@@ -48,11 +55,14 @@ class _TidyFile(msgspec.Struct, forbid_unknown_fields=True):
     videos: msgspec.Raw = _SKIPPED
 
 
-def read_coco(path: Path, problems: Problems) -> Table:
+def read_coco(path: Path, problems: Problems, root: Path | None = None) -> Table:
+    """Without `root`, the pictures are looked for in the usual places beside the file."""
     content = read_bytes(path)
     sha256 = hashlib.sha256(content).hexdigest()
     file = _decode(as_utf8(content, path), path, problems)
-    images = _tidy_all("image", file.images, _tidy_image, problems)
+    places = [root] if root else _picture_places(path)
+    images = _tidy_all("image", file.images, partial(_tidy_image, places=places), problems)
+    names = [image[1] for image in images]
     categories = _tidy_all("category", file.categories, _tidy_category, problems)
     boxes = file.annotations
     box_ids = [box.id for box in boxes]
@@ -62,10 +72,18 @@ def read_coco(path: Path, problems: Problems) -> Table:
         return f"annotations[{row}]" if box_ids[row] is None else f"annotation {box_ids[row]}"
 
     problems.add_where("Annotations whose iscrowd is neither 0 nor 1", crowds == 2, describe)
+    for row, box in enumerate(boxes):
+        if isinstance(box.attributes, dict):
+            try:
+                degrees = _plain_keys(box.attributes).get("rotation")
+                x, y, width, height = enclosing_box(box.bbox, degrees)
+                box.bbox = x, y, width, height
+            except ValueError as error:
+                problems.add("Unreadable attributes", f"{describe(row)} ({error})")
     coordinates = chain.from_iterable([box.bbox for box in boxes])
     return Table(
         image_ids=[image[0] for image in images],
-        file_names=[image[1] for image in images],
+        file_names=names,
         image_sizes=np.array([image[2:] for image in images], dtype=np.int64).reshape(-1, 2),
         category_ids=[category[0] for category in categories],
         category_names=[category[1] for category in categories],
@@ -77,7 +95,27 @@ def read_coco(path: Path, problems: Problems) -> Table:
         describe_box=describe,
         sha256=sha256,
         synthetic=isinstance(file.info, dict) and file.info.get("synthetic") is True,
+        warnings=[_LVIS] if any(map(_is_lvis, file.images[:1])) else [],
+        root=root or next((place for place in places if _holds_any(place, names[:20])), None),
     )
+
+
+def _picture_places(path: Path) -> list[Path]:
+    """Those that are named like the file come first: splits may use the same picture names."""
+    folder = absolute(path).parent
+    top = folder.parent if folder.name.lower() == "annotations" else folder
+    splits = path.stem, path.stem.rpartition("_")[2], path.stem.partition("_")[0]
+    named = [each for split in splits for each in (split, f"images/{split}", f"{split}/images")]
+    return [top / each for each in (*named, "", "images", "JPEGImages", "data")]
+
+
+def _holds_any(folder: Path, names: Sequence[str]) -> bool:
+    return any(os.path.isfile(folder / name.replace("\\", "/")) for name in names)  # noqa: PTH113
+
+
+def _is_lvis(image: Any) -> bool:
+    keys = set(map(_plain_key, image)) if isinstance(image, dict) else set()
+    return "negcategoryids" in keys or ("cocourl" in keys and "filename" not in keys)
 
 
 def _decode(text: bytes, path: Path, problems: Problems) -> _TidyFile:
@@ -138,8 +176,14 @@ def _tidy_all(
     return tidied
 
 
-def _tidy_image(fields: dict[str, Any]) -> tuple[Id, str, int, int]:
+def _tidy_image(fields: dict[str, Any], places: Sequence[Path]) -> tuple[Id, str, int, int]:
     name = fields.get("filename")
+    if not name and isinstance(fields.get("cocourl"), str):
+        # LVIS's splits mix the pictures of COCO's folders.
+        url = PurePosixPath(fields["cocourl"])
+        options = f"{url.parent.name}/{url.name}", url.name, f"../{url.parent.name}/{url.name}"
+        found = (each for each in options for place in places if _holds_any(place, [each]))
+        name = next(found, url.name)
     if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise KeyError("file_name")
     size = to_size(fields.get("width")), to_size(fields.get("height"))
@@ -165,6 +209,7 @@ def _tidy_box(fields: dict[str, Any]) -> _Box:
         id=fields.get("id"),
         area=_NAN if area in (None, "") else to_number(area),
         iscrowd=to_flag(fields.get("iscrowd")),
+        attributes=fields.get("attributes"),
     )
 
 

@@ -17,6 +17,7 @@ from mart.data.images import ValueRange
 from mart.data.layout import ImageFolders, as_float
 from mart.data.problems import Problems
 from mart.data.reading import read_annotations
+from mart.data.splits import choose_split, find_splits
 from mart.data.survey import survey
 from mart.data.unlabelled import list_pictures
 from mart.errors import UserError, require_int, warn
@@ -96,6 +97,8 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
         if root is not None:
             folders = ImageFolders(root, modalities, self.value_range)
             return folders, read_annotations(annFile, root=folders.colours, split=self.split)
+        if self.split is None and len(find_splits(Path(annFile))) > 1:
+            choose_split(Path(annFile), None)  # raises, with the names to choose from
         annotations = read_annotations(annFile, split=self.split)
         if annotations.root is None or modalities:
             raise UserError(f"root= must be set to the image folder of {annFile}.")

@@ -1,22 +1,94 @@
-"""List the files of formats that keep one annotation file for each image."""
+"""Find the files and folders of formats that keep one annotation file for each image."""
 
 import hashlib
 import os
+from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from mart.data.images import IMAGE_SUFFIXES
+from mart.errors import warn
+
+PICTURE_FOLDERS = ("images", "JPEGImages")
+_HIDDEN = (".", "__MACOSX")
 
 
 def list_files(folder: Path, suffixes: Sequence[str]) -> list[str]:
-    """Give the sorted relative names below `folder`, without hidden files and folders."""
-    names = []
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        inside = Path(parent).relative_to(folder)
-        wanted = (f for f in files if f.lower().endswith(tuple(suffixes)) and f[0] != ".")
-        names += [(inside / name).as_posix() for name in wanted]
+    """Give the sorted relative names below `folder`, without hidden files and folders.
+
+    Links to folders are followed last, and a folder is listed once, so they add no duplicates.
+    """
+    names, waiting, seen = [], deque([""]), set(folder.resolve().parents)
+    while waiting:
+        inside = waiting.popleft()
+        if (real := (folder / inside).resolve()) in seen:
+            continue
+        seen.add(real)
+        for entry in _entries(folder / inside):
+            if entry.is_symlink() and os.path.isdir(entry):  # noqa: PTH112 - it may be a loop
+                waiting.append(f"{inside}{entry.name}/")
+            elif entry.is_dir(follow_symlinks=False):
+                waiting.appendleft(f"{inside}{entry.name}/")
+            elif entry.name.lower().endswith(tuple(suffixes)):
+                names.append(inside + entry.name)
+            elif entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110
+                warn(f"{entry.path} is a link that leads nowhere, so it is left out.")
     return sorted(names)
+
+
+def visible(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in _entries(folder)]
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(_HIDDEN)]
+    except PermissionError:
+        warn(f"{folder} may not be read, so it is left out.")
+        return []
+    except OSError:
+        return []
+    return sorted(entries, key=lambda entry: entry.name)
+
+
+def child(folder: Path, *names: str) -> Path | None:
+    """The first of these sub-folders that exists, in any letter case."""
+    present = {entry.name.lower(): entry for entry in _entries(folder)}
+    found = (Path(present[name.lower()]) for name in names if name.lower() in present)
+    return next(filter(Path.is_dir, found), None)
+
+
+def paired(folder: Path, old: Sequence[str], new: Sequence[str]) -> Path | None:
+    """The folder with one of `new` in place of the last of `old`: labels/a for images/a."""
+    folder, old = absolute(folder), [name.lower() for name in old]
+    named = next((each for each in (folder, *folder.parents) if each.name.lower() in old), None)
+    for other in filter(None, (child(named.parent, name) for name in new) if named else []):
+        if named and (found := other / folder.relative_to(named)).is_dir():
+            return found
+    return None
+
+
+def picture_folder(annotations: Path, root: Path | None) -> Path | None:
+    """Where VOC and YOLO keep the pictures of this folder, unless `root` is somewhere else."""
+    own = paired(annotations, ("annotations", "labels"), PICTURE_FOLDERS)
+    if own is None and list_files(annotations, IMAGE_SUFFIXES):
+        own = annotations
+    return own if own and (root is None or relative(own, root)) else root
+
+
+def absolute(path: Path) -> Path:
+    """Without `..`, but with the links after it: `images` may be a link where `labels` is none."""
+    parts = path.absolute().parts
+    cut = len(parts) - parts[::-1].index("..") if ".." in parts else 0
+    return Path(*parts[:cut]).resolve().joinpath(*parts[cut:]) if cut else Path(*parts)
+
+
+def relative(folder: Path, root: Path) -> Path | None:
+    """The way from `root` down to `folder`, if there is one."""
+    for inner, outer in ((absolute(folder), absolute(root)), (folder.resolve(), root.resolve())):
+        if inner.is_relative_to(outer):
+            return inner.relative_to(outer)
+    return None
 
 
 def images_by_stem(root: Path) -> dict[str, list[str]]:

@@ -82,6 +82,11 @@ class ImageFolders:
         return options[0] if _is_file(options[0]) else options[1]
 
 
+def carla_modalities(root: Path) -> list[str] | None:
+    """The `modalities` of a folder in CARLA's layout."""
+    return ["rgb"] if (root / "rgb").is_dir() and (root / _DEPTH).is_dir() else None
+
+
 def as_float(image: Tensor) -> Tensor:
     # Dividing the integers would take a second float copy.
     return image if image.is_floating_point() else image.float().div_(255)

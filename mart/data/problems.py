@@ -29,7 +29,7 @@ class Problems:
         examples = self._found.setdefault(kind, [])
         self._counts[kind] = self._counts.get(kind, 0) + count
         if len(examples) < 4:
-            examples.append(record if len(record) <= 160 else f"{record[:157]}...")
+            examples.append(record if len(record) <= 300 else f"{record[:297]}...")
 
     def add_where(self, kind: str, flags: ArrayLike, describe: Callable[[int], str]) -> None:
         rows = np.flatnonzero(flags)

@@ -1,24 +1,36 @@
 """The one way in for annotations."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from mart.data.annotations import Annotations, Table, assemble
 from mart.data.coco import read_coco
-from mart.data.folders import list_files
+from mart.data.folders import absolute, child, list_files, relative
 from mart.data.problems import DataError, Problems
+from mart.data.split_lists import is_picture, read_entries
+from mart.data.splits import choose_split, find_splits
 from mart.data.voc import read_voc
-from mart.data.yolo import label_files, read_yolo
-from mart.data.yolo_layout import layout_of_folder, layout_of_settings
-from mart.errors import UserError
+from mart.data.yolo import read_yolo
+from mart.data.yolo_layout import (
+    is_settings,
+    label_files,
+    layout_of_folder,
+    layout_of_list,
+    layout_of_settings,
+)
+from mart.errors import UserError, first_few
 
 
 def read_annotations(
     path: str | Path, *, root: str | Path | None = None, split: str | None = None
 ) -> Annotations:
-    """Read and check COCO or kwcoco JSON, a VOC folder, a YOLO folder or YOLO's `data.yaml`.
+    """Read and check COCO or kwcoco JSON, Pascal VOC or YOLO.
 
     Args:
-        root: The image folder. VOC uses it to find pictures, and YOLO needs their sizes.
+        path: A JSON file, a folder of VOC or YOLO files, a list of pictures, YOLO's `data.yaml`,
+            or a data set's top folder.
+        root: The image folder, or one above it. By default it is looked for beside `path`.
+        split: Which split of a `data.yaml` or a top folder.
 
     Raises:
         DataError: With every problem found.
@@ -31,19 +43,76 @@ def read_annotations(
 def read_table(
     path: Path, root: Path | None, problems: Problems, split: str | None = None
 ) -> Table:
+    """The file names start from `root`, if it is given."""
     if not path.exists():
         raise DataError(path, ["There is no such annotation file or folder."])
-    if split is not None and path.suffix.lower() not in (".yaml", ".yml"):
-        raise UserError(f"split={split} needs a data.yaml as annFile.")
-    if path.is_dir():
-        if names := list_files(path, [".xml"]):
-            return read_voc(path, names, root, problems)
-        if label_files(path):
-            return read_yolo(layout_of_folder(path, root), problems)
+    if split is not None:
+        table = _read_split(path, root, problems, str(split))
+    elif path.is_dir():
+        table = _read_folder(path, root, problems)
+    else:
+        table = _read_file(path, root, problems)
+    if root is None or table.root is None:
+        return replace(table, root=root or table.root)
+    if (inner := relative(table.root, root)) is None:
+        raise UserError(
+            f"root={root} doesn't hold the pictures of {path}, which are in {table.root}. "
+            "Set it to that folder, or to null."
+        )
+    names = [f"{inner.as_posix()}/{name}" for name in table.file_names] if inner.parts else None
+    return replace(table, root=root, file_names=names or table.file_names)
+
+
+def _read_split(path: Path, root: Path | None, problems: Problems, name: str | None) -> Table:
+    split = choose_split(path, name)
+    if split.key is not None:
+        return read_yolo(layout_of_settings(split.path, root, split.key, problems), problems)
+    # Each split has its own folder of pictures, and another's may use the same names.
+    if split.path.is_file():
+        return _read_file(split.path, root if split.path.suffix == ".txt" else None, problems)
+    if names := list_files(split.path, [".xml"]):
+        return read_voc(split.path, names, None, problems)
+    return read_yolo(layout_of_folder(split.path, None, ["_darknet.labels"]), problems)
+
+
+def _read_folder(path: Path, root: Path | None, problems: Problems) -> Table:
+    splits, folder = find_splits(path), child(path, "annotations") or path
+    is_top = child(path, "labels") or any(path.glob("*/labels"))
+    if names := list_files(folder, [".xml"]):
+        table = read_voc(folder, names, root, problems)
+    elif label_files(path) and not (is_top and splits):
+        table = read_yolo(layout_of_folder(path, root), problems)
+    elif splits:
+        return _read_split(path, root, problems, None)
+    else:
         advice = "For COCO, give the JSON file itself."
         raise DataError(path, [f"It holds no VOC .xml and no YOLO .txt files. {advice}"])
-    if path.suffix.lower() in (".yaml", ".yml"):
-        return read_yolo(layout_of_settings(path, root, split), problems)
-    if path.suffix.lower() in (".xml", ".txt"):
-        raise DataError(path, ["For VOC and YOLO, give the folder that holds these files."])
-    return read_coco(path, problems)
+    if len(splits) > 1:
+        advice = f"To read one of the splits {first_few(splits, 6)}, set split=."
+        table.warnings = [*table.warnings, f"The whole folder is read. {advice}"]
+    return table
+
+
+def _read_file(path: Path, root: Path | None, problems: Problems) -> Table:
+    if is_settings(path):
+        return read_yolo(layout_of_settings(path, root, None, problems), problems)
+    if path.suffix.lower() == ".txt":
+        return _read_list(path, root, problems)
+    if path.suffix.lower() == ".xml":
+        raise DataError(path, ["For VOC, give the folder of these files, or a list in ImageSets."])
+    return read_coco(path, problems, root)
+
+
+def _read_list(path: Path, root: Path | None, problems: Problems) -> Table:
+    """A data set may come in both formats. Then YOLO's lists are those that name picture files."""
+    names_files = is_picture(read_entries(path)[0])
+    for above in absolute(path).parents[:3]:
+        labels, folder = child(above, "labels"), child(above, "annotations")
+        names = list_files(folder, [".xml"]) if folder else []
+        if folder and names and not (labels and names_files):
+            return read_voc(folder, names, root, problems, listed=path)
+        if labels:
+            break
+    if root is not None and (names := list_files(root, [".xml"])) and not names_files:
+        return read_voc(root, names, root, problems, listed=path)
+    return read_yolo(layout_of_list(path, root, problems), problems)

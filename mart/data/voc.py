@@ -8,17 +8,36 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml import DefusedXmlException, ElementTree
 
 from mart.data.annotations import Table
-from mart.data.folders import images_by_stem, stem_of
+from mart.data.folders import images_by_stem, picture_folder, stem_of
 from mart.data.listing import Listing
 from mart.data.problems import DataError, Problems, unreadable
-from mart.data.text import as_utf8, read_bytes, to_flag, to_number, to_size
+from mart.data.rotation import enclosing_box
+from mart.data.split_lists import listed_stems
+from mart.data.text import as_utf8, read_bytes, to_number, to_size
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def read_voc(folder: Path, names: list[str], root: Path | None, problems: Problems) -> Table:
-    """A box is x = xmin and width = xmax - xmin. Classes are numbered from 1, by name."""
+def read_voc(
+    folder: Path,
+    names: list[str],
+    root: Path | None,
+    problems: Problems,
+    listed: Path | None = None,
+) -> Table:
+    """A box is x = xmin and width = xmax - xmin. Classes are numbered from 1, by name.
+
+    Args:
+        names: The XML files in `folder`.
+        listed: A split's list, which chooses among them.
+    """
+    root = picture_folder(folder, root)
     listing, images = Listing(), {} if root is None else images_by_stem(root)
+    stems = {*images, *map(stem_of, names)}
+    if listed is not None:
+        stems = listed_stems(listed, stems, problems, listing.oddities)
+        names = [name for name in names if stem_of(name) in stems]
+    unlabelled = stems - set(map(stem_of, names))
     for name in names:
         try:
             document = _parse(folder / name)
@@ -31,6 +50,7 @@ def read_voc(folder: Path, names: list[str], root: Path | None, problems: Proble
             problems.add(unreadable("image"), f"{name} ({error})")
             continue
         listing.add_image(image, (width, height))
+        unlabelled.discard(stem_of(image))
         things = _children(document, "object")
         inside = {id(element) for thing in things for element in thing.iter()}
         if any(_tag(each) == "bndbox" and id(each) not in inside for each in document.iter()):
@@ -38,13 +58,16 @@ def read_voc(folder: Path, names: list[str], root: Path | None, problems: Proble
         for number, thing in enumerate(things, start=1):
             try:
                 listing.add_box(*_read_object(thing), place=(f"{name} object", number))
-                if to_flag(_text(thing, "difficult")):
+                if _text(thing, "difficult").lower() in ("1", "1.0", "true", "yes"):
                     listing.oddities.add(
                         "Objects marked difficult; they count like any other", name
                     )
             except ValueError as error:
                 problems.add(unreadable("annotation"), f"{name} object {number} ({error})")
-    return listing.table(dict(enumerate(sorted({str(kind) for kind in listing.classes}), start=1)))
+    for stem in sorted(unlabelled):
+        listing.oddities.add("Pictures without an XML file; they are left out", images[stem][0])
+    classes = sorted({str(kind) for kind in listing.classes})
+    return listing.table(dict(enumerate(classes, start=1)), root=root)
 
 
 def _parse(path: Path) -> Element:
@@ -84,7 +107,14 @@ def _read_object(thing: Element) -> tuple[str, list[float]]:
     if missing := [corner for corner in _CORNERS if not _text(box, corner)]:
         raise ValueError(f"it has no <{missing[0]}>")
     left, top, right, bottom = (to_number(_text(box, corner)) for corner in _CORNERS)
-    return name, [left, top, right - left, bottom - top]
+    return name, enclosing_box([left, top, right - left, bottom - top], _rotation(thing))
+
+
+def _rotation(thing: Element) -> str:
+    """CVAT writes it among an object's attributes."""
+    attributes = (each for each in thing.iter() if _tag(each) == "attribute")
+    values = (_text(a, "value") for a in attributes if _text(a, "name").lower() == "rotation")
+    return next(values, "")
 
 
 def _tag(element: Element) -> str:
@@ -104,4 +134,6 @@ def _child(parent: Element, tag: str) -> Element | None:
 
 def _text(parent: Element, tag: str) -> str:
     child = _child(parent, tag)
-    return "" if child is None else (child.text or "").strip()
+    text = "" if child is None else (child.text or "").strip()
+    # VOC's word for a pose that is not known, which tools put into other fields too.
+    return "" if text.lower() == "unspecified" and tag != "name" else text

@@ -1,60 +1,80 @@
 """Read YOLO labels: for each picture a text file, with a box on each line."""
 
-from pathlib import Path, PurePosixPath
+import os
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
 
 from mart.data.annotations import Table
-from mart.data.folders import images_by_stem, list_files, stem_of
+from mart.data.folders import absolute, images_by_stem, list_files, stem_of
 from mart.data.images import upright_size
 from mart.data.listing import Listing
 from mart.data.problems import DataError, Problems, unreadable
 from mart.data.text import read_text, to_number
-from mart.data.yolo_layout import NAME_LISTS, YoloLayout
+from mart.data.yolo_layout import YoloLayout, is_label_file, label_folder
 from mart.errors import UserError
 
 # Boxes may reach a little outside their picture; numbers beyond this are pixels.
 _LARGEST_SHARE = 2
+_IF_KEYPOINTS = "keypoints after the box need kpt_shape in data.yaml"
 
 
 def read_yolo(layout: YoloLayout, problems: Problems) -> Table:
     """A picture without a label file has no objects. A class's id is its number in the files."""
-    listing = Listing()
+    listing = Listing(layout.oddities)
+    labelled = dict([*_in_folders(layout, problems), *_listed(layout)])
+    folders = [absolute(images) for images, _ in layout.folders]
+    folders += {picture.parent for picture in layout.listed}
+    root = Path(os.path.commonpath(folders)) if folders else None
+    for picture, labels in labelled.items():
+        name = picture.relative_to(root or "").as_posix()
+        try:
+            size = upright_size(picture)
+            text = read_text(labels) if labels else ""
+        except UserError as error:
+            problems.add(unreadable("image"), str(error))
+            continue
+        listing.add_image(name, size)
+        if labels:
+            _add_boxes(text, stem_of(name) + labels.suffix, size, layout, listing, problems)
+        else:
+            listing.oddities.add("Pictures without a label file; they have no objects", name)
+    if layout.names is None:
+        listing.oddities.add(
+            "Classes named by their numbers", "there is no data.yaml or classes.txt"
+        )
+    names_by_id = layout.names or {int(n): str(n) for n in sorted(set(listing.classes))}
+    return listing.table(names_by_id, root=root, states_sizes=False)
+
+
+def _in_folders(layout: YoloLayout, problems: Problems) -> Iterator[tuple[Path, Path | None]]:
+    """Give each picture with its label file."""
     for images, labels in layout.folders:
         pictures = images_by_stem(images)
-        files = {stem_of(name): name for name in label_files(labels)}
+        files = {stem_of(name): labels / name for name in list_files(labels, [".txt"])}
         if not pictures:
             advice = "YOLO boxes are shares of a picture's size, so give the image folder as root."
             raise DataError(images, [f"It holds no pictures. {advice}"])
         if not files.keys() & pictures.keys():
             raise DataError(labels, [f"No label file here is named like a picture in {images}."])
         for stem in sorted(files.keys() - pictures.keys()):
-            problems.add("Label files without a picture", files[stem])
+            if is_label_file(files[stem].name):
+                problems.add("Label files without a picture", stem + files[stem].suffix)
         for stem, names in pictures.items():
             if len(names) > 1:
                 problems.add("Pictures that would share a label file", " and ".join(names))
-            try:
-                size = upright_size(images / names[0])
-                text = read_text(labels / files[stem]) if stem in files else ""
-            except UserError as error:
-                problems.add(unreadable("image"), str(error))
-                continue
-            listing.add_image(names[0], size)
-            if stem in files:
-                _add_boxes(text, files[stem], size, layout, listing, problems)
-            else:
-                listing.oddities.add(
-                    "Pictures without a label file; they have no objects", names[0]
-                )
-    if layout.names is None:
-        listing.oddities.add(
-            "Classes named by their numbers", "there is no data.yaml or classes.txt"
-        )
-    names_by_id = layout.names or {int(n): str(n) for n in sorted(set(listing.classes))}
-    return listing.table(names_by_id, states_sizes=False)
+            yield absolute(images) / names[0], files.get(stem)
 
 
-def label_files(folder: Path) -> list[str]:
-    names = list_files(folder, [".txt"])
-    return [name for name in names if PurePosixPath(name).name not in NAME_LISTS]
+def _listed(layout: YoloLayout) -> list[tuple[Path, Path | None]]:
+    folder_of, pairs = cache(label_folder), []
+    for picture in layout.listed:
+        files = (folder_of(picture.parent) / f"{picture.stem}.{end}" for end in ("txt", "TXT"))
+        pairs.append((picture, next(filter(os.path.lexists, files), None)))
+    if pairs and not any(labels for _, labels in pairs):
+        folder = folder_of(layout.listed[0].parent)
+        raise DataError(folder, ["No label file here is named like a listed picture."])
+    return pairs
 
 
 def _add_boxes(
@@ -65,6 +85,7 @@ def _add_boxes(
     listing: Listing,
     problems: Problems,
 ) -> None:
+    seen = set()
     for number, line in enumerate(text.splitlines(), start=1):
         words = line.split()[:5] if layout.has_keypoints else line.split()
         if not words or words[0].startswith("#"):
@@ -74,8 +95,13 @@ def _add_boxes(
         except ValueError as error:
             problems.add(unreadable("annotation"), f"{name} line {number} ({error})")
             continue
+        if (kind, *shares) in seen:
+            listing.oddities.add("Repeated lines; each is read once", f"{name} line {number}")
+            continue
+        seen.add((kind, *shares))
         if len(words) > 5:
-            listing.oddities.add("Lines read as polygons; their bounding boxes are used", name)
+            kind_of_line = f"Lines read as polygons, whose bounding boxes are used; {_IF_KEYPOINTS}"
+            listing.oddities.add(kind_of_line, name)
         box = [share * side for share, side in zip(shares, size * 2, strict=True)]
         listing.add_box(kind, box, place=(f"{name} line", number))
 
@@ -83,8 +109,13 @@ def _add_boxes(
 def _read_line(words: list[str]) -> tuple[int, list[float]]:
     """Give the class, and xywh as shares of the picture."""
     if len(words) < 5 or len(words) % 2 == 0:
-        raise ValueError(f"it has {len(words)} fields, not: class x_centre y_centre width height")
+        hint = f"; {_IF_KEYPOINTS}" if len(words) > 6 else ""
+        raise ValueError(
+            f"it has {len(words)} fields, not: class x_centre y_centre width height{hint}"
+        )
     kind, *values = map(to_number, words)
+    if 2 in (visibility := set(values[6::3])) and visibility <= {0, 1, 2}:
+        raise ValueError(_IF_KEYPOINTS)
     if not (0 <= kind < 2**31 and kind.is_integer()):
         raise ValueError(f"its class is {words[0]}")
     if not all(abs(value) <= _LARGEST_SHARE for value in values):

@@ -1,17 +1,31 @@
 """Find a YOLO data set's class names, pictures and label files."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
 
-from mart.data.problems import DataError
+from mart.data.folders import (
+    PICTURE_FOLDERS,
+    child,
+    list_files,
+    paired,
+    picture_folder,
+    relative,
+    visible,
+)
+from mart.data.problems import DataError, Problems
+from mart.data.split_lists import listed_pictures, locate
 from mart.data.text import read_text
 
 NAME_LISTS = ("classes.txt", "obj.names", "classes.names")
 _SETTINGS_FILES = ("data.yaml", "data.yml", "dataset.yaml")
-_SPLITS = ("train", "val", "valid", "test")
+_SPLITS = ("train", "val", "valid", "validation", "test")
+_NOTES = ("readme.", "license.txt", "licence.txt")
+_MOST_CLASSES = 100_000
 
 
 @dataclass
@@ -19,53 +33,118 @@ class YoloLayout:
     folders: list[tuple[Path, Path]] = field(default_factory=list)  # of pictures, of labels
     names: dict[int, str] | None = None
     has_keypoints: bool = False
+    listed: list[Path] = field(default_factory=list)  # pictures from a split's list
+    oddities: Problems = field(default_factory=Problems)
 
 
-def layout_of_folder(labels: Path, root: Path | None) -> YoloLayout:
-    """The class names are looked for in the folder, and in the two above it."""
-    layout = YoloLayout()
-    places = [labels, *labels.absolute().parents[:2]]
-    files = (place / name for place in places for name in (*_SETTINGS_FILES, *NAME_LISTS))
-    if (path := next(filter(Path.is_file, files), None)) and path.name in NAME_LISTS:
-        layout.names = _checked_names(
-            [line.strip() for line in read_text(path).rstrip().splitlines()], path
-        )
-    elif path:
-        layout = _read_settings(path)[0]
-    layout.folders = [(root or _swapped(labels, "labels", "images"), labels)]
-    return layout
+def is_settings(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml") and path.is_file()
 
 
-def layout_of_settings(path: Path, root: Path | None, chosen: str | None = None) -> YoloLayout:
-    """`root` chooses the split; without it, all of them are read."""
-    layout, settings = _read_settings(path)
-    bases = [path.parent / str(settings.get("path") or ""), path.parent]
-    splits: dict[Path, str] = {}
-    for split in _SPLITS:
-        entries = settings.get(split) or []
-        for entry in map(str, entries if isinstance(entries, list) else [entries]):
-            if entry.endswith(".txt"):
-                advice = "Put each split in a folder, and give its labels as annFile."
-                raise DataError(path, [f"Its {split} split is a list of files, {entry}. {advice}"])
-            # Roboflow writes a `../` too many.
-            options = [base / e for base in bases for e in (entry, entry.removeprefix("../"))]
-            if folder := next(filter(Path.is_dir, options), None):
-                splits.setdefault(folder.resolve(), split)
-            elif root is None and split != "test":
-                raise DataError(path, [f"Its {split} folder, {entry}, doesn't exist."])
-    if chosen is not None and root and splits.get(root.resolve()) != chosen:
-        raise DataError(path, [f"root={root} is not the folder of its split {chosen}."])
-    if root is None and not splits:
-        raise DataError(path, ["It names no train or val folder. Give the image folder as root."])
-    if root is not None:
-        inside = {name for folder, name in splits.items() if folder.is_relative_to(root.resolve())}
-        if len(inside) > 1:
-            advice = "Point it at the pictures of one."
-            raise DataError(path, [f"root={root} holds the splits {sorted(inside)}. {advice}"])
-    layout.folders = [
-        (each, _swapped(each, "images", "labels")) for each in ([root] if root else splits)
+def is_label_file(name: str) -> bool:
+    name = PurePosixPath(name).name.lower()
+    return name.endswith(".txt") and name not in NAME_LISTS and not name.startswith(_NOTES)
+
+
+def label_files(folder: Path) -> list[str]:
+    return [name for name in list_files(folder, [".txt"]) if is_label_file(name)]
+
+
+def label_folder(pictures: Path) -> Path:
+    return paired(pictures, PICTURE_FOLDERS, ["labels"]) or pictures
+
+
+def settings_file(folder: Path) -> Path | None:
+    """The folder's `data.yaml`, or else its one YAML file with classes."""
+    if usual := next(filter(Path.is_file, (folder / name for name in _SETTINGS_FILES)), None):
+        return usual
+    others = []
+    for path in filter(is_settings, visible(folder)):
+        with suppress(DataError):
+            _read_settings(path)
+            others.append(path)
+    return others[0] if len(others) == 1 else None
+
+
+def split_keys(path: Path) -> list[str]:
+    """The splits of a `data.yaml`. Many name a test split that was not published."""
+    settings = _read_settings(path)[1]
+    return [
+        split
+        for split, entries in _entries(settings).items()
+        if split != "test" or locate(entries[0], _bases(path, settings), Problems())
     ]
+
+
+def layout_of_folder(labels: Path, root: Path | None, name_lists: Sequence[str] = ()) -> YoloLayout:
+    layout = _classes_near(labels, name_lists)
+    layout.folders = [(picture_folder(labels, root) or labels, labels)]
     return layout
+
+
+def layout_of_list(path: Path, root: Path | None, problems: Problems) -> YoloLayout:
+    layout = _classes_near(path.parent)
+    layout.listed = listed_pictures(path, [root] if root else [], problems, layout.oddities)
+    return layout
+
+
+def layout_of_settings(
+    path: Path, root: Path | None, split: str | None = None, problems: Problems | None = None
+) -> YoloLayout:
+    """Without `split`, `root` chooses one; without both, all of them are read.
+
+    Listed pictures that don't exist are added to `problems`, or else raised.
+    """
+    missing = problems or Problems()
+    layout, settings = _read_settings(path)
+    bases = _bases(path, settings)
+    places: dict[Path, str] = {}  # folders and lists, with their splits
+    for name, entries in _entries(settings).items():
+        for entry in entries if split in (None, name) else []:
+            if found := locate(entry, bases, layout.oddities):
+                places.setdefault(child(found, "images") or found, name)
+            elif split or (root is None and name != "test"):
+                raise DataError(path, [f"Its {name} split, {entry}, doesn't exist."])
+    if root is None and not places:
+        raise DataError(path, ["It names no train or val folder. Give the image folder as root."])
+    if root is not None and split is None:
+        places = {p: name for p, name in places.items() if p.is_file() or relative(p, root)}
+        if len(inside := sorted(set(places.values()))) > 1:
+            advice = "Choose one with split=."
+            raise DataError(path, [f"root={root} holds the splits {inside}. {advice}"])
+        places = places or {root: ""}
+    for place in places:
+        if place.is_dir():
+            layout.folders.append((place, label_folder(place)))
+        else:
+            near = [*bases, root] if root else bases
+            layout.listed += listed_pictures(place, near, missing, layout.oddities)
+    if problems is None:
+        missing.raise_if_any(path)
+    return layout
+
+
+def _classes_near(folder: Path, name_lists: Sequence[str] = ()) -> YoloLayout:
+    """The class names are looked for in the folder, and in the two above it."""
+    places = [folder, *folder.absolute().parents[:2]]
+    names = (*_SETTINGS_FILES, *NAME_LISTS, *name_lists)
+    path = next(filter(Path.is_file, (place / name for place in places for name in names)), None)
+    if path is None:
+        return YoloLayout()
+    if is_settings(path):
+        return _read_settings(path)[0]
+    lines = [line.strip() for line in read_text(path).rstrip().splitlines()]
+    return YoloLayout(names=_checked_names(lines, path))
+
+
+def _bases(path: Path, settings: dict[str, Any]) -> list[Path]:
+    return [path.parent / str(settings.get("path") or "").replace("\\", "/"), path.parent]
+
+
+def _entries(settings: dict[str, Any]) -> dict[str, list[str]]:
+    values = {split: settings.get(split) for split in _SPLITS}
+    given = {split: v for split, v in values.items() if v and v not in ("null", "None", "~")}
+    return {split: value if isinstance(value, list) else [value] for split, value in given.items()}
 
 
 def _read_settings(path: Path) -> tuple[YoloLayout, dict[str, Any]]:
@@ -81,10 +160,14 @@ def _read_settings(path: Path) -> tuple[YoloLayout, dict[str, Any]]:
             isinstance(item, str) for item in (value if isinstance(value, list) else [value])
         ):
             raise DataError(path, [f"Its {key} must be a folder, or a list of folders."])
-    names = _checked_names(settings.get("names"), path)
-    if settings.get("nc", str(len(names))) != str(len(names)):
-        raise DataError(path, [f"It has {len(names)} names, which is not what its nc says."])
-    return YoloLayout(names=names, has_keypoints="kpt_shape" in settings), settings
+    layout, count = YoloLayout(has_keypoints="kpt_shape" in settings), str(settings.get("nc"))
+    if not settings.get("names") and count.isdecimal() and float(count) <= _MOST_CLASSES:
+        settings["names"] = [str(number) for number in range(int(count))]
+        layout.oddities.add("Classes named by their numbers", f"{path.name} has nc, but no names")
+    layout.names = _checked_names(settings.get("names"), path)
+    if "nc" in settings and count != str(len(layout.names)):
+        raise DataError(path, [f"It has {len(layout.names)} names, which is not what its nc says."])
+    return layout, settings
 
 
 def _checked_names(names: Any, path: Path) -> dict[int, str]:
@@ -98,11 +181,3 @@ def _checked_names(names: Any, path: Path) -> dict[int, str]:
                 path, [f"Class {number} needs a whole number and a name that is not blank."]
             )
     return {int(number): name for number, name in names.items()}
-
-
-def _swapped(folder: Path, old: str, new: str) -> Path:
-    """The folder that YOLO pairs with this one, or else this one itself."""
-    parts = list(folder.absolute().parts)
-    if old in parts:
-        parts[len(parts) - 1 - parts[::-1].index(old)] = new
-    return Path(*parts) if Path(*parts).is_dir() else folder

@@ -1,0 +1,97 @@
+"""Text files that list a split's pictures: VOC's `ImageSets`, and YOLO's `train.txt`."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from mart.data.folders import PICTURE_FOLDERS, absolute, child, images_by_stem, stem_of
+from mart.data.images import IMAGE_SUFFIXES
+from mart.data.problems import DataError, Problems
+from mart.data.text import read_text
+
+_YOLO_BOX = re.compile(r"\d+(\s+[\d.,]+){4,}")
+# VOC's lists for one class say after each name whether the picture shows it.
+_CLASS_FLAG = re.compile(r"\s+(-1|0|1)$")
+_MOVED = "Paths that don't exist here, and were found by their ends"
+
+
+def read_entries(path: Path) -> list[str]:
+    lines = (line.strip().strip("\"'").replace("\\", "/") for line in read_text(path).splitlines())
+    entries = [line for line in lines if line and not line.startswith("#")]
+    if not entries:
+        raise DataError(path, ["It lists no pictures."])
+    if _YOLO_BOX.fullmatch(entries[0]):
+        raise DataError(path, ["It holds one picture's boxes. Give the folder of these files."])
+    return entries
+
+
+def is_picture(entry: str) -> bool:
+    return entry.lower().endswith(IMAGE_SUFFIXES)
+
+
+def listed_stems(
+    path: Path, known: Collection[str], problems: Problems, oddities: Problems
+) -> set[str]:
+    """Give the `known` stems that the list names, with or without folders and a suffix."""
+    stems: set[str] = set()
+    for entry in read_entries(path):
+        name = entry if entry in known else _CLASS_FLAG.sub("", entry)
+        if name != entry:
+            oddities.add("Lines with a class's flag, which is ignored; all are read", entry)
+        bare = stem_of(name) if is_picture(name) or name.lower().endswith(".xml") else name
+        stem = next((end for end in (name, *_ends(bare)) if end in known), None)
+        if stem is None:
+            problems.add("Listed pictures that don't exist", entry)
+        elif stem in stems:
+            oddities.add("Pictures listed more than once; each is read once", entry)
+        else:
+            stems.add(stem)
+            folder = PurePosixPath(bare.removesuffix(stem)).name
+            if stem != name and folder not in ("", "Annotations", *PICTURE_FOLDERS):
+                oddities.add(_MOVED, f"{entry} as {stem}")
+    return stems
+
+
+def listed_pictures(
+    path: Path, bases: Sequence[Path], problems: Problems, oddities: Problems
+) -> list[Path]:
+    """Give the listed pictures. A path starts from the list's folder, or from one of `bases`."""
+    above = absolute(path).parents[:3]
+    folders = [found for each in above if (found := child(each, *PICTURE_FOLDERS))]
+    entries = read_entries(path)
+    if not any(map(is_picture, entries)) and (folder := next(iter([*folders, *bases]), None)):
+        names = images_by_stem(folder)
+        stems = listed_stems(path, names, problems, oddities)
+        return [absolute(folder / name) for stem in sorted(stems) for name in names[stem]]
+    pictures: set[Path] = set()
+    for entry in entries:
+        picture = locate(entry, [above[0], *bases, *above[1:], *folders], oddities)
+        if picture is None:
+            problems.add("Listed pictures that don't exist", entry)
+        elif picture in pictures:
+            oddities.add("Pictures listed more than once; each is read once", entry)
+        else:
+            pictures.add(picture)
+    return sorted(pictures)
+
+
+def locate(entry: str, bases: Sequence[Path], oddities: Problems) -> Path | None:
+    """Find a path that may have been written on another machine, by its longest end that exists."""
+    written = PurePosixPath(entry.replace("\\", "/"))
+    for end in _ends(str(written)):
+        # Alone, these could be another split's.
+        if end != str(written) and "/" not in end and (is_picture(end) or end in PICTURE_FOLDERS):
+            break
+        # Roboflow writes a `../` too many.
+        options = (base / each for base in bases for each in (end.removeprefix("../"), end))
+        if found := next(filter(os.path.exists, options), None):
+            if str(written) not in (end, f"data/{end}"):  # darknet runs from above `data`
+                oddities.add(_MOVED, f"{entry} as {end}")
+            return absolute(found)
+    return None
+
+
+def _ends(name: str) -> Iterator[str]:
+    parts = PurePosixPath(name).parts
+    return (str(PurePosixPath(*parts[start:])) for start in range(len(parts)))
