@@ -21,7 +21,7 @@ from mart.data.annotations import Id, Table
 from mart.data.folders import absolute
 from mart.data.problems import DataError, Problems, unreadable
 from mart.data.rotation import enclosing_box
-from mart.data.text import as_utf8, read_bytes, to_flag, to_number, to_size
+from mart.data.text import as_text, read_bytes, to_flag, to_number, to_size
 
 _NAN = float("nan")
 _SKIPPED = msgspec.Raw()
@@ -59,7 +59,9 @@ def read_coco(path: Path, problems: Problems, root: Path | None = None) -> Table
     """Without `root`, the pictures are looked for in the usual places beside the file."""
     content = read_bytes(path)
     sha256 = hashlib.sha256(content).hexdigest()
-    file = _decode(as_utf8(content, path), path, problems)
+    text = as_text(content, path)
+    del content  # COCO's own file has 450 MB
+    file = _decode(text, path, problems)
     places = [root] if root else _picture_places(path)
     images = _tidy_all("image", file.images, partial(_tidy_image, places=places), problems)
     names = [image[1] for image in images]
@@ -118,7 +120,7 @@ def _is_lvis(image: Any) -> bool:
     return "negcategoryids" in keys or ("cocourl" in keys and "filename" not in keys)
 
 
-def _decode(text: bytes, path: Path, problems: Problems) -> _TidyFile:
+def _decode(text: str, path: Path, problems: Problems) -> _TidyFile:
     try:
         return msgspec.json.decode(text, type=_TidyFile)
     except (msgspec.DecodeError, RecursionError):

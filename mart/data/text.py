@@ -19,18 +19,19 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    return as_utf8(read_bytes(path), path).decode()
+    return as_text(read_bytes(path), path)
+
+
+def as_text(content: bytes, path: Path) -> str:
+    """Take UTF-8, -16 or -32, with or without a byte-order mark."""
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeError as error:
+        raise DataError(path, [f"It is not Unicode text ({error}). Save it as UTF-8."]) from error
 
 
 def as_utf8(content: bytes, path: Path) -> bytes:
-    """Take UTF-8, -16 or -32, with or without a byte-order mark."""
-    encoding = json.detect_encoding(content)
-    if encoding == "utf-8" and content.isascii():
-        return content  # a large file is not copied
-    try:
-        return content.decode(encoding).encode()
-    except UnicodeError as error:
-        raise DataError(path, [f"It is not Unicode text ({error}). Save it as UTF-8."]) from error
+    return as_text(content, path).encode()
 
 
 def to_number(value: object) -> float:

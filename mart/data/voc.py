@@ -13,7 +13,7 @@ from mart.data.listing import Listing
 from mart.data.problems import DataError, Problems, unreadable
 from mart.data.rotation import enclosing_box
 from mart.data.split_lists import listed_stems
-from mart.data.text import as_utf8, read_bytes, to_number, to_size
+from mart.data.text import as_text, read_bytes, to_number, to_size
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -75,7 +75,7 @@ def _parse(path: Path) -> Element:
     source: str | bytes
     try:
         # Editors change the encoding and leave the declaration.
-        source = re.sub(r"\A\s*<\?xml[^>]*\?>", "", as_utf8(content, path).decode())
+        source = re.sub(r"\A\s*<\?xml[^>]*\?>", "", as_text(content, path))
     except DataError:
         source = content
     try:

@@ -11,8 +11,10 @@ from mart.data.images import upright_size
 from mart.data.listing import Listing
 from mart.data.problems import DataError, Problems, unreadable
 from mart.data.text import read_text, to_number
-from mart.data.yolo_layout import YoloLayout, is_label_file, label_folder
+from mart.data.yolo_layout import YoloLayout, is_label_file, label_files, label_folder
 from mart.errors import UserError
+
+__all__ = ["label_files", "read_yolo"]
 
 # Boxes may reach a little outside their picture; numbers beyond this are pixels.
 _LARGEST_SHARE = 2
