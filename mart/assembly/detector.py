@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from mart.assembly.objects import create, without
+from mart.assembly.objects import create, mistakes_under, without
 from mart.checkpoints import Checkpoint, load_weights
 from mart.cli.console import say
 from mart.data import ClassNames, CocoDetection, labels_by_name, names_for_unnamed_head
-from mart.detectors import Defended, HuggingFaceDetector, TorchvisionDetector, count_outputs
+from mart.detectors import Adapter, Defended, TorchvisionDetector, as_detector, count_outputs
+from mart.detectors.adapter import checked_names
 from mart.errors import UserError, first_few, warn
 
 _RUN_KEYS = ("name", "class_names", "training_metrics", "gradient_clip_norm", "optimizer")
@@ -21,7 +22,7 @@ _TRAVELLING_KEYS += ["repo"]
 
 @dataclass(kw_only=True)
 class BuiltDetector:
-    detector: nn.Module  # behind its defences
+    detector: Adapter  # behind its defences, with `class_names`
     network: nn.Module  # whose weights are loaded and saved
     architecture: str
     class_names: ClassNames
@@ -50,11 +51,12 @@ def build_detector(
 
     if start is not None:
         path, checkpoint = start
-        _take_settings(settings, checkpoint, overridden)
+        for key in _take_settings(settings, checkpoint, overridden):
+            say(f"model.{key}={settings[key]}, as in the checkpoint.")
         names = _names_of_weights(path, checkpoint, architecture, names, dataset)
         detector = make(names)
         mismatch = f"{path} doesn't fit model={architecture} with {len(names)} classes"
-        load_weights(_network(detector), checkpoint.state_dict, mismatch=mismatch)
+        load_weights(as_detector(detector).network, checkpoint.state_dict, mismatch=mismatch)
     elif settings.get("pretrained"):
         detector = make(names)
         names = names or list(getattr(detector, "class_names", dataset.class_names))
@@ -68,46 +70,58 @@ def build_detector(
         if not config["fit"] and isinstance(detector, TorchvisionDetector):
             warn("fit=false without weights= or resume= scores a detector that was never trained.")
 
-    network = _network(detector)
-    for name, defense in reversed((config["defense"] or {}).items()):
-        detector = Defended(detector, create(f"defense.{name}", defense))  # type: ignore[arg-type]
+    detector = _defended(detector, names, config["defense"])
     return BuiltDetector(
         detector=detector,
-        network=network,
+        network=detector.network,
         architecture=architecture,
         class_names=names,
         settings=settings,
     )
 
 
-def _network(detector: nn.Module) -> nn.Module:
-    """Checkpoints use the stock model's own names, so that they load there too."""
-    is_adapter = isinstance(detector, TorchvisionDetector | HuggingFaceDetector)
-    return detector.get_submodule("model") if is_adapter else detector
+def rebuild_detector(config: Mapping[str, Any], path: Path, checkpoint: Checkpoint) -> Adapter:
+    """Build the detector of one of our checkpoints, with no data set at hand."""
+    settings, names = without(config["model"], *_RUN_KEYS), checkpoint.class_names or []
+    _take_settings(settings, checkpoint, overridden=())
+    first_layer = checkpoint.state_dict.get("backbone.body.conv1.weight")
+    channels = 3 if first_layer is None else first_layer.shape[1]
+    detector = create("model", settings, channels=channels, num_classes=len(names) + 1)
+    mismatch = f"{path} doesn't fit model={checkpoint.architecture}"
+    load_weights(as_detector(detector).network, checkpoint.state_dict, mismatch=mismatch)
+    return _defended(detector, names, config["defense"])
+
+
+def _defended(detector: Any, names: ClassNames, defenses: Mapping[str, Any] | None) -> Adapter:
+    for name, defense in reversed(list((defenses or {}).items())):
+        detector = Defended(detector, create(f"defense.{name}", defense))
+    adapter = as_detector(detector)
+    adapter.class_names = names
+    return adapter
 
 
 def _given_names(given: Any) -> ClassNames | None:
-    if given is None:
-        return None
-    names = [None if n is None else str(n) for n in given] if isinstance(given, list) else []
-    real = [name for name in names if name is not None]
-    if not real or len(set(real)) < len(real):
-        raise UserError(f"model.class_names={given} must list different names, such as [car,bus].")
-    return names
+    with mistakes_under("model"):
+        return None if given is None else checked_names(given)
 
 
 def _take_settings(
     settings: dict[str, Any], checkpoint: Checkpoint, overridden: Sequence[str]
-) -> None:
+) -> list[str]:
+    """Give the keys that the checkpoint changed."""
     # The checkpoint has every weight, so nothing is downloaded.
     for key, nothing in (("backbone_weights", None), ("pretrained", False)):
         if key in settings:
             settings[key] = nothing
+    taken = []
     for key in _TRAVELLING_KEYS:
         value = checkpoint.model_settings.get(key, settings.get(key))
         if key in settings and value != settings[key] and f"model.{key}" not in overridden:
-            say(f"model.{key}={value}, as in the checkpoint.")
+            if isinstance(value, Mapping):  # `create` would run its `_target_`
+                raise UserError(f"The checkpoint's model.{key} is no plain value.")
             settings[key] = value
+            taken.append(key)
+    return taken
 
 
 def _names_of_weights(

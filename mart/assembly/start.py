@@ -18,6 +18,7 @@ class Start:
 
 
 def find_start(job: Job, run_folder: Path) -> Start:
+    """Call before anything reads the job's `model` settings, which the weights may choose."""
     resume, weights = job.config["resume"], job.config["weights"]
     own = run_folder / "checkpoints" / "last.ckpt"
     resumed = (own if own.is_file() else None) if resume == "auto" else resume and Path(resume)

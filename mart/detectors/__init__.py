@@ -1,7 +1,9 @@
 """Detectors behind the `Detector` protocol."""
 
+from mart.detectors.adapter import Adapter
 from mart.detectors.builders import faster_rcnn, fcos, retinanet, small_faster_rcnn
 from mart.detectors.defenses import BitDepth, Defended, Jpeg
+from mart.detectors.families import as_detector
 from mart.detectors.one_stage import OneStageDetector
 from mart.detectors.torchvision_base import TorchvisionDetector, count_outputs
 from mart.detectors.transformers_adapter import HuggingFaceDetector, hugging_face
@@ -9,6 +11,7 @@ from mart.detectors.two_stage import FasterRCNNDetector
 from mart.types import Candidates, Detector, DetectorOutput
 
 __all__ = [
+    "Adapter",
     "BitDepth",
     "Candidates",
     "Defended",
@@ -19,6 +22,7 @@ __all__ = [
     "Jpeg",
     "OneStageDetector",
     "TorchvisionDetector",
+    "as_detector",
     "count_outputs",
     "faster_rcnn",
     "fcos",

@@ -5,24 +5,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torchvision.transforms.v2.functional import jpeg
 
+from mart.detectors.adapter import named_settings
+from mart.detectors.wrapped import InFront
 from mart.errors import require_int, require_number
+from mart.isolation import own_draws
 from mart.pixels import from_levels, to_levels
 from mart.types import Candidates, Detector, DetectorOutput, Target, candidates_through_proposals
 
 
-class Defended(nn.Module):
+class Defended(InFront):
     """A detector that sees the colours only through `transform`.
 
     Gradients pass straight through, so a transform can't look robust by hiding them.
     """
 
     def __init__(self, detector: Detector, transform: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.detector: Any = detector
+        super().__init__(detector)
         self.transform = transform
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "transform": named_settings(self.transform)}
 
     def forward(
         self,
@@ -31,20 +36,26 @@ class Defended(nn.Module):
         *,
         detect: bool = True,
     ) -> DetectorOutput:
-        output: DetectorOutput = self.detector(self._transformed(images), targets, detect=detect)
+        output: DetectorOutput = self.inner(self._transformed(images), targets, detect=detect)
         return output
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
-        return list(self.detector.candidates(self._transformed(images)))
+        return self.inner.candidates(self._transformed(images))
 
     def candidates_through_proposals(self, images: Sequence[Tensor]) -> list[Candidates]:
         return candidates_through_proposals(self.detector, self._transformed(images))
 
+    def losses_per_image(
+        self, images: Sequence[Tensor], targets: Sequence[Target]
+    ) -> list[dict[str, Tensor]]:
+        return self.inner.losses_per_image(self._transformed(images), targets)
+
     def _transformed(self, images: Sequence[Tensor]) -> list[Tensor]:
         transformed = []
-        for image in images:
+        for index, image in enumerate(images):
             colours = image[:3]
-            seen = self.transform(colours.detach()) + (colours - colours.detach())
+            with own_draws(index):
+                seen = self.transform(colours.detach()) + (colours - colours.detach())
             transformed.append(torch.cat([seen, image[3:]]))
         return transformed
 

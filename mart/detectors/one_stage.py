@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.models.detection import FCOS
 
+from mart.detectors.adapter import not_finite
 from mart.detectors.log_odds import log_odds
 from mart.detectors.torchvision_base import Encoded, TorchvisionDetector
 from mart.types import Candidates, Detections, DetectorOutput, Target
@@ -33,6 +34,7 @@ class OneStageDetector(TorchvisionDetector):
             output.losses = self.model.compute_loss(encoded.targets, outputs, anchors, *levels)
         if detect:
             output.detections = self._detections(encoded, outputs, anchors, per_level)
+            output.overflowed = not_finite(*outputs.values())
         return output
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:

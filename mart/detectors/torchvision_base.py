@@ -14,6 +14,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
+from mart.detectors.adapter import Adapter, plain_attributes
 from mart.detectors.box_coding import Size, rescaled
 from mart.detectors.folding import can_fold, folded_features
 from mart.detectors.prepared import constant, joined, kept
@@ -64,7 +65,7 @@ def _empty_levels(grids: Sequence[Sequence[int]], device: torch.device) -> list[
     return [torch.empty(0, *grid, dtype=torch.float32, device=device) for grid in grids]
 
 
-class TorchvisionDetector(nn.Module):
+class TorchvisionDetector(Adapter):
     """Holds a stock torchvision detector as `.model` and calls its parts, which stay as they are.
 
     Args:
@@ -77,6 +78,19 @@ class TorchvisionDetector(nn.Module):
         self.model: Any = model
         self.fast_paths = fast_paths
         self.training = model.training
+        self.uses_every_weight = True
+
+    @property
+    def class_count(self) -> int | None:
+        outputs = count_outputs(self.model.state_dict())
+        return outputs and outputs - 1
+
+    @property
+    def detection_limit(self) -> int | None:
+        return int(getattr(self.model, "roi_heads", self.model).detections_per_img)
+
+    def settings(self) -> dict[str, Any]:
+        return {"fast_paths": self.fast_paths, **plain_attributes(self.model)}
 
     def encode(
         self,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import normalize, resize
 
+from mart.detectors.adapter import Adapter, not_finite
 from mart.detectors.backbones import resnet
 from mart.detectors.folding import folded_stages
 from mart.detectors.log_odds import softmax_log_odds
@@ -18,7 +19,7 @@ from mart.types import Candidates, Detections, DetectorOutput, Target
 _MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
-class HuggingFaceDetector(nn.Module):
+class HuggingFaceDetector(Adapter):
     """Holds a transformers `DetrForObjectDetection` as `.model`. Its class i is label i + 1.
 
     Resizing and normalising are done here in torch, so that gradients reach the stored pixels.
@@ -37,13 +38,21 @@ class HuggingFaceDetector(nn.Module):
         self.min_size = require_int("min_size", min_size, minimum=1)
         self.max_size = require_int("max_size", max_size, minimum=1)
         self.limit = require_int("detections_per_image", detections_per_image, minimum=1)
-
-    @property
-    def class_names(self) -> list[str | None]:
-        """The names of labels 1, 2, ... that the model came with."""
+        self.training = model.training
         config = self.model.config
         names = [config.id2label.get(index) for index in range(config.num_labels)]
-        return [None if name == "N/A" else name for name in names]
+        self.class_names = [None if name == "N/A" else name for name in names]
+
+    @property
+    def class_count(self) -> int:
+        return int(self.model.config.num_labels)
+
+    @property
+    def detection_limit(self) -> int:
+        return self.limit
+
+    def settings(self) -> dict[str, Any]:
+        return {"min_size": self.min_size, "max_size": self.max_size, "limit": self.limit}
 
     def forward(
         self,
@@ -59,6 +68,7 @@ class HuggingFaceDetector(nn.Module):
         if detect:
             found = _as_candidates(logits.detach(), boxes.detach(), images)
             output.detections = [self._best_classes(candidates) for candidates in found]
+            output.overflowed = not_finite(logits, boxes)
         return output
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:

@@ -1,0 +1,119 @@
+"""What every adapter tells the rest of mart about the detector that it holds."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mart.checkpoints import tensors_sha256
+from mart.errors import UserError, first_few
+from mart.isolation import own_draws
+from mart.types import EVERY_ABILITY, Ability, Candidates, Target
+
+
+class Adapter(nn.Module):
+    """A detector behind the protocols of `mart.types`.
+
+    Attributes:
+        gives: Which of detections, candidates and losses it can give.
+        class_names: The names of labels 1, 2, ..., with None where a label has no class. None if
+            the detector doesn't know them.
+        uses_every_weight: Whether each training step gives every trainable weight a gradient.
+    """
+
+    gives: frozenset[Ability] = EVERY_ABILITY
+    class_names: list[str | None] | None = None
+    uses_every_weight: bool = False
+
+    @property
+    def network(self) -> nn.Module:
+        """The module whose state dict is saved, so that it loads in its own library too."""
+        return self.get_submodule("model")
+
+    @property
+    def class_count(self) -> int | None:
+        """The number of labels without the background, where the head shows it."""
+        return None
+
+    @property
+    def detection_limit(self) -> int | None:
+        """The most detections that an image gets, where that is known."""
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        """All but the weights that the outputs depend on, such as sizes and thresholds."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        """Hash the weights and settings, whatever the device, mode or memory format."""
+        weights = tensors_sha256(self.network.state_dict())
+        described = type(self).__name__, self.class_names, self.settings(), weights
+        return hashlib.sha256(repr(described).encode()).hexdigest()
+
+    def name_classes(self, names: Sequence[str | None]) -> None:
+        """Take these as the names of labels 1, 2, ..., if there is one for each."""
+        if self.class_count not in (None, len(names)):
+            raise UserError(
+                f"class_names has {len(names)} names ({first_few(names)}), but the detector has "
+                f"{self.class_count} classes. Give one name for each but the background."
+            )
+        self.class_names = list(names)
+
+    def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
+        raise UserError("This detector gives no gradients. Choose an attack that needs none.")
+
+    def losses_per_image(
+        self, images: Sequence[Tensor], targets: Sequence[Target]
+    ) -> list[dict[str, Tensor]]:
+        """Give each image the loss terms that it would get alone; here, from a pass of its own."""
+        losses = []
+        for index, (image, target) in enumerate(zip(images, targets, strict=True)):
+            with own_draws(index):
+                losses.append(self([image], [target], detect=False).losses)
+        return losses
+
+
+def not_finite(*batches: Tensor) -> Tensor:
+    """Give (B,) bool: which images have a value that isn't finite in any tensor (B, ...)."""
+    sums = [each.detach().flatten(1).sum(dim=1, dtype=torch.float32) for each in batches]
+    return ~torch.stack(sums).isfinite().all(dim=0)
+
+
+def checked_names(given: object) -> list[str | None]:
+    """Read a list of class names, also as torchvision lists them, with its two placeholders."""
+    listed = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else []
+    listed = listed[1:] if listed[:1] == ["__background__"] else listed
+    names = [None if name in (None, "N/A") else str(name) for name in listed]
+    real = [name for name in names if name is not None]
+    if not real or len(set(real)) < len(real):
+        raise UserError(f"class_names={given} must list different names, such as [car,bus].")
+    return names
+
+
+def plain_attributes(network: nn.Module) -> dict[str, Any]:
+    """Each layer's kind and its numbers and words, where a library keeps its settings so."""
+    # RoI pooling works out its scales in the first pass.
+    left_out = {*vars(nn.Module()), "scales"}
+    return {
+        f"{path}:{type(layer).__name__}": {
+            name: value
+            for name, value in sorted(vars(layer).items())
+            if name not in left_out and _is_plain(value)
+        }
+        for path, layer in network.named_modules()
+    }
+
+
+def named_settings(given: object) -> dict[str, Any]:
+    """A user's function or object by its name and plain attributes: the same in any process."""
+    attributes = sorted(getattr(given, "__dict__", {}).items())
+    plain = {name: value for name, value in attributes if _is_plain(value) and name != "training"}
+    return {getattr(given, "__qualname__", type(given).__qualname__): plain}
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float | str)

@@ -1,0 +1,151 @@
+"""A user's own detector class or function as an `Adapter`."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mart.detectors.adapter import Adapter, named_settings, not_finite
+from mart.errors import UserError
+from mart.types import (
+    Candidates,
+    Detections,
+    DetectorOutput,
+    SeparatesLosses,
+    Target,
+    abilities,
+    candidates_through_proposals,
+)
+
+_EXPECTED = (
+    "A detector gives a list with a dict for each image: boxes (N, 4) as xyxy in pixels, "
+    "scores (N,), and labels (N,) that count from 1."
+)
+
+
+class Wrapped(Adapter):
+    """Holds, as `.detector`, anything that gives a `DetectorOutput` or a list of detections.
+
+    `fingerprint()` covers its weights. Its code and other state are the caller's to hash.
+    """
+
+    def __init__(self, detector: Any) -> None:
+        super().__init__()
+        self.detector = detector
+        self.training = getattr(detector, "training", False)
+        self.class_names = getattr(detector, "class_names", None)
+        call = detector.forward if isinstance(detector, nn.Module) else detector
+        self._takes_targets = "detect" in inspect.signature(call).parameters or (
+            isinstance(detector, nn.Module) and hasattr(detector, "candidates") and _binds(call)
+        )
+        self.gives = abilities(detector) - (set() if self._takes_targets else {"losses"})
+
+    @property
+    def network(self) -> nn.Module:
+        return self.detector if isinstance(self.detector, nn.Module) else nn.Module()
+
+    def settings(self) -> dict[str, Any]:
+        return named_settings(self.detector)
+
+    def forward(
+        self,
+        images: Sequence[Tensor],
+        targets: Sequence[Target] | None = None,
+        *,
+        detect: bool = True,
+    ) -> DetectorOutput:
+        if self._takes_targets:
+            output = self.detector(images, targets, detect=detect)
+        else:  # copies, because a function may well normalise in place
+            output = self.detector([image.clone() for image in images])
+        return output if isinstance(output, DetectorOutput) else as_output(output, images)
+
+    def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
+        if "candidates" not in self.gives:
+            return super().candidates(images)
+        return list(self.detector.candidates(images))
+
+    def candidates_through_proposals(self, images: Sequence[Tensor]) -> list[Candidates]:
+        return candidates_through_proposals(self.detector, images)
+
+    def losses_per_image(
+        self, images: Sequence[Tensor], targets: Sequence[Target]
+    ) -> list[dict[str, Tensor]]:
+        if isinstance(self.detector, SeparatesLosses):
+            return self.detector.losses_per_image(images, targets)
+        return super().losses_per_image(images, targets)
+
+
+def _binds(call: Any) -> bool:
+    try:
+        inspect.signature(call).bind([], None, detect=True)
+    except TypeError:
+        return False
+    return True
+
+
+def as_output(found: object, images: Sequence[Tensor]) -> DetectorOutput:
+    """Check detections that are tensors, arrays or lists, and sort them by falling score."""
+    if not isinstance(found, list | tuple) or len(found) != len(images):
+        count = f" of {len(found)}" if isinstance(found, list | tuple) else ""
+        raise UserError(
+            f"For {len(images)} images the detector gave a {type(found).__name__}{count}. "
+            + _EXPECTED
+        )
+    detections = [_checked(each, image.device) for each, image in zip(found, images, strict=True)]
+    flags = [not_finite(each["boxes"][None], each["scores"][None]) for each in detections]
+    return DetectorOutput(detections=detections, overflowed=torch.cat(flags))
+
+
+def _checked(found: object, device: torch.device) -> Detections:
+    keys = "boxes", "scores", "labels"
+    if not isinstance(found, Mapping) or not found.keys() >= set(keys):
+        what = f"keys {list(found)}" if isinstance(found, Mapping) else f"a {type(found).__name__}"
+        raise UserError(f"For an image the detector gave {what}. {_EXPECTED}")
+    boxes, scores, labels = (torch.as_tensor(found[key], device=device).detach() for key in keys)
+    boxes = boxes if boxes.numel() else boxes.reshape(0, 4)
+    if scores.ndim != 1 or boxes.shape != (len(scores), 4) or labels.shape != scores.shape:
+        raise UserError(
+            f"The detector gave boxes {tuple(boxes.shape)}, scores {tuple(scores.shape)} and "
+            f"labels {tuple(labels.shape)}. {_EXPECTED}"
+        )
+    if (labels < 1).any():
+        raise UserError(f"The detector gave the label {labels.min().item():g}. {_EXPECTED}")
+    order = scores.argsort(descending=True, stable=True)
+    return {
+        "boxes": boxes[order].float(),
+        "scores": scores[order].float(),
+        "labels": labels[order].long(),
+    }
+
+
+class InFront(Adapter):
+    """Stands in front of another detector, `.detector`, and passes on what that says of itself."""
+
+    def __init__(self, detector: Any) -> None:
+        super().__init__()
+        self.detector = detector
+        inner = self.inner
+        self.training, self.gives = inner.training, inner.gives
+        self.class_names, self.uses_every_weight = inner.class_names, inner.uses_every_weight
+
+    @property
+    def inner(self) -> Adapter:
+        return self.detector if isinstance(self.detector, Adapter) else Wrapped(self.detector)
+
+    @property
+    def network(self) -> nn.Module:
+        return self.inner.network
+
+    @property
+    def class_count(self) -> int | None:
+        return self.inner.class_count
+
+    @property
+    def detection_limit(self) -> int | None:
+        return self.inner.detection_limit
+
+    def settings(self) -> dict[str, Any]:
+        return {type(self.inner).__name__: self.inner.settings()}
