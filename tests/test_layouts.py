@@ -165,6 +165,16 @@ def test_lists_as_people_type_them(layout, path, tmp_path):
         CocoDetection(None, write(path, "\n"))
 
 
+@pytest.mark.parametrize("layout", ["coco", "voc_devkit", "yolo_lists"])
+def test_names_as_macos_stores_them(layout, tmp_path):
+    truth = {**TRUTH, "val": one_box(["café 1.png"])}
+    LAYOUTS[layout](truth, tmp_path)
+    for path in list(tmp_path.rglob("café 1.*")):
+        path.rename(path.with_stem("cafe\u0301 1"))
+    dataset = CocoDetection(None, tmp_path, split="val")
+    assert (read(dataset), dataset.annotations.warnings) == (written(truth["val"]), [])
+
+
 def test_a_folder_of_all_splits_is_warned_of(tmp_path):
     LAYOUTS["voc_devkit"](TRUTH, tmp_path)
     year = tmp_path / "VOCdevkit/VOC2007"

@@ -66,6 +66,18 @@ def test_a_repeated_line(again, root, tmp_path):
     assert_right(root, labels, r"Repeated lines.*a.txt line 2")
 
 
+@pytest.mark.parametrize("text", ['"car"\n"#"', "'car',\n'#',", "car;\n#;"])
+def test_class_names_from_a_spreadsheet(text, root, tmp_path):
+    labels = WRITERS["yolo"](one_box(["a.png"]), tmp_path)
+    (tmp_path / "data.yaml").unlink()
+    path = write(tmp_path / "Classes.TXT", text)
+    assert assert_right(root, labels).class_names == ["car", "#"]
+    for note in ("# my classes", "```txt", "sep=;"):
+        write(path, f"{note}\n{text}")
+        with pytest.raises(UserError, match=f"{note}' is no class name"):
+            CocoDetection(root, labels)
+
+
 def test_a_count_of_classes_without_names(root, tmp_path):
     WRITERS["yolo"](one_box(["a.png"]), tmp_path)
     path = write(tmp_path / "data.yaml", "val: images\nnc: 3")

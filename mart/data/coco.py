@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 
 from mart.data.annotations import Id, Table
-from mart.data.folders import absolute
+from mart.data.folders import absolute, spellings
 from mart.data.problems import DataError, Problems, unreadable
 from mart.data.rotation import enclosing_box
 from mart.data.text import as_text, read_bytes, to_flag, to_number, to_size
@@ -188,6 +188,9 @@ def _tidy_image(fields: dict[str, Any], places: Sequence[Path]) -> tuple[Id, str
         name = next(found, url.name)
     if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise KeyError("file_name")
+    if not name.isascii():
+        found = (each for each in spellings(name) for place in places if _holds_any(place, [each]))
+        name = next(found, name)
     size = to_size(fields.get("width")), to_size(fields.get("height"))
     return _to_id(fields, "id"), name, *size
 

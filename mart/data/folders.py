@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import unicodedata
 from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
@@ -101,6 +102,11 @@ def images_by_stem(root: Path) -> dict[str, list[str]]:
 def stem_of(name: str) -> str:
     """The name without its suffix, sub-folders included."""
     return name.removesuffix(PurePosixPath(name).suffix)
+
+
+def spellings(name: str) -> list[str]:
+    """macOS stores an accent apart from its letter, in names that look the same."""
+    return list(dict.fromkeys([name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))]))
 
 
 def combined_sha256(parts: Iterable[object]) -> str:

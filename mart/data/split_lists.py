@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from mart.data.folders import PICTURE_FOLDERS, absolute, child, images_by_stem, stem_of
+from mart.data.folders import PICTURE_FOLDERS, absolute, child, images_by_stem, spellings, stem_of
 from mart.data.images import IMAGE_SUFFIXES
 from mart.data.problems import DataError, Problems
 from mart.data.text import read_text
@@ -36,19 +36,22 @@ def listed_stems(
     """Give the `known` stems that the list names, with or without folders and a suffix."""
     stems: set[str] = set()
     for entry in read_entries(path):
-        name = entry if entry in known else _CLASS_FLAG.sub("", entry)
+        name = (
+            entry if any(each in known for each in spellings(entry)) else _CLASS_FLAG.sub("", entry)
+        )
         if name != entry:
             oddities.add("Lines with a class's flag, which is ignored; all are read", entry)
         bare = stem_of(name) if is_picture(name) or name.lower().endswith(".xml") else name
-        stem = next((end for end in (name, *_ends(bare)) if end in known), None)
+        options = (each for end in (name, *_ends(bare)) for each in spellings(end))
+        stem = next(filter(known.__contains__, options), None)
         if stem is None:
             problems.add("Listed pictures that don't exist", entry)
         elif stem in stems:
             oddities.add("Pictures listed more than once; each is read once", entry)
         else:
             stems.add(stem)
-            folder = PurePosixPath(bare.removesuffix(stem)).name
-            if stem != name and folder not in ("", "Annotations", *PICTURE_FOLDERS):
+            above = PurePosixPath(bare).parts[: -len(PurePosixPath(stem).parts)]
+            if above and above[-1] not in ("Annotations", *PICTURE_FOLDERS):
                 oddities.add(_MOVED, f"{entry} as {stem}")
     return stems
 
@@ -84,7 +87,8 @@ def locate(entry: str, bases: Sequence[Path], oddities: Problems) -> Path | None
         if end != str(written) and "/" not in end and (is_picture(end) or end in PICTURE_FOLDERS):
             break
         # Roboflow writes a `../` too many.
-        options = (base / each for base in bases for each in (end.removeprefix("../"), end))
+        ways = [*spellings(end.removeprefix("../")), *spellings(end)]
+        options = (base / way for base in bases for way in dict.fromkeys(ways))
         if found := next(filter(os.path.exists, options), None):
             if str(written) not in (end, f"data/{end}"):  # darknet runs from above `data`
                 oddities.add(_MOVED, f"{entry} as {end}")

@@ -1,5 +1,6 @@
 """Find a YOLO data set's class names, pictures and label files."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ NAME_LISTS = ("classes.txt", "obj.names", "classes.names")
 _SETTINGS_FILES = ("data.yaml", "data.yml", "dataset.yaml")
 _SPLITS = ("train", "val", "valid", "validation", "test")
 _NOTES = ("readme.", "license.txt", "licence.txt")
+_NO_NAME = re.compile(r"#+ \S|```|sep=.$")
 _MOST_CLASSES = 100_000
 
 
@@ -128,13 +130,19 @@ def _classes_near(folder: Path, name_lists: Sequence[str] = ()) -> YoloLayout:
     """The class names are looked for in the folder, and in the two above it."""
     places = [folder, *folder.absolute().parents[:2]]
     names = (*_SETTINGS_FILES, *NAME_LISTS, *name_lists)
-    path = next(filter(Path.is_file, (place / name for place in places for name in names)), None)
+    files = ({path.name.lower(): path for path in visible(place)} for place in places)
+    path = next((each[name] for each in files for name in names if name in each), None)
     if path is None:
         return YoloLayout()
     if is_settings(path):
         return _read_settings(path)[0]
     lines = [line.strip() for line in read_text(path).rstrip().splitlines()]
-    return YoloLayout(names=_checked_names(lines, path))
+    if note := next(filter(_NO_NAME.match, lines), None):
+        advice = "Remove it, because a class's number is that of its line."
+        raise DataError(path, [f"Its line {note!r} is no class name. {advice}"])
+    # As a spreadsheet saves them, or as they are copied from a list in Python.
+    bare = [re.sub(r"""^(["']?)(.+?)\1[,;]?$""", r"\2", line) for line in lines]
+    return YoloLayout(names=_checked_names(bare, path))
 
 
 def _bases(path: Path, settings: dict[str, Any]) -> list[Path]:
