@@ -42,7 +42,7 @@ carla-attack: $(VENV)/.has-mart ## Attack WEIGHTS=FILE on CARLA's dev split (65 
 	$(if $(WEIGHTS),,$(error Give the detector: make carla-attack WEIGHTS=FILE))
 	$(RUN) mart.data download carla_over_obj_det $(DATA) --splits dev
 	$(RUN) mart $(CARLA) trainer=$(TRAINER) paths.data_dir=$(DATA) fit=false weights=$(WEIGHTS) \
-		"attack=[mask,patch]" $(ARGS)
+		model=armory_faster_rcnn "attack=[mask,patch]" $(ARGS)
 
 EXTRAS_dev := dev hf wandb
 EXTRAS_bench := bench

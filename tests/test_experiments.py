@@ -1,8 +1,12 @@
 """Every experiment, for a few steps, through the real command line."""
 
+import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 from mart.__main__ import main
 from tests.helpers import CHECKOUT, checkpoint_of, finish, results_of, start
@@ -66,3 +70,15 @@ def test_the_carla_command_composes_as_typed(capsys):
     config = capsys.readouterr().out
     for line in ("accelerator: gpu", "precision: 16", "max_steps: 50", "lr: 0.0125", "name: sgd"):
         assert line in config
+
+
+def test_armorys_weights_run_at_armorys_size(capsys):
+    dry_run = ["make", "-n", "-C", CHECKOUT, "carla-attack", "WEIGHTS=carla.pt"]
+    pages = [path.read_text() for path in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]]
+    text = "\n".join([subprocess.check_output(dry_run, text=True), *pages]).replace("\\\n", " ")
+    commands = re.findall(r"-m mart (.*weights=carla\.pt.*)", text)
+    assert len(commands) >= 3
+    for command in commands:
+        assert main([*shlex.split(command), "--cfg", "job"]) == 0
+        model = yaml.safe_load(capsys.readouterr().out)["model"]
+        assert (model["min_size"], model["max_size"]) == (960, 1280)
