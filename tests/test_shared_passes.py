@@ -6,10 +6,12 @@ import random
 import pytest
 import torch
 from torch import nn
+from torchvision.models.detection import FCOS, RetinaNet
+from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead, FastRCNNPredictor
 from torchvision.models.detection.rpn import RPNHead
 
-from mart.detectors import FasterRCNNDetector, small_faster_rcnn
+from mart.detectors import FasterRCNNDetector, OneStageDetector, small_faster_rcnn
 from mart.detectors.suppression import Unsuppressed
 from mart.isolation import Draws, drawing_by_image, frozen, seeded
 
@@ -96,6 +98,22 @@ def test_each_image_of_a_batch_gets_what_it_would_alone(seed, fast_paths):
         torch.testing.assert_close((losses[index], [gradients[index]]), alone)
         torch.testing.assert_close(detections[index], detector([image]).detections[0])
         torch.testing.assert_close(vars(candidates[index]), vars(detector.candidates([image])[0]))
+
+
+@pytest.mark.parametrize("kind", [RetinaNet, FCOS])
+def test_a_one_stage_detector_gives_each_image_its_losses_from_one_pass(kind):
+    backbone, passes = random_model(0).backbone, []
+    anchors = AnchorGenerator(((4,), (8,), (16,), (32,)), ((1.0,),) * 4)
+    model = kind(backbone, 3, min_size=48, max_size=80, anchor_generator=anchors)
+    model.head.register_forward_hook(lambda *_: passes.append(1))
+    detector, (images, targets) = OneStageDetector(model.double()), random_batch(0, [(40, 60)] * 3)
+    targets = [{**target, "boxes": target["boxes"].float()} for target in targets]
+    losses = detector.losses_per_image(images, targets)
+    assert len(passes) == 1
+    gradients = torch.autograd.grad(sum(sum(each.values()) for each in losses), images)
+    for image, target, own, gradient in zip(images, targets, losses, gradients, strict=True):
+        alone = with_gradients(detector([image], [target], detect=False).losses, [image])
+        torch.testing.assert_close((own, [gradient]), alone)
 
 
 def test_remembered_matches_follow_the_boxes_and_the_image_s_size():

@@ -10,6 +10,7 @@ from torchvision.models.detection import FCOS
 from mart.detectors.adapter import not_finite
 from mart.detectors.log_odds import log_odds
 from mart.detectors.torchvision_base import Encoded, TorchvisionDetector
+from mart.isolation import own_draws
 from mart.types import Candidates, Detections, DetectorOutput, Target
 
 # Of some 200,000 anchors, objectives get those with the best scores.
@@ -30,12 +31,22 @@ class OneStageDetector(TorchvisionDetector):
         outputs, anchors, per_level = self._head(encoded)
         output = DetectorOutput()
         if targets is not None:
-            levels = [per_level] if isinstance(self.model, FCOS) else []
-            output.losses = self.model.compute_loss(encoded.targets, outputs, anchors, *levels)
+            output.losses = self._losses(encoded.targets, outputs, anchors, per_level)
         if detect:
             output.detections = self._detections(encoded, outputs, anchors, per_level)
             output.overflowed = not_finite(*outputs.values())
         return output
+
+    def losses_per_image(
+        self, images: Sequence[Tensor], targets: Sequence[Target]
+    ) -> list[dict[str, Tensor]]:
+        encoded = self.encode(images, targets, own_draws)
+        outputs, anchors, per_level = self._head(encoded)
+        rows = zip(*(values.split(1) for values in outputs.values()), strict=True)
+        return [
+            self._losses([target], dict(zip(outputs, own, strict=True)), [own_anchors], per_level)
+            for target, own, own_anchors in zip(encoded.targets, rows, anchors, strict=True)
+        ]
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
         encoded = self.encode(images)
@@ -61,6 +72,16 @@ class OneStageDetector(TorchvisionDetector):
         shapes = zip(features, generator.num_anchors_per_location(), strict=True)
         per_level = [level[0, 0].numel() * per_cell for level, per_cell in shapes]
         return outputs, encoded.anchors(generator), per_level
+
+    def _losses(
+        self,
+        targets: list[Target],
+        outputs: dict[str, Tensor],
+        anchors: list[Tensor],
+        per_level: list[int],
+    ) -> dict[str, Tensor]:
+        levels = [per_level] if isinstance(self.model, FCOS) else []
+        return dict(self.model.compute_loss(targets, outputs, anchors, *levels))
 
     @torch.no_grad()
     def _detections(
