@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
 
 from mart.detectors.feature_table import FeatureTable
 from mart.detectors.prepared import joined, learns, prepared, widened
+from mart.detectors.products import linear
 from mart.detectors.roi_pooling import Pooling, can_pool
 from mart.detectors.torchvision_base import Encoded
 from mart.detectors.winograd import is_listened_to
@@ -48,9 +48,9 @@ def run_box_head(
     if few_matter and values.is_cpu and not learns(head.fc6):
         hidden = _SkippingZeros.apply(values, boxes, first_rows, *first, pool)
     else:
-        hidden = F.linear(pool(values, boxes, first_rows).flatten(1), *first)
+        hidden = linear(pool(values, boxes, first_rows).flatten(1), *first)
     second = prepared(head.fc7, hidden, lambda: (head.fc7.weight, head.fc7.bias))
-    return predict(heads, F.linear(hidden.relu(), *second).relu())
+    return predict(heads, linear(hidden.relu(), *second).relu())
 
 
 def predict(heads: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,9 +80,7 @@ class _SkippingZeros(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(values, regions, first_rows, weight)
         ctx.pool = pool
-        return F.linear(
-            pool(values.detach(), regions.detach(), first_rows).flatten(1), weight, bias
-        )
+        return linear(pool(values.detach(), regions.detach(), first_rows).flatten(1), weight, bias)
 
     @staticmethod
     @once_differentiable
@@ -93,5 +91,5 @@ class _SkippingZeros(torch.autograd.Function):
         regions = regions.detach().requires_grad_(ctx.needs_input_grad[1])
         with torch.enable_grad():
             pooled = ctx.pool(values, regions[live], first_rows[live]).flatten(1)
-        pooled.backward((gradient[live] @ weight).to(pooled.dtype))
+        pooled.backward(linear(gradient[live], weight.T).to(pooled.dtype))
         return values.grad, regions.grad, None, None, None, None

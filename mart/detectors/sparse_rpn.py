@@ -14,6 +14,7 @@ from torchvision.models.detection.rpn import RPNHead
 
 from mart.detectors.feature_table import FeatureTable
 from mart.detectors.prepared import Weights, joined, prepared, widened
+from mart.detectors.products import linear
 from mart.detectors.winograd import convolve, is_listened_to
 
 _OUTPUTS = 5  # for each anchor: its objectness, then its four deltas
@@ -68,7 +69,7 @@ class SparseAnchorOutputs:
     def at(self, anchors: Sequence[Tensor]) -> Tensor:
         chosen, (weight, bias) = joined(anchors), self._first
         windows = self._table.windows(chosen // self._per_cell, [len(each) for each in anchors])
-        hidden = F.linear(windows, weight.permute(0, 2, 3, 1).flatten(1), bias).relu_()
+        hidden = linear(windows, weight.permute(0, 2, 3, 1).flatten(1), bias).relu_()
         outputs = F.linear(hidden, *self._last).unflatten(1, (self._per_cell, _OUTPUTS))
         shapes = (chosen % self._per_cell)[:, None, None].expand(-1, 1, _OUTPUTS)
         return widened(outputs.gather(1, shapes).squeeze(1))

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import register_flop_formula
 from torchvision.ops import Conv2dNormActivation
 
 from mart.detectors.prepared import kept, prepared
+from mart.detectors.products import product
 
 _OUT, _IN = 4, 6  # a tile's side
 # Below these, moving the tiles and the kernel costs more than the products save.
@@ -108,8 +109,9 @@ def _by_tiles(
     for image in range(images):
         for row in range(0, rows, band):
             tiles = _tiles(x[image], row, min(band, rows - row), columns)
-            products = (_TILE @ tiles).view(_IN**2, -1, channels) @ kernel
-            back = (_RESULT @ products.flatten(1)).view(_OUT, _OUT, -1, columns, outputs)
+            entries = product(_TILE, tiles).view(_IN**2, -1, channels)
+            products = torch.stack(list(map(product, entries, kernel)))
+            back = product(_RESULT, products.flatten(1)).view(_OUT, _OUT, -1, columns, outputs)
             back = back.permute(2, 0, 3, 1, 4)
             torch.add(back, 0 if bias is None else bias, out=result[image, row : row + band])
     result = result.view(images, rows * _OUT, columns * _OUT, outputs)[:, :height, :width]
