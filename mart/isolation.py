@@ -1,13 +1,17 @@
 """Run a detector without leaving a trace on it or on the random generators."""
 
 import hashlib
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from mart.types import Target
 
 Value = TypeVar("Value")
 
@@ -19,6 +23,13 @@ def derive_seed(*parts: object) -> int:
     """Mix values such as the run's seed and an image id into one seed, the same in any process."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
+
+
+def image_number(target: Target, position: int = 0) -> int:
+    """The whole number that seeds an image and tells it from others: its id, or its position."""
+    given = target.get("image_id", target.get("index", position))
+    is_text = isinstance(given, str) and not re.fullmatch(r"-?[0-9]{1,18}", given)
+    return derive_seed("image", given) if is_text else int(given)
 
 
 def reseed(seed: int, device: torch.device) -> None:
@@ -50,6 +61,10 @@ class Draws:
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seed, self._device = seed, device
         self._states: list[Tensor] | None = None
+
+    def bookmark(self) -> Callable[[], None]:
+        """Give a function that takes the stream back to where it is now."""
+        return partial(setattr, self, "_states", self._states)
 
     @contextmanager
     def resumed(self) -> Iterator[None]:

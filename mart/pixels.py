@@ -1,6 +1,7 @@
 """Conversions between stored 8-bit pictures and the float images of the code."""
 
 import io
+from functools import cache
 
 import numpy as np
 import torch
@@ -8,21 +9,47 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from mart.errors import UserError
+
 # CARLA spreads 0 to 1000 m over 24 bits, with red as the lowest byte.
 DEPTH_RANGE_M = 1000.0
 DEPTH_LEVELS = 2**24 - 1
+_HALF_LEVEL = 0.5 / 255
 
 
 def to_levels(image: Tensor) -> Tensor:
     """Round a float image in [0, 1] to uint8."""
-    return (image * 255).round().clamp(0, 255).to(torch.uint8)
+    return (image * 255).round_().clamp_(0, 255).to(torch.uint8)
 
 
 def from_levels(levels: Tensor) -> Tensor:
     # Looked up, because a GPU's division may differ from a CPU's in the last bit.
     if levels.device.type != "cpu":
-        return (torch.arange(256) / 255).to(levels.device)[levels.long()]
+        return _level_values(levels.device)[levels.int()]
     return levels / 255
+
+
+@cache
+def _level_values(device: torch.device) -> Tensor:
+    return (torch.arange(256) / 255).to(device)
+
+
+def on_device(image: Tensor, device: torch.device) -> Tensor:
+    """Move an image, and only there turn an 8-bit one into floats, which are four times as large."""
+    image = image.to(device, non_blocking=device.type == "cuda")
+    return from_levels(image) if image.dtype == torch.uint8 else image
+
+
+def require_image(image: Tensor) -> None:
+    """Refuse what is not float CHW in [0, 1]. Clamping it would attack another picture."""
+    if not image.is_floating_point() or image.ndim != 3 or len(image) < 3:
+        raise UserError(f"Images are float CHW in [0, 1], not {image.dtype} {tuple(image.shape)}.")
+    low, high = torch.stack(image.detach().aminmax()).tolist()
+    if not -_HALF_LEVEL <= low <= high <= 1 + _HALF_LEVEL:
+        raise UserError(
+            f"An image has values from {low:.4g} to {high:.4g}, and float images run from 0 to 1. "
+            "Divide by 255 or give uint8, and leave normalising to the detector."
+        )
 
 
 def decode_depth(levels: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from mart.assembly.trainer import build_trainer, choose_hardware, process_group
 from mart.callbacks.checkpoints import CheckpointWriter
 from mart.callbacks.exports import Exports
 from mart.callbacks.signals import Signals
-from mart.cli.console import collected_warnings, say
-from mart.cli.job import Job
+from mart.console import collected_warnings, say
+from mart.job import Job
 from mart.cli.ranks import Ranks
 from mart.detectors import TorchvisionDetector
 from mart.distributed import from_rank_zero, gather_to_all, global_rank

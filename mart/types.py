@@ -3,9 +3,11 @@
 Images are float CHW in [0, 1], boxes are xyxy in pixels, and label 0 is the background.
 """
 
+import inspect
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, Required, TypeAlias, TypedDict, runtime_checkable
+from typing import Any, Literal, Protocol, Required, TypeAlias, TypedDict, runtime_checkable
 
 from torch import Tensor
 
@@ -105,10 +107,17 @@ class SeparatesLosses(Protocol):
         """Give each image the loss terms that it would get alone. The images have one size."""
 
 
-def abilities(detector: object) -> frozenset[Ability]:
-    """What the detector says that it `gives`. One that doesn't say is taken to give losses."""
-    unsaid = EVERY_ABILITY - (set() if hasattr(detector, "candidates") else {"candidates"})
-    return frozenset(getattr(detector, "gives", unsaid))
+def abilities(detector: Any) -> frozenset[Ability]:
+    """What the detector says that it `gives`, or else what its methods promise."""
+    if (said := getattr(detector, "gives", None)) is not None:
+        return frozenset(said)
+    found: set[Ability] = {"detections"}
+    if isinstance(detector, DifferentiableDetector):
+        found.add("candidates")
+    with suppress(TypeError):
+        inspect.signature(getattr(detector, "forward", detector)).bind([], [], detect=False)
+        found.add("losses")
+    return frozenset(found)
 
 
 def candidates_through_proposals(

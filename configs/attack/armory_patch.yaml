@@ -3,7 +3,7 @@ armory_patch:
   _target_: mart.attacks.patch
   placement: corners
   resolution: null
-  enlarge: 0.03
+  enlarge: 0.06 # 3% on each side
   shade: true
   steps: 500
   step_size: 12.75

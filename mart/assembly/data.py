@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mart.assembly.objects import create, without
-from mart.cli.console import say
+from mart.console import say
 from mart.data import CocoDetection, synthesize
 from mart.data.overlap import overlap_warning
 from mart.data.synthetic import CARLA_FOLDER

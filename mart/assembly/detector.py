@@ -9,7 +9,7 @@ from torch import nn
 
 from mart.assembly.objects import create, mistakes_under, without
 from mart.checkpoints import Checkpoint, load_weights
-from mart.cli.console import say
+from mart.console import say
 from mart.data import ClassNames, CocoDetection, labels_by_name, names_for_unnamed_head
 from mart.detectors import Adapter, Defended, TorchvisionDetector, as_detector, count_outputs
 from mart.detectors.adapter import checked_names

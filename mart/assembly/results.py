@@ -9,7 +9,7 @@ from mart.assembly.run import Run
 from mart.attacks.summary import summarize_attack
 from mart.callbacks.exports import Exports
 from mart.checkpoints import tensors_sha256
-from mart.cli.console import say
+from mart.console import say
 from mart.errors import warn
 from mart.metrics import bootstrap_intervals, precision_at_recalls
 from mart.report.checks import self_checks, time_warnings

@@ -27,7 +27,7 @@ from mart.callbacks.signals import Signals
 from mart.callbacks.time_budget import DataWaits, StepStarts
 from mart.callbacks.universal import UniversalFitting
 from mart.checkpoints import tensors_sha256
-from mart.cli.job import Job
+from mart.job import Job
 from mart.data import CocoDetection
 from mart.datamodules import DetectionDataModule
 from mart.isolation import derive_seed, seeded

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mart.checkpoints import Checkpoint, load_checkpoint
-from mart.cli.job import Job
+from mart.job import Job
 from mart.errors import UserError
 from mart.report.results import read_results
 

@@ -17,7 +17,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from mart import compat
 from mart.assembly.objects import mistakes_under, without
 from mart.callbacks.schedule import Schedule
-from mart.cli.console import say
+from mart.console import say
 from mart.cli.ranks import Ranks
 from mart.errors import UserError, require_choice, require_int, require_number
 

@@ -6,10 +6,15 @@ them on the images' own scale of 0 to 1.
 
 from mart.attacks.base import Attack, AttackedImage
 from mart.attacks.builders import (
+    apgd,
+    armory_patch,
+    fgsm,
     mask,
     noise,
     patch,
     pgd,
+    pgd_l2,
+    random_patch,
     standard,
     universal_patch,
     universal_perturbation,
@@ -24,9 +29,10 @@ from mart.attacks.objectives import (
     Vanish,
 )
 from mart.attacks.patches import Patch
-from mart.attacks.precision import Erode, Flood, Outrank
+from mart.attacks.reading import SharedObjective
 from mart.attacks.scene import Scene
-from mart.attacks.steppers import Stepper
+from mart.attacks.smooth_ap import Erode, Flood, Outrank
+from mart.attacks.steppers import SignStep, Stepper
 from mart.attacks.threats import BudgetError, DepthBall, FreeInMask, L2Ball, LinfBall, ThreatModel
 from mart.attacks.training import TrainingAttack
 from mart.attacks.universal import UniversalAttack
@@ -49,16 +55,23 @@ __all__ = [
     "Outrank",
     "Patch",
     "Scene",
+    "SharedObjective",
+    "SignStep",
     "Stepper",
     "ThreatModel",
     "TrainingAttack",
     "TrainingLoss",
     "UniversalAttack",
     "Vanish",
+    "apgd",
+    "armory_patch",
+    "fgsm",
     "mask",
     "noise",
     "patch",
     "pgd",
+    "pgd_l2",
+    "random_patch",
     "standard",
     "universal_patch",
     "universal_perturbation",

@@ -3,15 +3,27 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from mart.attacks.contest import Contest
+from mart.attacks.passes import Driver
+from mart.attacks.reading import Objective, needs_of
+from mart.attacks.requests import Search, drawing_from
 from mart.attacks.scene import Scene
-from mart.attacks.threats import BudgetError, ThreatModel
-from mart.isolation import derive_seed, frozen, seeded
-from mart.pixels import DEPTH_RANGE_M, from_levels, to_levels
-from mart.types import Detector, Target
+from mart.attacks.threats import BudgetError, ThreatModel, squared_length
+from mart.errors import UserError
+from mart.isolation import Draws, derive_seed, frozen, image_number, seeded
+from mart.pixels import DEPTH_RANGE_M, from_levels, require_image, to_levels
+from mart.types import Ability, Detector, Target, abilities
+
+_WHAT_WORKS: dict[Ability, str] = {
+    "losses": "attack=pgd and the other attacks with objective=loss",
+    "candidates": "attack=pgd with objective=erode, and attack=patch",
+    "detections": "attack=noise and attack=random_patch",
+}
 
 
 @dataclass
@@ -30,6 +42,7 @@ class Effort:
     on_step: Callable[[], None] | None = None
     values: list[float] = field(default_factory=list)
     dead_gradients: int = 0
+    float32_retries: int = 0
 
     def count(self, value: float, *, dead: bool) -> None:
         self.values.append(value)
@@ -37,9 +50,12 @@ class Effort:
         if self.on_step is not None:
             self.on_step()
 
+    def count_retry(self) -> None:
+        self.float32_retries += 1
+
 
 class Attack(ABC):
-    """Attacks each image on its own, so that batching and sharding can't change a result."""
+    """Searches each image on its own, so that batching and sharding can't change a result."""
 
     threat: ThreatModel
     depth_threat: ThreatModel | None = None
@@ -53,6 +69,23 @@ class Attack(ABC):
     def search(self, detector: Detector, scene: Scene, effort: Effort) -> Tensor:
         """Give the attacked image. The detector is frozen, and the generators are seeded."""
 
+    @property
+    def objectives(self) -> list[Objective]:
+        """Those that the search will evaluate."""
+        objective = getattr(self, "objective", None)
+        return [] if objective is None else [objective]
+
+    @property
+    def is_control(self) -> bool:
+        """Whether it changes images blindly, to show what an attack adds."""
+        return False
+
+    def describe(self) -> dict[str, Any]:
+        """The threat model, as `results.json` has it."""
+        kinds = [each.kind for each in (self.threat, self.depth_threat) if each is not None]
+        kind = ", ".join(filter(None, kinds))
+        return {"kind": kind, "eps": self.threat.eps, "control": self.is_control}
+
     def __call__(
         self,
         detector: Detector,
@@ -60,10 +93,22 @@ class Attack(ABC):
         targets: Sequence[Target],
         *,
         seed: int = 0,
+        batch_size: int | None = None,
     ) -> list[Tensor]:
-        """Give the attacked images: float CHW, with colours that are exact 8-bit levels."""
-        pairs = zip(images, targets, strict=True)
-        return [self.run(detector, image, target, seed=seed).image for image, target in pairs]
+        """Give the attacked images: float CHW, with colours that are exact 8-bit levels.
+
+        Args:
+            batch_size: The images that share a detector pass; see `Driver`.
+        """
+        self.require_suitable(detector)
+        searches = [
+            self.begin(detector, image, {"index": position, **target}, seed=seed)
+            for position, (image, target) in enumerate(zip(images, targets, strict=True))
+        ]
+        if not searches:
+            return []
+        driver = Driver[AttackedImage](detector, images[0].device, batch_size)
+        return [result.image for result in driver.run(searches)]
 
     def run(
         self,
@@ -79,38 +124,91 @@ class Attack(ABC):
         Raises:
             BudgetError: If the result is outside the threat model.
         """
-        if not image.is_floating_point() or image.ndim != 3 or len(image) < 3:
-            raise ValueError(f"Images are float CHW in [0, 1], not {image.dtype} {image.shape}.")
-        scene, effort = Scene(image, target), Effort(on_step)
-        image_seed = derive_seed(seed, int(target.get("image_id", 0)))
-        with frozen(detector), seeded(image_seed, image.device), torch.no_grad():
-            has_room = bool(self.threat.region(scene).any())
-            if has_room:
-                attacked = self.search(detector, scene, effort)
-            else:
-                attacked = torch.cat([scene.colours, scene.depth])
-            self._verify(attacked, scene)
-        change = to_levels(attacked[:3]).float() - scene.levels
-        depth_change = (attacked[3:] - scene.depth).abs()
+        self.require_suitable(detector)
+        search = self._checked(detector, image, target, seed, on_step)
+        return Driver[AttackedImage](detector, image.device).run([search])[0]
+
+    def begin(
+        self,
+        detector: Detector,
+        image: Tensor,
+        target: Target,
+        *,
+        seed: int = 0,
+        on_step: Callable[[], None] | None = None,
+    ) -> Search[AttackedImage]:
+        """`run`, as a search that a `Driver` can serve beside others."""
+        if type(self).run is not Attack.run:
+            return self.run(detector, image, target, seed=seed, on_step=on_step)
+        return (yield from self._checked(detector, image, target, seed, on_step))
+
+    def searching(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
+        """`search`, with whatever passes it can leave to a driver."""
+        yield from ()
+        return self.search(detector, scene, effort)
+
+    def compete(
+        self, detector: Detector, scene: Scene, effort: Effort, contest: Contest
+    ) -> Search[None]:
+        """As a member of a cascade, try to beat the most damaging image so far."""
+        yield from contest.enter((yield from self.searching(detector, scene, effort)))
+
+    def for_image(self, target: Target) -> "Attack":
+        """This attack, with the budgets that the data sets for one image."""
+        return self
+
+    def require_suitable(self, detector: Detector) -> None:
+        """Refuse, at no cost, a detector that lacks what the objectives need."""
+        gives = abilities(detector)
+        for objective in self.objectives:
+            if lacks := needs_of(objective, detector) - gives:
+                works = "; ".join(text for name, text in _WHAT_WORKS.items() if name in gives)
+                raise UserError(
+                    f"The objective {type(objective).__name__} needs a detector that gives "
+                    f"{min(lacks)}, and this one doesn't. These work with it: {works}."
+                )
+        weights = detector.parameters() if isinstance(detector, nn.Module) else ()
+        if self.objectives and any(weight.is_inference() for weight in weights):
+            raise UserError(
+                "The detector was made under torch.inference_mode(), so no gradient can pass "
+                "through it. Make it outside that block."
+            )
+
+    def rehearse(self, detector: Detector, image: Tensor, target: Target) -> None:
+        """Raise now, at the cost of a few passes, what would otherwise end the run later."""
+        self.require_suitable(detector)
+        scene, attack = Scene(image, target), self.for_image(target)
+        with frozen(detector), seeded(0, image.device), torch.no_grad():
+            if attack.threat.region(scene).any() and attack.depth_threat is not None:
+                attack.depth_threat.initialize(scene, random=False)
+            for objective in {repr(each): each for each in self.objectives}.values():
+                objective(detector, image, scene.target)
+
+    def _checked(
+        self,
+        detector: Detector,
+        image: Tensor,
+        target: Target,
+        seed: int,
+        on_step: Callable[[], None] | None,
+    ) -> Search[AttackedImage]:
+        require_image(image)
+        scene, effort, attack = Scene(image, target), Effort(on_step), self.for_image(target)
+        if has_room := bool(attack.threat.region(scene).any()):
+            draws = Draws(derive_seed(seed, image_number(target)), image.device)
+            search = attack.searching(detector, scene, effort)
+            attacked = yield from drawing_from(draws, search, effort.count_retry)
+        else:
+            attacked = torch.cat([scene.colours, scene.depth])
+        attack._verify(attacked, scene)
         checks = {
-            "linf_levels": change.abs().max().item(),
-            "l2_levels": change.long().square().sum().item() ** 0.5,
-            "changed_share": change.any(dim=0).sum().item() / change[0].numel(),
-            "depth_m": depth_change.max().item() * DEPTH_RANGE_M if len(depth_change) else 0.0,
+            **_changes(attacked, scene),
             "gradients": len(effort.values),
             "dead_gradients": effort.dead_gradients,
+            "float32_retries": effort.float32_retries,
             "empty_mask": int(not has_room),
         }
         return AttackedImage(attacked, checks, effort.values)
-
-    def rehearse(self, detector: Detector, image: Tensor, target: Target) -> None:
-        """Raise now, at the cost of one pass, what settings that don't suit the run would later."""
-        scene = Scene(image, target)
-        with frozen(detector), seeded(0, image.device), torch.no_grad():
-            if self.threat.region(scene).any() and self.depth_threat is not None:
-                self.depth_threat.initialize(scene, random=False)
-            if (objective := getattr(self, "objective", None)) is not None:
-                objective(detector, image, scene.target)
 
     def _verify(self, attacked: Tensor, scene: Scene) -> None:
         colours, depth = attacked[:3], attacked[3:]
@@ -119,5 +217,34 @@ class Attack(ABC):
         self.threat.verify(colours, scene)
         if self.depth_threat is not None:
             self.depth_threat.verify(depth, scene)
-        elif not torch.equal(depth, scene.depth):
+        elif len(attacked) != len(scene.image) or (len(depth) and not depth.equal(scene.depth)):
             raise BudgetError("The depth changed, though the attack has no depth budget.")
+
+
+class SharedAttack(Attack):
+    """An attack whose search is written as `requests`, so that images can share its passes."""
+
+    @abstractmethod
+    def requests(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]: ...
+
+    def search(self, detector: Detector, scene: Scene, effort: Effort) -> Tensor:
+        driver = Driver[Tensor](detector, scene.image.device)
+        return driver.run([self.requests(detector, scene, effort)])[0]
+
+    def searching(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
+        if type(self).search is not SharedAttack.search:
+            return super().searching(detector, scene, effort)
+        return self.requests(detector, scene, effort)
+
+
+def _changes(attacked: Tensor, scene: Scene) -> dict[str, float]:
+    change = to_levels(attacked[:3]).short() - scene.levels
+    counts = change.abs().max(), squared_length(change), change.any(dim=0).sum()
+    largest, squares, pixels = torch.stack(counts).tolist()
+    depth_change = (attacked[3:] - scene.depth).abs()
+    return {
+        "linf_levels": float(largest),
+        "l2_levels": squares**0.5,
+        "changed_share": pixels / change[0].numel(),
+        "depth_m": depth_change.max().item() * DEPTH_RANGE_M if len(depth_change) else 0.0,
+    }

@@ -4,38 +4,55 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from mart.attacks.base import Attack, Effort
-from mart.attacks.loop import Best, GradientAttack, draw_seed
+from mart.attacks.base import Attack, Effort, SharedAttack
+from mart.attacks.contest import Contest, aim
+from mart.attacks.reading import Objective
+from mart.attacks.requests import Search
 from mart.attacks.scene import Scene
-from mart.types import Detector
+from mart.errors import UserError
+from mart.types import Detector, Target
 
 
-class Cascade(Attack):
-    """Keeps each image's most damaging result, and stops once the image is defeated.
+class Cascade(SharedAttack):
+    """Keeps each image's most damaging 8-bit result, and stops once the image is defeated.
 
-    The members share one threat model and have `keep="damage"`. A member without `random_start`
-    goes on from the best result so far.
+    The members are any attacks under one threat model. A gradient attack with `keep="damage"` and
+    no `random_start` goes on from the best result so far. Damage is done to the truth, unless
+    every member that has `labels` aims at the detections.
     """
 
-    def __init__(self, members: Sequence[GradientAttack]) -> None:
-        if not members or any(m.keep != "damage" or m.threat != members[0].threat for m in members):
-            raise ValueError('A cascade needs members with one threat model and keep="damage".')
+    def __init__(self, members: Sequence[Attack]) -> None:
+        if not members or not all(isinstance(member, Attack) for member in members):
+            raise UserError(f"members={members} must list attacks, each with its _target_.")
+        threats = {(each["kind"], each["eps"]) for each in (m.describe() for m in members)}
+        if len(threats) > 1:
+            found = " and ".join(sorted(f"{kind} {eps or ''}".strip() for kind, eps in threats))
+            raise UserError(f"A cascade's members need one threat model, and these have {found}.")
         self.members = list(members)
         self.threat, self.depth_threat = members[0].threat, members[0].depth_threat
 
     @property
     def gradient_budget(self) -> int:
-        return sum(member.steps for member in self.members)
+        return sum(member.gradient_budget for member in self.members)
 
-    def search(self, detector: Detector, scene: Scene, effort: Effort) -> Tensor:
-        first = self.members[0]
-        if not self.threat.radius:
-            return first.search(detector, scene, effort)
-        best, sampling_seed = Best(), draw_seed()
+    @property
+    def objectives(self) -> list[Objective]:
+        return [objective for member in self.members for objective in member.objectives]
+
+    def for_image(self, target: Target) -> Attack:
+        members = [member.for_image(target) for member in self.members]
+        unchanged = all(new is old for new, old in zip(members, self.members, strict=True))
+        return self if unchanged else Cascade(members)
+
+    def requests(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
+        if not (self.threat.radius or (self.depth_threat and self.depth_threat.radius)):
+            return (yield from self.members[0].searching(detector, scene, effort))
+        labels = {getattr(member, "labels", None) for member in self.members} - {None}
+        target = yield from aim("detections" if labels == {"detections"} else "truth", scene)
+        contest = Contest(target)
         for member in self.members:
-            goes_on = best.variables and not member.random_start
-            start = best.variables if goes_on else member.start(scene, random=member.random_start)
-            member.climb(detector, scene, scene.target, start, best, effort, sampling_seed)
-            if best.defeated:
+            yield from member.compete(detector, scene, effort, contest)
+            if contest.best.defeated:
                 break
-        return first.render(best.variables, scene)
+        assert contest.best.image is not None
+        return contest.best.image

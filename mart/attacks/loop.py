@@ -1,44 +1,31 @@
 """The one loop that every gradient attack runs."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from mart.attacks.base import Attack, Effort
-from mart.attacks.damage import NEGLIGIBLE, measure_damage
-from mart.attacks.gradients import value_and_gradients
+from mart.attacks.base import Attack, Effort, SharedAttack
+from mart.attacks.contest import Best, Contest, aim, draw_seed
+from mart.attacks.damage import NEGLIGIBLE
 from mart.attacks.objectives import Objective, TrainingLoss
+from mart.attacks.passes import Driver
+from mart.attacks.requests import Measure, Search
 from mart.attacks.scene import Scene
-from mart.attacks.steppers import Stepper
-from mart.attacks.threats import ThreatModel
-from mart.boxes import learnable_target
-from mart.errors import require_choice, require_int
-from mart.isolation import seeded
+from mart.attacks.steppers import SignStep, Stepper
+from mart.attacks.threats import DepthBall, ThreatModel
+from mart.errors import UserError, require_choice, require_int
+from mart.isolation import Draws
+from mart.pixels import DEPTH_RANGE_M
 from mart.types import Detector, Target
 
-_CONFIDENT = 0.5
-
-
-@dataclass
-class Best:
-    """The best iterate so far. A NaN never wins, unless there is nothing else."""
-
-    variables: Sequence[Tensor] = ()
-    value: float = -math.inf
-    defeated: bool = False
-
-    def offer(self, variables: Sequence[Tensor], value: float, *, defeated: bool = False) -> None:
-        if value > self.value or not self.variables:
-            self.variables, self.defeated = variables, defeated
-            self.value = -math.inf if math.isnan(value) else value
+__all__ = ["Best", "GradientAttack", "draw_seed"]
 
 
 @dataclass(kw_only=True)
-class GradientAttack(Attack):
+class GradientAttack(SharedAttack):
     """Maximise `objective` inside `threat`, moving by `stepper`.
 
     Attributes:
@@ -54,7 +41,7 @@ class GradientAttack(Attack):
     threat: ThreatModel
     depth_threat: ThreatModel | None = None
     objective: Objective = field(default_factory=TrainingLoss)
-    stepper: type[Stepper] = Stepper
+    stepper: type[Stepper] = SignStep
     steps: int = 10
     step_size: float | None = None
     restarts: int = 1
@@ -79,16 +66,39 @@ class GradientAttack(Attack):
     def threats(self) -> list[ThreatModel]:
         return [self.threat] if self.depth_threat is None else [self.threat, self.depth_threat]
 
-    def search(self, detector: Detector, scene: Scene, effort: Effort) -> Tensor:
+    @property
+    def objectives(self) -> list[Objective]:
+        compares = self.restarts > 1 and self.keep != "damage"
+        return [self.objective] if self.steps or compares else []
+
+    @property
+    def is_control(self) -> bool:
+        return self.steps == 0
+
+    def for_image(self, target: Target) -> Attack:
+        if not (isinstance(self.depth_threat, DepthBall) and self.depth_threat.per_image):
+            return self
+        if "depth_eps_m" not in target:
+            raise UserError(
+                "depth_eps_m=data needs CARLA's dev or test split. Give metres instead."
+            )
+        radius = target["depth_eps_m"] / DEPTH_RANGE_M
+        return replace(self, depth_threat=DepthBall(radius, self.threat))
+
+    def requests(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
         if not any(threat.radius for threat in self.threats):
             return self.render(self.start(scene, random=False), scene)
-        target, best, sampling_seed = self._aim(detector, scene), Best(), draw_seed()
-        for restart in range(self.restarts):
-            start = self.start(scene, random=self.random_start or restart > 0)
-            self.climb(detector, scene, target, start, best, effort, sampling_seed)
-            if best.defeated:
-                break
-        return self.render(best.variables, scene)
+        contest = Contest((yield from aim(self.labels, scene)))
+        yield from self._restarting(scene, effort, contest)
+        best = contest.best
+        return self.render(best.variables, scene) if best.image is None else best.image
+
+    def compete(
+        self, detector: Detector, scene: Scene, effort: Effort, contest: Contest
+    ) -> Search[None]:
+        if self.keep == "damage":
+            return self._restarting(scene, effort, contest)
+        return super().compete(detector, scene, effort, contest)
 
     def start(self, scene: Scene, *, random: bool) -> list[Tensor]:
         return [threat.initialize(scene, random=random) for threat in self.threats]
@@ -103,17 +113,58 @@ class GradientAttack(Attack):
         effort: Effort,
         sampling_seed: int,
     ) -> None:
-        """Take `steps` steps from `variables`, offering the iterates to `best`."""
+        """Take `steps` steps from `variables` at once, offering the iterates to `best`."""
+        contest = Contest(target, sampling_seed, best)
+        search = self._climbing(scene, target, variables, effort, contest)
+        Driver[None](detector, scene.image.device).run([search])
 
-        def evaluate(point: Sequence[Tensor]) -> Tensor:
-            parts = [t.apply(v, scene) for t, v in zip(self.threats, point, strict=True)]
-            # Detectors sample anchors at random; iterates only compare under the same draws.
-            with seeded(sampling_seed, scene.image.device):
-                return self.objective(detector, _stack(parts, scene), target)
+    def _restarting(self, scene: Scene, effort: Effort, contest: Contest) -> Search[None]:
+        target = yield from aim(self.labels, scene)
+        for restart in range(self.restarts):
+            random = self.random_start or restart > 0
+            yield from self._climbing(
+                scene, target, self._first_point(scene, contest.best, random), effort, contest
+            )
+            if contest.best.defeated:
+                break
 
-        steppers = [self._stepper(threat, scene) for threat in self.threats]
+    def _first_point(self, scene: Scene, best: Best, random: bool) -> Sequence[Tensor]:
+        if not random and best.image is not None:
+            if best.threats == self.threats:  # unrounded, which keeps the part-steps made so far
+                return best.variables
+            pairs = zip(self.threats, (best.image[:3], best.image[3:]), strict=False)
+            variables = [threat.variable_of(channels, scene) for threat, channels in pairs]
+            if all(variable is not None for variable in variables):
+                return [variable for variable in variables if variable is not None]
+        return self.start(scene, random=random)
+
+    def _climbing(
+        self,
+        scene: Scene,
+        target: Target,
+        variables: Sequence[Tensor],
+        effort: Effort,
+        contest: Contest,
+    ) -> Search[None]:
+        def show(point: Sequence[Tensor]) -> Tensor:
+            return _stack(
+                [t.apply(v, scene) for t, v in zip(self.threats, point, strict=True)], scene
+            )
+
+        def measure(*, with_gradients: bool) -> Measure:
+            draws = Draws(contest.sampling_seed, scene.image.device)
+            shape = scene.image.shape
+            return Measure(
+                self.objective, target, variables, show, shape, with_gradients, draws=draws
+            )
+
+        def enter() -> Search[None]:
+            image = self.render(variables, scene)
+            return contest.enter(image, variables, self.threats, self.negligible)
+
+        best, steppers = contest.best, [self._stepper(threat, scene) for threat in self.threats]
         for index in range(self.steps):
-            value, gradients, dead = value_and_gradients(evaluate, variables)
+            value, gradients, dead = yield measure(with_gradients=True)
             effort.count(value, dead=dead)
             if self.keep == "objective":
                 best.offer(variables, value)
@@ -121,15 +172,16 @@ class GradientAttack(Attack):
                 stepper.step(variable, gradient, value, index)
                 for stepper, variable, gradient in zip(steppers, variables, gradients, strict=True)
             ]
+            del gradients
             if self.keep == "damage" and (index + 1) % self.check_every == 0:
-                self._check_damage(detector, scene, target, variables, best)
+                yield from enter()
                 if best.defeated or index + 1 == self.steps:
                     return
 
         if self.keep == "damage":
-            self._check_damage(detector, scene, target, variables, best)
+            yield from enter()
         elif self.restarts > 1 or (self.keep == "objective" and self.steps):
-            best.offer(variables, evaluate(variables).item())
+            best.offer(variables, (yield measure(with_gradients=False)).value)
         else:
             best.variables = variables
 
@@ -148,29 +200,6 @@ class GradientAttack(Attack):
             direction=threat.direction,
             project=partial(threat.project, scene=scene),
         )
-
-    def _aim(self, detector: Detector, scene: Scene) -> Target:
-        if self.labels == "truth":
-            return scene.target
-        found = detector([scene.image]).detections[0]
-        confident = found["scores"] >= _CONFIDENT
-        return learnable_target({key: found[key][confident] for key in found}, scene.image)
-
-    def _check_damage(
-        self,
-        detector: Detector,
-        scene: Scene,
-        target: Target,
-        variables: Sequence[Tensor],
-        best: Best,
-    ) -> None:
-        found = detector([self.render(variables, scene)]).detections[0]
-        damage = measure_damage(found, target, self.negligible)
-        best.offer(variables, damage.total, defeated=damage.defeated)
-
-
-def draw_seed() -> int:
-    return int(torch.randint(2**62, ()))
 
 
 def _stack(parts: Sequence[Tensor], scene: Scene) -> Tensor:

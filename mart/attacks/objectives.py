@@ -3,66 +3,57 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mart.attacks.candidates import MATCH_IOU, against_objects, confidence, paired_iou
-from mart.attacks.precision import Erode, Flood, Outrank
+from mart.attacks.reading import Objective, Reading, SharedObjective, total_loss
+from mart.attacks.smooth_ap import Erode, Flood, Outrank
 from mart.errors import UserError, require_int
-from mart.types import Detector, Target
+from mart.types import Candidates, Target
 
 # Detectors drop what scores below 0.05, so that is where a candidate stops mattering.
 _DROPPED_LOGIT = math.log(0.05 / 0.95)
 
 
-class Objective(Protocol):
-    def __call__(self, detector: Detector, image: Tensor, target: Target) -> Tensor:
-        """Give a scalar that is differentiable in `image` (C, H, W). Higher is worse harm."""
-
-
 @dataclass
-class TrainingLoss:
+class TrainingLoss(SharedObjective):
     """The sum of the detector's training losses, or of the named `terms`."""
 
     terms: Sequence[str] | None = None
 
-    def __call__(self, detector: Detector, image: Tensor, target: Target) -> Tensor:
-        losses = detector([image], [target], detect=False).losses
-        if unknown := set(self.terms or ()) - losses.keys():
-            raise UserError(
-                f"objective: this detector has no loss term {min(unknown)}. "
-                f"Choose from: {', '.join(losses)}."
-            )
-        return torch.stack([losses[term].float() for term in self.terms or losses]).sum()
+    def reads(self, detector: Any) -> Reading:
+        return "losses"
+
+    def of(self, losses: dict[str, Tensor], target: Target) -> Tensor:
+        return total_loss(losses, self.terms)
 
 
-class Vanish:
+class Vanish(SharedObjective):
     """Push every candidate's score below the point where the detector reports it."""
 
-    def __call__(self, detector: Detector, image: Tensor, target: Target) -> Tensor:
-        logits = detector.candidates([image])[0].logits
-        return -F.softplus(logits - _DROPPED_LOGIT).sum()
+    def of(self, candidates: Candidates, target: Target) -> Tensor:
+        return -F.softplus(candidates.logits - _DROPPED_LOGIT).sum()
 
 
 @dataclass
-class Fabricate:
+class Fabricate(SharedObjective):
     """Make the `count` most promising candidates that match no object confident."""
 
     count: int = 100
 
-    def __call__(self, detector: Detector, image: Tensor, target: Target) -> Tensor:
-        candidates = detector.candidates([image])[0]
+    def of(self, candidates: Candidates, target: Target) -> Tensor:
         best_logits, best_class = candidates.logits.max(dim=1)
-        boxes = candidates.boxes[torch.arange(len(best_class)), best_class].detach()
+        boxes = candidates.boxes.detach().take_along_dim(best_class[:, None, None], dim=1)[:, 0]
         free = (paired_iou(boxes[:, None], target["boxes"][None]) < MATCH_IOU).all(dim=1)
         return confidence(best_logits[free], self.count)
 
 
 @dataclass
-class Mislabel:
+class Mislabel(SharedObjective):
     """Keep the objects found, but as `label`, or else as whichever wrong class is nearest."""
 
     label: int | None = None
@@ -71,8 +62,7 @@ class Mislabel:
         if self.label is not None:
             require_int("label", self.label, minimum=1)
 
-    def __call__(self, detector: Detector, image: Tensor, target: Target) -> Tensor:
-        candidates = detector.candidates([image])[0]
+    def of(self, candidates: Candidates, target: Target) -> Tensor:
         classes = candidates.logits.shape[1]
         if classes < 2 or (self.label or 0) > classes:
             raise UserError(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -47,6 +48,11 @@ class Patch(ThreatModel):
         if self.resolution is not None:
             require_int("resolution", self.resolution, minimum=1)
 
+    @property
+    def kind(self) -> str:
+        size = "" if self.placement == "corners" else f" {self.size:g}"
+        return f"patch {self.placement}{size}"
+
     def places(self, scene: Scene) -> Tensor:
         """Give (P, 4, 2) corners as (x, y), clockwise from the top left, on the CPU."""
         if self._on_corners(scene):
@@ -64,8 +70,9 @@ class Patch(ThreatModel):
         return squares[sides > 0]
 
     def region(self, scene: Scene) -> Tensor:
-        white = torch.ones(1, 1, 1, device=scene.image.device)
-        covered = paste(white, torch.zeros_like(scene.colours[:1]), self.places(scene))[0] > 0
+        covered = ~scene.everywhere
+        for warp in self._warps(scene):
+            covered[warp.window] |= warp.inside
         return covered & self.visible(scene)
 
     def visible(self, scene: Scene) -> Tensor:
@@ -85,7 +92,7 @@ class Patch(ThreatModel):
         return variable.clamp(0, 1)
 
     def apply(self, variable: Tensor, scene: Scene) -> Tensor:
-        pasted = paste(variable, scene.colours, self.places(scene))
+        pasted = _paste_on(variable, scene.colours, self._warps(scene))
         visible = self.visible(scene)
         if self.shade:
             pasted = (pasted * scene.colours.amax(dim=0) / _LIT_SCREEN).clamp(0, 1)
@@ -100,6 +107,12 @@ class Patch(ThreatModel):
         allowed = torch.from_numpy(np.array(outline.filter(ImageFilter.MaxFilter(3))) > 0)
         level_changes(attacked, scene, allowed.to(attacked.device) & self.visible(scene))
 
+    def _warps(self, scene: Scene) -> list["_Warp"]:
+        key = ("warps", self.placement, self.size, self.enlarge, type(self))
+        if key not in scene.known:
+            scene.known[key] = _warps(self.places(scene), scene.image)
+        return list(scene.known[key])
+
     def _on_corners(self, scene: Scene) -> bool:
         has_corners = "patch_corners" in scene.annotation
         if self.placement == "corners" and not has_corners:
@@ -110,10 +123,19 @@ class Patch(ThreatModel):
         return has_corners and self.placement in ("auto", "corners")
 
 
+class _Warp(NamedTuple):
+    window: tuple[slice, slice]  # the rows and columns around one place
+    grid: Tensor  # (h, w, 2) on the image's device, as `grid_sample` takes it
+    inside: Tensor  # (h, w) bool
+
+
 def paste(picture: Tensor, image: Tensor, places: Tensor) -> Tensor:
     """Warp `picture` (C, h, w) onto each (4, 2) place: over the pixels whose centres lie inside."""
-    image = image.clone()
-    size = torch.tensor([image.shape[-1], image.shape[-2]])
+    return _paste_on(picture, image, _warps(places, image))
+
+
+def _warps(places: Tensor, image: Tensor) -> list[_Warp]:
+    warps, size = [], torch.tensor([image.shape[-1], image.shape[-2]])
     for corners in places:
         left, top = corners.amin(dim=0).floor().long().clamp(min=0).tolist()
         right, bottom = corners.amax(dim=0).ceil().long().minimum(size).tolist()
@@ -123,12 +145,23 @@ def paste(picture: Tensor, image: Tensor, places: Tensor) -> Tensor:
         centres = torch.stack([x + 0.5, y + 0.5, torch.ones(x.shape)], dim=-1).double()
         mapped = centres @ _homography(corners).T
         grid = (mapped[..., :2] / mapped[..., 2:]).nan_to_num(2).clamp(-2, 2).float()
-        grid = grid.to(image.device)
-        warped = F.grid_sample(
-            picture[None], grid[None], padding_mode="border", align_corners=False
-        )
-        window = (slice(None), slice(top, bottom), slice(left, right))
-        image[window] = torch.where(grid.abs().amax(dim=-1) <= 1, warped[0], image[window])
+        grid, window = grid.to(image.device), (slice(top, bottom), slice(left, right))
+        warps.append(_Warp(window, grid, grid.abs().amax(dim=-1) <= 1))
+    return warps
+
+
+def _paste_on(picture: Tensor, image: Tensor, warps: list[_Warp]) -> Tensor:
+    image = image.clone()
+    # Only the CPU has a repeatable backward pass for `grid_sample`.
+    device = "cpu" if torch.are_deterministic_algorithms_enabled() else image.device
+    for (rows, columns), grid, inside in warps:
+        (warped,) = F.grid_sample(
+            picture[None].to(device),
+            grid[None].to(device),
+            padding_mode="border",
+            align_corners=False,
+        ).to(image.device)
+        image[:, rows, columns] = torch.where(inside, warped, image[:, rows, columns])
     return image
 
 

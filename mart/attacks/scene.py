@@ -1,7 +1,8 @@
 """One image under attack."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ class Scene:
 
     image: Tensor
     annotation: Target
+    # What threat models and searches work out once for this image.
+    known: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     @cached_property
     def levels(self) -> Tensor:
@@ -25,7 +28,10 @@ class Scene:
 
     @cached_property
     def colours(self) -> Tensor:
-        return from_levels(self.levels)
+        colours, given = from_levels(self.levels), self.image[:3].detach()
+        # Most images are exact already, and a second copy of a large one would cost dearly.
+        is_exact = given.is_cpu and given.dtype == colours.dtype and torch.equal(given, colours)
+        return given if is_exact and not given.is_inference() else colours
 
     @cached_property
     def depth(self) -> Tensor:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 
 class Stepper:
-    """Fixed steps in the direction of steepest ascent: the gradient's sign, or for L2 its heading.
+    """Moves by `size_at` in the direction that follows `heading` best, and projects.
 
-    Subclasses override `step`, and may keep state between calls.
+    Subclasses override those two or `step`, and may keep state between calls.
     """
 
     def __init__(
@@ -34,7 +34,17 @@ class Stepper:
 
     def step(self, variable: Tensor, gradient: Tensor, value: float, index: int) -> Tensor:
         """Give the next variable, from the objective's value and gradient at step `index`."""
-        return self.project(variable + self.step_size * self.direction(gradient))
+        return self.project(variable + self.size_at(index) * self.direction(self.heading(gradient)))
+
+    def heading(self, gradient: Tensor) -> Tensor:
+        return gradient
+
+    def size_at(self, index: int) -> float:
+        return self.step_size
+
+
+class SignStep(Stepper):
+    """Fixed steps of steepest ascent: along the gradient's sign, or for L2 the gradient itself."""
 
 
 class Momentum(Stepper):
@@ -43,12 +53,9 @@ class Momentum(Stepper):
     decay = 0.9
     _velocity: Tensor | float = 0.0
 
-    def step(self, variable: Tensor, gradient: Tensor, value: float, index: int) -> Tensor:
+    def heading(self, gradient: Tensor) -> Tensor:
         self._velocity = velocity = self.decay * self._velocity + _unit_mean(gradient)
-        return self.project(variable + self.size_at(index) * self.direction(velocity))
-
-    def size_at(self, index: int) -> float:
-        return self.step_size
+        return velocity
 
 
 class Annealed(Momentum):
@@ -129,7 +136,7 @@ def _unit_mean(gradient: Tensor) -> Tensor:
 
 
 STEPPERS: dict[str, type[Stepper]] = {
-    "sign": Stepper,
+    "sign": SignStep,
     "momentum": Momentum,
     "annealed": Annealed,
     "adam": Adam,

@@ -3,13 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from mart.attacks.scene import Scene
 from mart.errors import UserError
-from mart.pixels import DEPTH_LEVELS, from_levels, to_levels
+from mart.pixels import DEPTH_LEVELS, DEPTH_RANGE_M, from_levels, to_levels
 
 _ROUNDING_SLACK = 1e-6  # so that 8 / 255 * 255 counts as 8 levels
 
@@ -43,6 +44,20 @@ class ThreatModel(ABC):
     def verify(self, attacked: Tensor, scene: Scene) -> None:
         """Raise `BudgetError` if the final channels break the budget, without using `project`."""
 
+    @property
+    def kind(self) -> str:
+        """The threat model in a few words, without its `eps`. Figures compare within one kind."""
+        return type(self).__name__
+
+    @property
+    def eps(self) -> float | None:
+        """The budget in 8-bit levels, if the kind has one."""
+        return None
+
+    def variable_of(self, channels: Tensor, scene: Scene) -> Tensor | None:
+        """The inverse of `apply`, if there is one, so that a search can go on from any image."""
+        return None
+
     def direction(self, gradient: Tensor) -> Tensor:
         """The step of length one that follows the gradient best."""
         return gradient.sign()
@@ -54,16 +69,34 @@ class ThreatModel(ABC):
 
 def level_changes(attacked: Tensor, scene: Scene, allowed: Tensor | None) -> Tensor:
     """Give the integer change of each colour value, which must be zero outside `allowed`."""
-    changes = to_levels(attacked).long() - scene.levels.long()
-    if allowed is not None and (outside := int(changes[:, ~allowed].any(dim=0).sum())):
+    changes = to_levels(attacked).short() - scene.levels
+    if allowed is not None and (outside := int((changes.any(dim=0) & ~allowed).sum())):
         raise BudgetError(f"{outside} pixels changed outside the area that may be attacked.")
     return changes
+
+
+def squared_length(changes: Tensor) -> Tensor:
+    """The exact sum of the squares of integer changes (C, H, W), without an int64 copy of all."""
+    return torch.stack([channel.int().square_().sum() for channel in changes]).sum()
 
 
 @dataclass
 class _Ball(ThreatModel):
     radius: float
     masked: bool = False
+    norm: ClassVar[str]
+
+    @property
+    def kind(self) -> str:
+        return f"{self.norm} in the mask" if self.masked else self.norm
+
+    @property
+    def eps(self) -> float:
+        levels = round(self.radius * 255, 6)
+        return int(levels) if levels % 1 == 0 else levels
+
+    def variable_of(self, channels: Tensor, scene: Scene) -> Tensor:
+        return channels - scene.colours
 
     def region(self, scene: Scene) -> Tensor:
         return scene.mask if self.masked else scene.everywhere
@@ -75,7 +108,7 @@ class _Ball(ThreatModel):
         return variable * scene.mask if self.masked else variable
 
     def _inside_image(self, variable: Tensor, scene: Scene) -> Tensor:
-        return self._masked(variable, scene).clamp(-scene.colours, 1 - scene.colours)
+        return self._masked(variable, scene).clamp(min=-scene.colours).clamp_(max=1 - scene.colours)
 
     def _changes(self, attacked: Tensor, scene: Scene) -> Tensor:
         return level_changes(attacked, scene, scene.mask if self.masked else None)
@@ -83,6 +116,8 @@ class _Ball(ThreatModel):
 
 class LinfBall(_Ball):
     """Each colour value moves by at most `radius`; if `masked`, only inside the mask."""
+
+    norm = "L-inf"
 
     def initialize(self, scene: Scene, *, random: bool) -> Tensor:
         start = torch.zeros_like(scene.colours)
@@ -103,6 +138,8 @@ class LinfBall(_Ball):
 
 class L2Ball(_Ball):
     """The change to the whole image has a Euclidean length of at most `radius`."""
+
+    norm = "L2"
 
     def initialize(self, scene: Scene, *, random: bool) -> Tensor:
         if not random:
@@ -127,24 +164,29 @@ class L2Ball(_Ball):
         for _ in range(18):
             scale = math.sqrt(low * high)
             levels = to_levels(self.apply(variable * scale, scene))
-            if (levels.long() - scene.levels).square().sum().item() <= length**2:
+            if squared_length(levels.short() - scene.levels).item() <= length**2:
                 fitting, low = levels, scale
             else:
                 high = scale
         return from_levels(fitting)
 
     def verify(self, attacked: Tensor, scene: Scene) -> None:
-        length = math.sqrt(self._changes(attacked, scene).square().sum().item())
+        length = math.sqrt(squared_length(self._changes(attacked, scene)).item())
         if length > self.radius * 255 + _ROUNDING_SLACK:
             raise BudgetError(
                 f"The change is {length:g} levels long; eps is {self.radius * 255:g}."
             )
 
 
+@dataclass(unsafe_hash=True)
 class FreeInMask(ThreatModel):
     """Any colour inside the mask. The start that is not random is grey."""
 
     radius = 0.5
+    kind = "the mask"
+
+    def variable_of(self, channels: Tensor, scene: Scene) -> Tensor:
+        return channels
 
     def region(self, scene: Scene) -> Tensor:
         return scene.mask
@@ -165,10 +207,23 @@ class FreeInMask(ThreatModel):
 
 @dataclass
 class DepthBall(ThreatModel):
-    """The depth moves by at most `radius` (a share of 1000 m), where `colours` may change."""
+    """The depth moves by at most `radius` (a share of 1000 m), where `colours` may change.
+
+    With `per_image`, the budget is each target's `depth_eps_m`, and `radius` is not used.
+    """
 
     radius: float
     colours: ThreatModel
+    per_image: bool = False
+
+    @property
+    def kind(self) -> str:
+        if self.per_image:
+            return "depth by the data's budget"
+        return f"depth {self.radius * DEPTH_RANGE_M:g} m" if self.radius else ""
+
+    def variable_of(self, channels: Tensor, scene: Scene) -> Tensor:
+        return channels - scene.depth
 
     def region(self, scene: Scene) -> Tensor:
         return self.colours.region(scene)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from mart.attacks.base import Attack
+from mart.attacks.base import Attack, AttackedImage
+from mart.attacks.passes import Driver
 from mart.errors import require_int, require_number
-from mart.isolation import derive_seed
+from mart.isolation import derive_seed, image_number
 from mart.types import Detector, Target
 
 
@@ -18,11 +19,13 @@ class TrainingAttack:
     Attributes:
         clean_share: The chance that an image stays clean.
         warmup_steps: The perturbation grows from nothing to its full size over this many steps.
+        batch_size: The images that share a detector pass; see `Driver`.
     """
 
     attack: Attack
     clean_share: float = 0.0
     warmup_steps: int = 0
+    batch_size: int | None = None
 
     def __post_init__(self) -> None:
         require_number("clean_share", self.clean_share, maximum=1)
@@ -39,14 +42,18 @@ class TrainingAttack:
         on_step: Callable[[], None] | None = None,
     ) -> list[Tensor]:
         strength = min(step / self.warmup_steps, 1.0) if self.warmup_steps else 1.0
-        mixed = []
+        searches = {}
         for index, (image, target) in enumerate(zip(images, targets, strict=True)):
-            image_seed = derive_seed(seed, step, index, int(target.get("image_id", 0)))
-            if strength == 0 or image_seed % 10_000 < self.clean_share * 10_000:
-                mixed.append(image)
-            else:
-                attacked = self.attack.run(
-                    detector, image, target, seed=image_seed, on_step=on_step
+            own_seed = derive_seed(seed, step, index, image_number(target))
+            if strength and own_seed % 10_000 >= self.clean_share * 10_000:
+                searches[index] = self.attack.begin(
+                    detector, image, target, seed=own_seed, on_step=on_step
                 )
-                mixed.append(image.lerp(attacked.image, strength))
+        mixed = list(images)
+        if searches:
+            self.attack.require_suitable(detector)
+            driver = Driver[AttackedImage](detector, images[0].device, self.batch_size)
+            for index, result in zip(searches, driver.run(searches.values()), strict=True):
+                mixed[index] = images[index].lerp(result.image, strength)
+            self.batch_size = driver.batch_size
         return mixed

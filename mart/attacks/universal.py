@@ -20,10 +20,14 @@ from mart.attacks.steppers import Stepper
 from mart.attacks.threats import LinfBall
 from mart.errors import UserError, require_int, require_number
 from mart.isolation import frozen, seeded
-from mart.pixels import encode_png, from_levels, to_levels
+from mart.pixels import encode_png, from_levels, on_device, require_image, to_levels
 from mart.types import Batch, Detector
 
 _ZERO = 128 / 255  # the grey that stands for no change in a perturbation's picture
+
+
+class NotFitted(UserError, RuntimeError):
+    pass
 
 
 @dataclass(kw_only=True)
@@ -45,6 +49,14 @@ class UniversalAttack(Attack):
     def gradient_budget(self) -> int:
         return 0
 
+    @property
+    def objectives(self) -> list[Objective]:
+        return [self.objective] if self.picture is None else []
+
+    @property
+    def is_control(self) -> bool:
+        return self.steps == 0
+
     @abstractmethod
     def bounds(self) -> tuple[float, float]:
         """The range of the picture's values."""
@@ -59,7 +71,10 @@ class UniversalAttack(Attack):
 
     def search(self, detector: Detector, scene: Scene, effort: Effort) -> Tensor:
         if self.picture is None:
-            raise RuntimeError("Call fit() or load() before attacking with a universal attack.")
+            raise NotFitted(
+                "A universal attack has no picture yet. Give it a file=, or first call its fit() "
+                "on other images than those it is scored on."
+            )
         picture = from_levels(self.picture).to(scene.image.device)
         return torch.cat([self.show(picture, scene), scene.depth])
 
@@ -82,13 +97,16 @@ class UniversalAttack(Attack):
             project=partial(torch.clamp, min=low, max=high),
         )
         effort = Effort(on_step)
-        with frozen(detector), seeded(seed, device), torch.no_grad():
+        self.require_suitable(detector)
+        with torch.inference_mode(False), torch.no_grad(), frozen(detector), seeded(seed, device):
             picture = torch.empty(3, self.resolution, self.resolution, device=device)
             picture.uniform_(low, high)
             for index, (images, targets) in zip(range(self.steps), batches, strict=False):
                 total, direction, all_dead = 0.0, torch.zeros_like(picture), True
                 for image, target in zip(images, targets, strict=True):
-                    evaluate = partial(self._evaluate, detector, Scene(image.to(device), target))
+                    image = on_device(image, device)
+                    require_image(image)
+                    evaluate = partial(self._evaluate, detector, Scene(image, target))
                     value, (gradient,), dead = value_and_gradients(evaluate, [picture])
                     total, direction, all_dead = (
                         total + value,

@@ -13,7 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from mart.cli.arguments import CONFIGS, Arguments, key_of, list_experiments
-from mart.cli.job import Job
+from mart.job import Job
 from mart.cli.launch import launch
 from mart.cli.old_spellings import refuse_old_spellings
 from mart.cli.ranks import launched_ranks

@@ -1,14 +1,5 @@
-"""One run's settings as plain values, which can be sent to another process."""
+"""An earlier spelling of `mart.job`."""
 
-from dataclasses import dataclass
-from typing import Any
+from mart.job import Job
 
-
-@dataclass(kw_only=True)
-class Job:
-    config: dict[str, Any]  # resolved
-    run_folder: str
-    hydra_files: dict[str, str]  # the texts of `.hydra/`, by file name
-    overridden: list[str]  # the keys that the command line set
-    command: str
-    in_sweep: bool
+__all__ = ["Job"]

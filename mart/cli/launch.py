@@ -17,7 +17,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mart.cli.job import Job
+from mart.job import Job
 from mart.cli.messages import user_message
 from mart.cli.process import tune_process
 from mart.cli.ranks import Ranks, launched_ranks

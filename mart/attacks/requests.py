@@ -1,0 +1,66 @@
+"""What a search asks of the detector. It yields each request, and is sent the answer.
+
+A search belongs to one image. Since it never calls the detector itself, `passes.Driver` can serve
+the requests of several images in one pass.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from torch import Tensor
+
+from mart.attacks.reading import Objective
+from mart.isolation import Draws
+from mart.types import Target
+
+Result = TypeVar("Result")
+
+
+@dataclass(kw_only=True)
+class Request:
+    draws: Draws | None = None  # what the pass draws from; by default the search's own stream
+    redone: bool = False  # set by the driver if half precision failed, and float32 answered
+
+
+@dataclass
+class Detect(Request):
+    """Answered with the `Detections` of `image`, on the CPU."""
+
+    image: Tensor
+    for_the_score: bool = False
+
+
+@dataclass
+class Measure(Request):
+    """Answered with the `Slope` of `objective` at the image `show(variables)` of this `shape`."""
+
+    objective: Objective
+    target: Target
+    variables: Sequence[Tensor]
+    show: Callable[[Sequence[Tensor]], Tensor]
+    shape: Sequence[int]
+    with_gradients: bool = True
+
+
+Search: TypeAlias = Generator[Detect | Measure, Any, Result]
+
+
+def drawing_from(
+    draws: Draws, search: Search[Result], on_redone: Callable[[], None]
+) -> Search[Result]:
+    """Give a search its own random stream, whatever runs between its requests."""
+    answer = None
+    while True:
+        try:
+            with draws.resumed():
+                request = search.send(answer)
+        except StopIteration as finished:
+            result: Result = finished.value
+            return result
+        del answer  # a gradient is as large as its image
+        request.draws = request.draws or draws
+        answer = yield request
+        if request.redone:
+            on_redone()
+        del request

@@ -1,0 +1,106 @@
+"""Check the builders' settings, and convert budgets and steps from 8-bit levels, once."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict
+
+from mart.attacks.loop import GradientAttack
+from mart.attacks.objectives import OBJECTIVES, Objective, TrainingLoss
+from mart.attacks.steppers import STEPPERS, Stepper
+from mart.attacks.threats import DepthBall, L2Ball, LinfBall, ThreatModel
+from mart.errors import UserError, require_choice, require_number
+from mart.pixels import DEPTH_RANGE_M
+
+DEFAULT_EPS = 8
+_SMALLEST_STEP = 0.1  # levels; anything less was almost surely meant on a scale of 0 to 1
+
+ObjectiveSetting = str | Sequence[str] | Objective
+StepperSetting = str | type[Stepper]
+
+
+class SearchSettings(TypedDict, total=False):
+    """What every gradient attack can be told; `GradientAttack` explains them.
+
+    `objective` is a name, a list of loss terms or an `Objective`. `stepper` is a name or a class.
+    """
+
+    steps: int
+    step_size: float | None
+    restarts: int
+    objective: ObjectiveSetting
+    stepper: StepperSetting
+    random_start: bool
+    labels: str
+    keep: str
+    depth_eps_m: float | Literal["data"] | None
+
+
+class BallSettings(SearchSettings, total=False):
+    """Also the threat model of `pgd`."""
+
+    eps: float
+    norm: str
+    masked: bool
+
+
+class PatchSettings(SearchSettings, total=False):
+    """Also the threat model of `patch`; `Patch` explains them."""
+
+    placement: str
+    size: float
+    resolution: int | None
+    enlarge: float
+    shade: bool
+
+
+def gradient_attack(threat: ThreatModel, search: SearchSettings) -> GradientAttack:
+    """What is not given takes the default of `GradientAttack`."""
+    if unknown := search.keys() - SearchSettings.__annotations__.keys():
+        known = ", ".join(SearchSettings.__annotations__)
+        raise UserError(f"{min(unknown)} is no setting of this attack. It also takes: {known}.")
+    settings: dict[str, Any] = dict(search)
+    converters = {"step_size": as_step_size, "objective": as_objective, "stepper": as_stepper}
+    for key in converters.keys() & settings.keys():
+        settings[key] = converters[key](settings[key])  # type: ignore[operator]
+    if (metres := settings.pop("depth_eps_m", None)) == "data":
+        settings["depth_threat"] = DepthBall(0, threat, per_image=True)
+    elif metres is not None:
+        radius = require_number("depth_eps_m", metres) / DEPTH_RANGE_M
+        settings["depth_threat"] = DepthBall(radius, threat)
+    return GradientAttack(threat=threat, **settings)
+
+
+def ball(eps: float, norm: str = "linf", masked: bool = False) -> ThreatModel:
+    if require_choice("norm", norm, ("linf", "l2")) == "l2":
+        return L2Ball(_levels("eps", eps, smallest=1), masked)
+    return LinfBall(as_radius(eps), masked)
+
+
+def as_radius(eps: float) -> float:
+    return _levels("eps", require_number("eps", eps, maximum=255), smallest=1)
+
+
+def as_step_size(step_size: float | None) -> float | None:
+    return None if step_size is None else _levels("step_size", step_size, smallest=_SMALLEST_STEP)
+
+
+def _levels(key: str, levels: float, *, smallest: float) -> float:
+    if 0 < require_number(key, levels) < smallest:
+        raise UserError(
+            f"{key}={levels} is too small: it counts 8-bit levels (0 to 255), not a scale of "
+            f"0 to 1. Did you mean {key}={max(round(levels * 255), 1)}?"
+        )
+    return levels / 255
+
+
+def as_objective(setting: ObjectiveSetting) -> Objective:
+    if callable(setting):
+        return setting
+    if isinstance(setting, Sequence) and not isinstance(setting, str):
+        return TrainingLoss(list(setting))
+    return OBJECTIVES[require_choice("objective", setting, OBJECTIVES)]()
+
+
+def as_stepper(setting: StepperSetting) -> type[Stepper]:
+    if isinstance(setting, type):
+        return setting
+    return STEPPERS[require_choice("stepper", setting, STEPPERS)]

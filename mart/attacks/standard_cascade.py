@@ -1,0 +1,55 @@
+"""`standard`: the cascade whose figures are quoted. A version of it never changes."""
+
+from dataclasses import replace
+
+from mart.attacks.cascade import Cascade
+from mart.attacks.loop import GradientAttack
+from mart.attacks.objectives import Objective, TrainingLoss
+from mart.attacks.settings import DEFAULT_EPS, ball
+from mart.attacks.smooth_ap import Erode, Outrank
+from mart.attacks.steppers import Annealed
+from mart.errors import UserError, require_int
+
+STANDARD_VERSION = 2
+# For each version: the objective, its steps, and the first step's share of eps.
+_STANDARD_MEMBERS: dict[int, list[tuple[type[Objective], int, float]]] = {
+    1: [
+        (TrainingLoss, 5, 1.0),
+        (Outrank, 5, 0.75),
+        (Outrank, 10, 0.75),
+        (TrainingLoss, 20, 1.0),
+        (Outrank, 20, 0.5),
+    ],
+    2: [(Erode, 10, 1.0), (Outrank, 10, 0.75), (Erode, 20, 1.0), (TrainingLoss, 20, 1.0)],
+}
+_STANDARD_NEGLIGIBLE = {1: 0.02, 2: 0.001}
+
+
+def standard(
+    *, eps: float = DEFAULT_EPS, max_gradients: int | None = None, version: int = STANDARD_VERSION
+) -> Cascade:
+    """The fixed L-infinity cascade. `max_gradients` shortens it, to compare at equal effort."""
+    if version not in list(_STANDARD_MEMBERS):
+        raise UserError(f"version={version} is unknown. This mart has 1 to {STANDARD_VERSION}.")
+    threat = ball(eps)
+    members = [
+        GradientAttack(
+            threat=threat,
+            objective=objective(),
+            stepper=Annealed,
+            steps=steps,
+            step_size=share * threat.radius,
+            random_start=False,
+            keep="damage",
+            negligible=_STANDARD_NEGLIGIBLE[version],
+        )
+        for objective, steps, share in _STANDARD_MEMBERS[version]
+    ]
+    if max_gradients is None:
+        return Cascade(members)
+    capped, left = [], require_int("max_gradients", max_gradients, minimum=1)
+    for member in members:
+        if left > 0:
+            capped.append(replace(member, steps=min(member.steps, left)))
+            left -= member.steps
+    return Cascade(capped)
