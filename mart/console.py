@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from mart.distributed import global_rank
 from mart.errors import MartWarning
@@ -22,23 +22,57 @@ def say(message: str) -> None:
         sys.stdout.flush()
 
 
+def progress_bar(title: str, total: int, unit: str, *, shown: bool = True, initial: int = 0) -> Any:
+    """A bar for a terminal, a notebook or a log file."""
+    passing = title == "Validating"  # drawn below the training's bar, and wiped again
+    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(
+        desc=title,
+        total=total,
+        initial=initial,
+        unit=unit,
+        disable=not shown or global_rank() != 0 or (passing and not is_watched),
+        leave=not passing,
+        dynamic_ncols=True,
+        miniters=0,
+        mininterval=0.2 if is_watched else 30,  # a log file keeps every redraw
+    )
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """Keep each different `MartWarning`, and show it as Python would."""
+    messages: list[str] = []
+    show_usually = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if issubclass(category, MartWarning):
+            if str(message) in messages:
+                return
+            messages.append(str(message))
+        show_usually(message, category, *place)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", category=MartWarning)
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield messages
+
+
 @contextmanager
 def collected_warnings() -> Iterator[list[str]]:
-    """Print and keep each different `MartWarning`."""
-    messages: list[str] = []
+    """Print and keep each different `MartWarning`, and silence the libraries."""
     show_other = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
-        if not issubclass(category, MartWarning):
-            show_other(message, category, *place)
-        elif str(message) not in messages:
-            messages.append(str(message))
+        if issubclass(category, MartWarning):
             say(f"Warning: {message}")
+        else:
+            show_other(message, category, *place)
 
     for name in ("pytorch_lightning", "lightning_fabric", "huggingface_hub"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=_NOISY_MODULES)
-        warnings.filterwarnings("always", category=MartWarning)
         warnings.showwarning = show  # type: ignore[assignment]
-        yield messages
+        with recorded_warnings() as messages:
+            yield messages

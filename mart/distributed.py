@@ -1,6 +1,5 @@
 """Collectives that also work when there is only one process."""
 
-import io
 from typing import Any
 
 import torch
@@ -46,33 +45,17 @@ def gather_states(
     if len(members) == 1:
         return [_plain_copy(states)]
 
-    failed = False
     try:
-        payload = _pack(_plain_copy(states))
+        own = _plain_copy(states)
     except TypeError as error:
         # The others are about to wait for this rank, so the error travels instead of the states.
-        failed, payload = True, _pack(f"On rank {global_rank()}: {error}")
-
-    device = _collective_device(group)
-    header = torch.tensor([len(payload), failed], device=device)
-    headers = [torch.empty_like(header) for _ in members]
-    dist.all_gather(headers, header, group=group)
-    sizes, failures = torch.stack(headers).T.tolist()
-
-    padded = torch.nn.functional.pad(payload, (0, max(sizes) - len(payload))).to(device)
-    to_all = rank is None or any(failures)
-    receives = to_all or rank == global_rank()
-    payloads = [torch.empty_like(padded) for _ in members] if receives else []
-    if to_all:
-        dist.all_gather(payloads, padded, group=group)
-    else:
-        dist.gather(padded, payloads or None, dst=rank, group=group)
-    if not receives:
-        return None
-    gathered = [_unpack(data[:size]) for data, size in zip(payloads, sizes, strict=True)]
-    if any(failures):
-        raise TypeError(gathered[failures.index(1)])
-    return gathered
+        own = TypeError(f"On rank {global_rank()}: {error}")
+    gathered: list[Any] = [None] * len(members)
+    dist.all_gather_object(gathered, own, group=group)
+    for each in gathered:
+        if isinstance(each, TypeError):
+            raise each
+    return gathered if rank in (None, global_rank()) else None
 
 
 def gather_to_all(states: Any) -> list[Any]:
@@ -91,15 +74,9 @@ def largest_across_ranks(values: list[int]) -> list[int]:
     """The element-wise maximum over the ranks, in one small collective."""
     if world_size() == 1:
         return values
-    tensor = torch.tensor(values, device=_collective_device(None))
+    tensor = torch.tensor(values, device="cuda" if dist.get_backend() == "nccl" else "cpu")
     dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
     return tensor.tolist()
-
-
-def _collective_device(group: "dist.ProcessGroup | None") -> torch.device:
-    if dist.get_backend(group) == "nccl":
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
 
 
 def _plain_copy(value: Any) -> Any:
@@ -119,13 +96,3 @@ def _plain_copy(value: Any) -> Any:
     raise TypeError(
         f"gather_states can't send a {type(value).__name__}; use tensors, numbers, lists and dicts."
     )
-
-
-def _pack(states: Any) -> Tensor:
-    buffer = io.BytesIO()
-    torch.save(states, buffer)
-    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
-
-
-def _unpack(payload: Tensor) -> Any:
-    return torch.load(io.BytesIO(payload.cpu().numpy().data), weights_only=True)

@@ -2,16 +2,17 @@
 
 import hashlib
 import json
-import math
 import os
 import re
 import shutil
 import unicodedata
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
 
 from mart.errors import UserError
 
@@ -33,6 +34,25 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         temporary.unlink(missing_ok=True)
 
 
+@contextmanager
+def locked_folder(folder: Path) -> Iterator[None]:
+    """Keep other runs out. The system frees the lock when its process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise UserError(
+            f"Another run is working in {folder}. Wait for it to end, or choose another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows deletes no open file
+            (folder / ".lock").unlink()
+        lock.release()
+
+
 def remove_partial_files(folder: Path) -> None:
     """Delete what a killed `atomic_write` left behind."""
     for path in folder.rglob(".*.partial"):
@@ -46,18 +66,8 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, content: Any, *, indent: int | None = None) -> None:
     """Write strict JSON, with null for NaN and infinity."""
-    text = json.dumps(_finite(content), indent=indent, allow_nan=False)
-    write_bytes(path, f"{text}\n".encode())
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return value
+    finite = json.loads(json.dumps(content), parse_constant=lambda _: None)
+    write_bytes(path, f"{json.dumps(finite, indent=indent)}\n".encode())
 
 
 def copy_file(source: Path, destination: Path) -> None:

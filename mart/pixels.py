@@ -35,7 +35,7 @@ def _level_values(device: torch.device) -> Tensor:
 
 
 def on_device(image: Tensor, device: torch.device) -> Tensor:
-    """Move an image, and only there turn an 8-bit one into floats, which are four times as large."""
+    """Move an image, and only then turn an 8-bit one into floats of four times the size."""
     image = image.to(device, non_blocking=device.type == "cuda")
     return from_levels(image) if image.dtype == torch.uint8 else image
 

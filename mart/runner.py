@@ -1,6 +1,7 @@
 """One run on one rank: config -> objects -> fit, test -> results."""
 
 import math
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,13 @@ from mart.assembly.results import describe_run
 from mart.assembly.run import Run, assemble_callbacks, assemble_run
 from mart.assembly.trainer import build_trainer, choose_hardware, process_group
 from mart.callbacks.checkpoints import CheckpointWriter
-from mart.callbacks.exports import Exports
 from mart.callbacks.signals import Signals
 from mart.console import collected_warnings, say
-from mart.job import Job
-from mart.cli.ranks import Ranks
-from mart.detectors import TorchvisionDetector
 from mart.distributed import from_rank_zero, gather_to_all, global_rank
 from mart.errors import UserError, first_few, require_int, require_number, warn
-from mart.files import copy_file, remove_partial_files, write_bytes, write_json
+from mart.files import copy_file, locked_folder, remove_partial_files, write_bytes, write_json
+from mart.job import Job
+from mart.ranks import Ranks
 from mart.report.page import write_report
 from mart.report.terminal import print_summary
 
@@ -36,9 +35,12 @@ def run(job: Job, ranks: Ranks) -> float | None:
         with process_group(hardware):
             # Under torchrun and SLURM, each rank has composed a folder with its own time.
             job = Job(**from_rank_zero(vars(job)))
-            parts = assemble_run(job, Path(job.run_folder), hardware)
-            _check_optimized_metric(parts)
-            _execute(parts, signals, warnings)
+            folder = Path(job.run_folder)
+            with locked_folder(folder) if global_rank() == 0 else nullcontext():
+                gather_to_all(None)  # no rank reads a folder that another run is working in
+                parts = assemble_run(job, folder, hardware)
+                _check_optimized_metric(parts)
+                _execute(parts, signals, warnings)
     value = parts.model.figures.get(job.config["optimized_metric"] or _DEFAULT_METRIC, math.nan)
     return None if math.isnan(value) else value
 
@@ -54,9 +56,8 @@ def _execute(parts: Run, signals: Signals, warnings: list[str]) -> None:
             run_folder=parts.folder,
             callbacks=callbacks,
             loggers=loggers,
-            may_skip_weights=not any(
-                isinstance(part, TorchvisionDetector) for part in parts.built.detector.modules()
-            ),
+            may_skip_weights=not parts.built.detector.uses_every_weight,
+            sizes_are_fixed=parts.data.sizes_are_fixed,
         )
         compat.set_global_step(trainer, parts.start.progress.global_step)
         _open_run_folder(parts, writer)
@@ -65,8 +66,7 @@ def _execute(parts: Run, signals: Signals, warnings: list[str]) -> None:
         if config["test"]:
             trainer.test(parts.model, datamodule=parts.data, verbose=False)
     if global_rank() == 0:
-        exports = next((each for each in callbacks if isinstance(each, Exports)), None)
-        results = {**describe_run(parts, exports, trainer.global_step), "warnings": warnings}
+        results = {**describe_run(parts, step=trainer.global_step), "warnings": warnings}
         write_json(parts.folder / "results.json", results, indent=2)
         write_report(parts.folder)
         print_summary(parts.folder)
@@ -116,6 +116,8 @@ def _check_settings(config: dict[str, Any]) -> None:
     require_int("seed", config["seed"], minimum=0)
     require_number("checkpoint_every_minutes", config["checkpoint_every_minutes"])
     require_int("trainer.log_every_n_steps", config["trainer"]["log_every_n_steps"], minimum=1)
+    if (images := config["datamodule"]["eval_batch_size"]) is not None:
+        require_int("datamodule.eval_batch_size", images, minimum=1)
     for key in ("resamples", "max_images"):
         require_int(f"bootstrap.{key}", config["bootstrap"][key], minimum=0)
     if not isinstance(config["tags"], list):

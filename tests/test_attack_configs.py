@@ -24,7 +24,9 @@ def assert_inside_budget(settings, change, mask, corners):
     else:
         assert np.abs(change).max() == settings["eps"]
     if "placement" in settings:
-        grown = corners.mean(axis=0) + (corners - corners.mean(axis=0)) * 1.04
+        grown = corners.mean(axis=0) + (corners - corners.mean(axis=0)) * (
+            1.01 + settings["enlarge"]
+        )
         assert Polygon(grown).contains_points(np.argwhere(change.any(axis=2))[:, ::-1] + 0.5).all()
 
 

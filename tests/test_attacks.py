@@ -57,8 +57,23 @@ THREATS = {
 @pytest.mark.parametrize("threat", THREATS)
 def test_every_stepper_climbs_in_every_threat_model(threat, stepper):
     torch.manual_seed(0)
-    result = THREATS[threat](objective="loss", stepper=stepper, steps=8).run(Toy(), *sample())
-    assert max(result.progress[1:]) > result.progress[0]
+    toy, (image, target) = Toy().eval(), sample()
+
+    def gain(**search):
+        attacked = THREATS[threat](objective="loss", **search).run(toy, image, target).image
+        return (toy([attacked]).losses["loss"] - toy([image]).losses["loss"]).item()
+
+    # Against one plain step along the true gradient's sign, with the whole budget.
+    pixels = image.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(toy([pixels]).losses["loss"], pixels)
+    attack, scene = THREATS[threat](), attacks.Scene(image, target)
+    slope = slope * attack.threat.region(scene)
+    if threat in ("linf", "masked l2"):
+        change = attack.threat.radius * (slope.sign() if threat == "linf" else slope / slope.norm())
+    else:
+        change = slope.sign()
+    plain = toy([(image + change).clamp(0, 1)]).losses["loss"] - toy([image]).losses["loss"]
+    assert gain(stepper=stepper, steps=8) > 0.6 * plain.item() > 0
 
 
 @pytest.mark.parametrize("objective", [*OBJECTIVES, ["loss_classifier"], attacks.Mislabel(label=1)])

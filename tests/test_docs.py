@@ -30,6 +30,11 @@ def files_of_the_docs(empty_working_folder, scenes, trained, monkeypatch):
         Path(name).write_text(code)
     Path("data").mkdir()
     Path("data/synthetic").symlink_to(scenes)
+    dev = scenes / "carla_over_obj_det" / "dev"
+    Path("images").mkdir()
+    Path("images/val").symlink_to(dev / "rgb")
+    Path("val.json").symlink_to(dev / "kwcoco_annotations.json")
+    Path("RUN").symlink_to(trained)
     monkeypatch.syspath_prepend(Path.cwd())
 
 
@@ -56,7 +61,8 @@ def test_the_command_composes(command, trained, capsys):
 
 @pytest.mark.parametrize("code", EXAMPLES, ids=lambda code: code.splitlines()[-1][:40])
 def test_the_python_example_runs(code):
-    subprocess.run([sys.executable, "-c", code], check=True)
+    lean = "import sys; assert not {'pytorch_lightning', 'hydra'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", f"{code}\n{lean}"], check=True)
 
 
 @pytest.mark.parametrize("command", [each for each in COMMANDS if "my_configs" in each])

@@ -1,6 +1,5 @@
 defaults: [custom, _self_]
 
-num_workers: 2
 train_dataset:
   root: ${paths.data_dir}/carla_over_obj_det/train
   annFile: ${.root}/kwcoco_annotations.json

@@ -2,7 +2,6 @@
 defaults: [custom, _self_]
 
 ims_per_batch: 16
-num_workers: 2
 train_dataset:
   root: ${paths.data_dir}/coco/train2017
   annFile: ${paths.data_dir}/coco/annotations/instances_train2017.json

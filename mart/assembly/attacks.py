@@ -1,30 +1,15 @@
 """The attacks of the `attack`, `val_attack` and `train_attack` groups."""
 
-import re
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from mart.assembly.objects import create, mistakes_under, without
-from mart.attacks import Attack, TrainingAttack, UniversalAttack
+from mart.attacks import Attack, TrainingAttack
 from mart.errors import UserError, require_int
-from mart.types import CLEAN
+from mart.evaluation.chosen import SAVED_IMAGES, ChosenAttack, require_attack_name
 
 _TRAINING_KEYS = ("clean_share", "warmup_steps")
-_FIGURE_NAMES = re.compile(r"ma[pr](_.*)?|armory_map|.*_rate|hallucinations_per_image")
-
-
-@dataclass(kw_only=True)
-class ChosenAttack:
-    attack: Attack
-    family: str  # its name in the config, which all its budgets share
-    settings: dict[str, Any]
-    save_images: int
-
-    @property
-    def needs_fitting(self) -> bool:
-        return isinstance(self.attack, UniversalAttack) and self.attack.picture is None
 
 
 def build_attacks(group: str, config: Mapping[str, Any]) -> dict[str, ChosenAttack]:
@@ -34,17 +19,12 @@ def build_attacks(group: str, config: Mapping[str, Any]) -> dict[str, ChosenAtta
         if given is None:
             continue
         key = f"{group}.{family}"
-        if (
-            family == CLEAN
-            or not re.fullmatch(r"\w[\w-]*", family)
-            or _FIGURE_NAMES.fullmatch(family)
-        ):
-            raise UserError(f"{key} can't name an attack: its folder and keys take that name.")
+        require_attack_name(key, family)
         if not isinstance(given, Mapping):
             raise UserError(
                 f"{key}={given} is no attack. Set keys under its name: {group}.pgd.eps=4"
             )
-        count = given.get("save_images", 16)
+        count = given.get("save_images", SAVED_IMAGES)
         count = (
             sys.maxsize if count == "all" else require_int(f"{key}.save_images", count, minimum=0)
         )
@@ -79,5 +59,7 @@ def build_training_attack(config: Mapping[str, Any]) -> TrainingAttack | None:
     given = config["train_attack"][chosen[0].family]
     with mistakes_under(f"train_attack.{chosen[0].family}"):
         return TrainingAttack(
-            chosen[0].attack, **{k: given[k] for k in _TRAINING_KEYS if k in given}
+            chosen[0].attack,
+            batch_size=config["datamodule"]["eval_batch_size"],
+            **{k: given[k] for k in _TRAINING_KEYS if k in given},
         )

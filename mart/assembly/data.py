@@ -41,10 +41,11 @@ def build_data(config: Mapping[str, Any], *, fits_attack: bool) -> DetectionData
 
     data: DetectionDataModule = create(
         "datamodule",
-        without(settings, "synthesize_if_missing", *_SPLIT_KEYS),
+        without(settings, "synthesize_if_missing", "eval_batch_size", *_SPLIT_KEYS),
         datasets=datasets,
         seed=config["seed"],
         pin_memory=trainer["accelerator"] in ("gpu", "cuda"),
+        eight_bit=True,
     )
     if config["fit"] and data.ims_per_batch % world_size():
         raise UserError(

@@ -30,12 +30,17 @@ def create(key: str, settings: Any, **offered: Any) -> Any:
     arguments = {name: value for name, value in offered.items() if takes_all or name in parameters}
     for name, value in settings.items():
         if name not in ("_target_", "_partial_"):
-            is_object = isinstance(value, Mapping) and "_target_" in value
-            arguments[name] = create(f"{key}.{name}", value) if is_object else value
+            arguments[name] = _argument(f"{key}.{name}", value)
     if settings.get("_partial_"):
         return partial(target, **arguments)
     with mistakes_under(key):
         return target(**arguments)
+
+
+def _argument(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_argument(f"{key}.{index}", item) for index, item in enumerate(value)]
+    return create(key, value) if isinstance(value, Mapping) and "_target_" in value else value
 
 
 @contextmanager

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback
 
-from mart import __version__
-from mart.assembly.attacks import ChosenAttack, build_attacks, build_training_attack
+from mart.assembly.attacks import build_attacks, build_training_attack
 from mart.assembly.data import build_data
 from mart.assembly.detector import BuiltDetector, build_detector
 from mart.assembly.objects import create, without
@@ -18,19 +17,18 @@ from mart.assembly.start import Start, find_start
 from mart.assembly.trainer import Hardware, batches_per_step, plan_steps
 from mart.attacks import UniversalAttack
 from mart.callbacks.checkpoints import CheckpointWriter
-from mart.callbacks.examples import Examples
-from mart.callbacks.exports import Exports
 from mart.callbacks.progress import Progress
-from mart.callbacks.saved_images import SavedImages
 from mart.callbacks.schedule import Schedule
 from mart.callbacks.signals import Signals
 from mart.callbacks.time_budget import DataWaits, StepStarts
-from mart.callbacks.universal import UniversalFitting
 from mart.checkpoints import tensors_sha256
-from mart.job import Job
 from mart.data import CocoDetection
 from mart.datamodules import DetectionDataModule
+from mart.evaluation.chosen import ChosenAttack
+from mart.evaluation.folder import FittingData, RunFolder
+from mart.evaluation.splits import AnnotatedSplit
 from mart.isolation import derive_seed, seeded
+from mart.job import Job
 from mart.metrics import DetectionMetric
 from mart.models import LitModular
 from mart.types import CLEAN
@@ -66,6 +64,11 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
     for dataset in data.datasets.values():
         dataset.use_class_names(built.class_names)
 
+    for each in (*attacks.values(), *val_attacks.values()):
+        each.attack.require_suitable(built.detector)
+    if train_attack is not None:
+        train_attack.attack.require_suitable(built.detector)
+
     schedule, window = Schedule(max_steps=0, validate_every=None), None
     if fit:
         for split, chosen in (("val", val_attacks), ("test", attacks)):
@@ -95,9 +98,10 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
         test_attacks={name: each.attack for name, each in attacks.items()},
         training_window=window,
         seed=config["seed"],
+        eval_batch_size=config["datamodule"]["eval_batch_size"],
     )
     model.figures, model.history = start.progress.figures, start.progress.history
-    return Run(
+    run = Run(
         job=job,
         folder=folder,
         hardware=hardware,
@@ -107,6 +111,24 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
         attacks=attacks,
         schedule=schedule,
         model=model,
+    )
+    if "test" in data.datasets:
+        model.run_folder = _run_folder(run)
+    return run
+
+
+def _run_folder(run: Run) -> RunFolder:
+    fitting = None
+    if "train" in run.data.datasets:
+        shows_progress = run.job.config["trainer"].get("enable_progress_bar", True)
+        fitting = FittingData(*run.data.for_fitting(), shows_progress)
+    return RunFolder(
+        path=run.folder,
+        split=AnnotatedSplit(run.data.datasets["test"]),
+        attacks=run.attacks,
+        earlier=run.start.earlier_run,
+        fitting=fitting,
+        first_settings=_first_journal_settings(run),
     )
 
 
@@ -146,32 +168,20 @@ def assemble_callbacks(run: Run, signals: Signals) -> list[Callback]:
         every_seconds=60 * config["checkpoint_every_minutes"],
     )
     shows_progress = config["trainer"].get("enable_progress_bar", True)
-    for_the_test: list[Callback] = []
-    if test := run.data.datasets.get("test"):
-        counts = {name: each.save_images for name, each in run.attacks.items()}
-        for_the_test = [
-            Exports(
-                images=SavedImages(run.folder, test, counts),
-                settings=_outcome_settings(run),
-                earlier=run.start.earlier_run,
-            ),
-            UniversalFitting(run.folder, run.data, shows_progress),
-            Examples(run.folder, test),
-        ]
     chosen = [
         create(f"callbacks.{name}", settings)
         for name, settings in (config["callbacks"] or {}).items()
         if settings is not None
     ]
     bars = [Progress()] if shows_progress else []
-    return [StepStarts(), signals, run.schedule, *for_the_test, *bars, writer, *chosen, DataWaits()]
+    return [StepStarts(), signals, run.schedule, *bars, writer, *chosen, DataWaits()]
 
 
-def _outcome_settings(run: Run) -> dict[str, Any]:
-    """What a journal's entries depend on, apart from the weights and the pixels."""
+def _first_journal_settings(run: Run) -> dict[str, Any]:
+    """What named a journal in release 0.1.0, beside the weights. It must stay as it is."""
     config, datasets = run.job.config, run.data.datasets
     shared = {
-        "version": __version__,
+        "version": "0.1.0",
         "seed": config["seed"],
         "hardware": [run.hardware.accelerator, run.hardware.precision],
         "annotations": datasets["test"].annotations.sha256,

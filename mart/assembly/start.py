@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mart.checkpoints import Checkpoint, load_checkpoint
-from mart.job import Job
 from mart.errors import UserError
+from mart.job import Job
 from mart.report.results import read_results
 
 

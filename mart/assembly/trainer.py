@@ -18,8 +18,9 @@ from mart import compat
 from mart.assembly.objects import mistakes_under, without
 from mart.callbacks.schedule import Schedule
 from mart.console import say
-from mart.cli.ranks import Ranks
+from mart.devices import device_name, precision_on, require_working
 from mart.errors import UserError, require_choice, require_int, require_number
+from mart.ranks import Ranks
 
 # Settings that are turned into steps or hardware here, and don't reach the Trainer as they are.
 _TRANSLATED = (
@@ -40,9 +41,13 @@ class Hardware:
 
     @property
     def device_name(self) -> str:
-        if self.accelerator != "gpu":
-            return self.accelerator
-        return torch.cuda.get_device_name(self.own_gpu)
+        return device_name(self.device)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(
+            f"cuda:{self.own_gpu}" if self.accelerator == "gpu" else self.accelerator
+        )
 
     @property
     def own_gpu(self) -> int:
@@ -54,8 +59,7 @@ def choose_hardware(settings: Mapping[str, Any], ranks: Ranks) -> Hardware:
     accelerator = {"cuda": "gpu"}.get(settings["accelerator"], settings["accelerator"])
     require_choice("trainer.accelerator", accelerator, ("cpu", "gpu", "mps"))
     require_choice("trainer.strategy", settings["strategy"], ("auto", "ddp"))
-    precision = str(settings["precision"]).removesuffix("-mixed").removesuffix("-true")
-    require_choice("trainer.precision", precision, ("32", "16", "bf16"))
+    precision = precision_on(accelerator, "trainer.precision", settings["precision"])
     devices = settings["devices"]
     if accelerator != "gpu" or not isinstance(devices, list) or len(devices) != ranks.per_node:
         devices = ranks.per_node
@@ -69,11 +73,11 @@ def choose_hardware(settings: Mapping[str, Any], ranks: Ranks) -> Hardware:
     compat.trainer_arguments(accelerator=accelerator, precision=precision)  # may refuse MPS
     if accelerator == "mps" and not torch.backends.mps.is_available():
         raise UserError("trainer=mps finds no Apple GPU. Use trainer=default for the CPU.")
-    if accelerator == "cpu" and precision == "16":
-        precision = "bf16"
-        if ranks.rank == 0:
-            say("trainer.precision=16 runs as bf16 on a CPU.")
-    return Hardware(accelerator=accelerator, precision=precision, devices=devices, ranks=ranks)
+    if precision == "bf16" and "bf16" not in str(settings["precision"]) and ranks.rank == 0:
+        say("trainer.precision=16 runs as bf16 on a CPU.")
+    hardware = Hardware(accelerator=accelerator, precision=precision, devices=devices, ranks=ranks)
+    require_working(hardware.device, instead="trainer=default for the CPU")
+    return hardware
 
 
 @contextmanager
@@ -140,10 +144,13 @@ def build_trainer(
     callbacks: list[Callback],
     loggers: list[Any],
     may_skip_weights: bool,
+    sizes_are_fixed: bool = False,
 ) -> Trainer:
     settings, ranks = config["trainer"], hardware.ranks
     given = {"num_sanity_val_steps": 0, "enable_model_summary": False}
     given |= {"gradient_clip_val": config["model"].get("gradient_clip_norm")}
+    if hardware.accelerator == "gpu":  # cuDNN's autotuner starts anew for each size
+        given["benchmark"] = sizes_are_fixed and not settings.get("deterministic")
     given |= without(settings, *_TRANSLATED)
     if batches := int(settings.get("fast_dev_run") or 0):
         given |= {"limit_val_batches": batches, "limit_test_batches": batches}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mart.attacks.reading import Objective
 from mart.isolation import Draws
-from mart.types import Target
+from mart.types import Detections, Target
 
 Result = TypeVar("Result")
 
@@ -44,6 +44,11 @@ class Measure(Request):
 
 
 Search: TypeAlias = Generator[Detect | Measure, Any, Result]
+
+
+def detections_of(image: Tensor) -> Search[Detections]:
+    detections: Detections = yield Detect(image)
+    return detections
 
 
 def drawing_from(

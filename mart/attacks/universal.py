@@ -145,7 +145,7 @@ class UniversalPatch(UniversalAttack):
 
     threat: Patch
     scale: float = 0.2
-    rotation: float = 10.0
+    rotation: float = 10
     brightness: float = 0.1
 
     def __post_init__(self) -> None:

@@ -94,7 +94,7 @@ class CheckpointWriter(Callback):
         with model.stopwatch.during("saving"):
             require_finite_weights(self.network, trainer.global_step)
             optimizer, scaler = trainer.optimizers[0], _scaler(trainer)
-            metric = model.scoreboards["training"].metrics[CLEAN]
+            metric = model.training_metric()
             self.checkpoint.global_step = trainer.global_step
             self.checkpoint.max_steps = self.schedule.max_steps
             self.checkpoint.training_state = {

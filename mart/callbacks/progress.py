@@ -1,29 +1,12 @@
 """Progress bars for training, validation and attacks."""
 
-import sys
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
-from tqdm import tqdm
 
 from mart.callbacks.schedule import ends_step
-from mart.distributed import global_rank
+from mart.console import progress_bar
 from mart.models import LitModular
-
-
-def progress_bar(title: str, total: int, unit: str, *, shown: bool, initial: int = 0) -> Any:
-    passing = title == "Validating"  # drawn below the training's bar, and wiped again
-    return tqdm(
-        desc=title,
-        total=total,
-        initial=initial,
-        unit=unit,
-        disable=not shown or global_rank() != 0 or (passing and not sys.stderr.isatty()),
-        leave=not passing,
-        dynamic_ncols=True,
-        miniters=0,
-        mininterval=0.2 if sys.stderr.isatty() else 30,  # a log file keeps every redraw
-    )
 
 
 class Progress(Callback):

@@ -13,12 +13,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from mart.cli.arguments import CONFIGS, Arguments, key_of, list_experiments
-from mart.job import Job
 from mart.cli.launch import launch
 from mart.cli.old_spellings import refuse_old_spellings
-from mart.cli.ranks import launched_ranks
 from mart.cli.saved_settings import pin_paths, register_saved_config
 from mart.errors import UserError
+from mart.job import Job
+from mart.ranks import launched_ranks
 
 
 def run_application(given: list[str]) -> None:

@@ -17,11 +17,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mart.job import Job
 from mart.cli.messages import user_message
 from mart.cli.process import tune_process
-from mart.cli.ranks import Ranks, launched_ranks
 from mart.errors import HANDLED_SIGNALS, Interrupted, UserError, require_int
+from mart.job import Job
+from mart.ranks import Ranks, launched_ranks
 
 
 def launch(job: Job) -> float | None:

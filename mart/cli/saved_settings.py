@@ -1,5 +1,6 @@
 """A run's config as it is stored, and as the base of a resumed run."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,25 @@ from omegaconf import DictConfig, OmegaConf
 from mart.cli.arguments import CONFIGS, Arguments, key_of
 from mart.errors import UserError
 
-_PATH_KEYS = ("data_dir", "log_dir", "weights", "root", "annFile", "file")
+_OUR_PATHS = re.compile(r"weights|paths\.(data|log)_dir|datamodule\.\w+_dataset\.(root|annFile)")
 
 
 def pin_paths(config: DictConfig) -> dict[str, Any]:
-    """Make paths absolute, so that the run resumes from any folder. Interpolations stay."""
+    """Make our paths absolute, so that the run resumes from any folder. Interpolations stay."""
 
-    def pinned(key: object, value: Any) -> Any:
+    def pinned(key: str, value: Any, is_path: bool) -> Any:
+        if isinstance(value, list):
+            return [pinned(key, item, is_path) for item in value]
         if isinstance(value, dict):
-            return {name: pinned(name, item) for name, item in value.items()}
-        if key not in _PATH_KEYS or value in (None, "???") or "${" in str(value):
+            is_ours = str(value.get("_target_")).startswith("mart.")
+            keys = {name: f"{key}.{name}".removeprefix(".") for name in value}
+            paths = {n for n in value if _OUR_PATHS.fullmatch(keys[n]) or (is_ours and n == "file")}
+            return {name: pinned(keys[name], item, name in paths) for name, item in value.items()}
+        if not is_path or value in (None, "???") or "${" in str(value):
             return value
         return _escaped(str(Path(str(value)).expanduser().absolute()))
 
-    return dict(pinned(None, OmegaConf.to_container(config)))
+    return dict(pinned("", OmegaConf.to_container(config), False))
 
 
 def register_saved_config(arguments: Arguments) -> str:

@@ -3,9 +3,10 @@
 import os
 import signal
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import psutil
 import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
@@ -16,7 +17,10 @@ from mart.datamodules.flips import DrawnImages
 from mart.datamodules.samplers import TrainingBatches, evaluation_batches
 from mart.distributed import global_rank, world_size
 from mart.errors import require_int
+from mart.evaluation.splits import AnnotatedSplit
 from mart.types import Batch, Target
+
+_MOST_WORKERS = 8
 
 
 def collate(samples: Sequence[tuple[Tensor, Target]]) -> Batch:
@@ -30,7 +34,11 @@ class DetectionDataModule(LightningDataModule):
     Args:
         datasets: By split: `train`, `val` and `test`, as far as they are used.
         ims_per_batch: The training batch over all ranks.
+        num_workers: Processes that read images, on each rank. None: as many as the cores allow,
+            up to 8, where memory is pinned for a GPU, and otherwise none.
         flip: Mirror half of the training images.
+        eight_bit: Give uint8 images where they are the same picture. `LitModular` turns them
+            into floats on its device, so a quarter of the bytes travel.
 
     Attributes:
         batch_numbers: The training batches still to come, as one long epoch.
@@ -41,19 +49,35 @@ class DetectionDataModule(LightningDataModule):
         datasets: Mapping[str, CocoDetection],
         *,
         ims_per_batch: int = 2,
-        num_workers: int = 0,
+        num_workers: int | None = 0,
         flip: bool = True,
         seed: int = 0,
         pin_memory: bool = False,
+        eight_bit: bool = False,
     ) -> None:
         super().__init__()
         self.datasets = dict(datasets)
         self.ims_per_batch = require_int("ims_per_batch", ims_per_batch, minimum=1)
+        if num_workers is None:
+            num_workers = _spare_cores() if pin_memory else 0
         self.num_workers = require_int("num_workers", num_workers, minimum=0)
         self.flip = flip
         self.seed = seed
         self.pin_memory = pin_memory
+        self.eight_bit = eight_bit
         self.batch_numbers = range(len(datasets.get("train", ())) // ims_per_batch)
+
+    @property
+    def sizes_are_fixed(self) -> bool:
+        """Whether the annotations give all pictures of each split one size."""
+        sizes = [each.annotations.image_sizes for each in self.datasets.values()]
+        return all(each.all() and (each == each[0]).all() for each in sizes)
+
+    def for_fitting(self) -> tuple[Callable[[int], Iterator[Batch]], list[Any]]:
+        """Give a source of a number of training batches, and values that change when they do."""
+        train = self.datasets["train"]
+        identity = [train.annotations.sha256, len(train), self.ims_per_batch, self.flip]
+        return lambda count: iter(self.training_loader(range(count))), identity
 
     def train_dataloader(self) -> DataLoader[Any]:
         return self.training_loader(self.batch_numbers, global_rank(), world_size())
@@ -74,11 +98,15 @@ class DetectionDataModule(LightningDataModule):
             rank=rank,
             ranks=ranks,
         )
-        return self._loader(DrawnImages(self.datasets["train"]), batches)
+        return self._loader(DrawnImages(self._images("train")), batches)
 
     def _evaluation_loader(self, split: str) -> DataLoader[Any]:
-        dataset = self.datasets[split]
+        dataset = self._images(split)
         return self._loader(dataset, evaluation_batches(len(dataset), global_rank(), world_size()))
+
+    def _images(self, split: str) -> CocoDetection | AnnotatedSplit:
+        dataset = self.datasets[split]
+        return AnnotatedSplit(dataset) if self.eight_bit else dataset
 
     def _loader(self, dataset: Any, batches: Iterable[Any]) -> DataLoader[Any]:
         return DataLoader(
@@ -90,6 +118,12 @@ class DetectionDataModule(LightningDataModule):
             worker_init_fn=_leave_signals_to_the_parent,
             generator=torch.Generator(),  # or starting a loader would draw from the global one
         )
+
+
+def _spare_cores() -> int:
+    """This rank's share of the cores that the job may use, less one for the rank itself."""
+    cores = len(psutil.Process().cpu_affinity()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(max(cores - 1, 1), _MOST_WORKERS)
 
 
 def _leave_signals_to_the_parent(_worker: int) -> None:

@@ -5,11 +5,12 @@ from torch.utils.data import Dataset
 
 from mart.data import CocoDetection
 from mart.datamodules.samplers import Draw
+from mart.evaluation.splits import Split
 from mart.types import Target
 
 
 class DrawnImages(Dataset[tuple[Tensor, Target]]):
-    def __init__(self, dataset: CocoDetection) -> None:
+    def __init__(self, dataset: CocoDetection | Split) -> None:
         self.dataset = dataset
 
     def __getitem__(self, draw: Draw) -> tuple[Tensor, Target]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mart.compat import Metric
 from mart.distributed import gather_states
-from mart.metrics.batches import batch_states
+from mart.metrics.batches import batch_states, concatenate
 from mart.metrics.records import Records
 from mart.types import Detections, Target
 
@@ -69,6 +69,17 @@ class DetectionMetric(Metric):
             raise ValueError(f"There are {len(preds)} predictions for {len(targets)} targets.")
         if preds:
             self.add_local_states(batch_states(preds, targets))
+
+    def compact(self) -> None:
+        """Join the updates so far into a few tensors, at a constant cost for each on average.
+
+        Small tensors that live long each pin a freed block of the heap, often an image's worth.
+        """
+        counts = self.image_ids
+        while len(counts) > 1 and len(counts[-2]) <= len(counts[-1]):
+            for name in _STATES:
+                parts = getattr(self, name)
+                parts[-2:] = [concatenate(parts[-2:])]
 
     def compute(self) -> dict[str, Any]:
         """Give the figures as float64 tensors, the same on every rank."""

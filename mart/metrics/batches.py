@@ -23,11 +23,11 @@ def batch_states(preds: Sequence[Detections], targets: Sequence[Target]) -> dict
         "image_ids": _column(targets, "image_id", [1] * len(targets), default=0),
         "has_id": torch.tensor(["image_id" in truth for truth in targets]),
         "detection_counts": torch.tensor(detections),
-        "detection_boxes": _concatenate(found_boxes),
+        "detection_boxes": concatenate(found_boxes),
         "detection_scores": _column(preds, "scores", detections),
         "detection_labels": _column(preds, "labels", detections).long(),
         "truth_counts": torch.tensor(truths),
-        "truth_boxes": _concatenate(true_boxes),
+        "truth_boxes": concatenate(true_boxes),
         "truth_is_xywh": torch.from_numpy(np.repeat(["bbox" in each for each in targets], truths)),
         "truth_labels": _column(targets, "labels", truths).long(),
         "truth_crowds": _column(targets, "iscrowd", truths, default=False).bool(),
@@ -54,10 +54,10 @@ def _column(
         if values.numel() != count:
             raise ValueError(f"An image has {values.numel()} values of {key!r}, and needs {count}.")
         parts.append(values if values.ndim == 1 else values.reshape(-1))
-    return _concatenate(parts)
+    return concatenate(parts)
 
 
-def _concatenate(parts: list[Tensor]) -> Tensor:
+def concatenate(parts: list[Tensor]) -> Tensor:
     # Defaults are made on the CPU, and may meet another image's values from a device.
     if device := next((part.device for part in parts if not part.is_cpu), None):
         parts = [part.to(device, non_blocking=device.type == "cuda") for part in parts]

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from pytorch_lightning import LightningModule
@@ -12,36 +12,37 @@ from torch import Tensor, nn
 from mart.attacks import Attack, TrainingAttack
 from mart.boxes import learnable_target
 from mart.distributed import from_rank_zero, gather_to_all, global_rank, world_size
-from mart.isolation import derive_seed, frozen, reseed, seeded
+from mart.evaluation import Evaluator, ImageResult, OutcomeStore, RunFolder, Scoreboard
+from mart.isolation import derive_seed, reseed
 from mart.metrics import DetectionMetric, MeanAveragePrecision
 from mart.models.divergence import DivergenceGuard
 from mart.models.flops import FlopCounts
+from mart.models.loss_scale import LossScale
 from mart.models.optimizers import Optimization
-from mart.models.scoreboard import ImageResult, Outcome, Scoreboard
+from mart.pixels import on_device
 from mart.stopwatch import Stopwatch
-from mart.types import CLEAN, Batch, DetectorOutput, Figures, History, Target
+from mart.types import CLEAN, Batch, Detections, DetectorOutput, Figures, History, Target
 
+Journal = OutcomeStore  # its earlier name
 _CHARTED = re.compile(r"training/loss|(training|validation)_metrics/((?!map_per_class)[^/]+/)?map")
-
-
-class Journal(Protocol):
-    """Keeps finished test images, so that an interrupted run need not attack them again."""
-
-    def recall(self, image: Tensor, target: Target) -> dict[str, Outcome]: ...
-
-    def record(self, name: str, image: Tensor, target: Target, outcome: Outcome) -> None: ...
 
 
 class LitModular(LightningModule):
     """Trains a detector, and scores it clean and under each attack. `figures` has the results.
 
-    Validation and test take each image alone, so that no figure depends on batches or ranks.
+    Validation and test hand their batches to an `Evaluator`, and give its finished images to
+    the callbacks.
 
     Args:
         detector: A module that follows the `Detector` protocol.
         metric: Makes a new metric, for each stage and attack.
         training_window: The steps that each training mAP covers; None for no training mAP.
         seed: Seeds each training step with its number, and each attack with its image's id.
+        eval_batch_size: The images that share a pass in validation and test: by default 1 on a
+            CPU, and elsewhere as many as fit, up to 8.
+
+    Attributes:
+        run_folder: Where the test keeps its journal, images and predictions, if anywhere.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class LitModular(LightningModule):
         test_attacks: Mapping[str, Attack] | None = None,
         training_window: int | None = 100,
         seed: int = 0,
+        eval_batch_size: int | None = None,
     ) -> None:
         super().__init__()
         self.detector: Any = detector
@@ -69,7 +71,12 @@ class LitModular(LightningModule):
         self.seed = seed
         self.figures: Figures = {}
         self.history: History = {}
-        self.journal: Journal | None = None
+        self.eval_batch_size = eval_batch_size
+        self.run_folder: RunFolder | None = None
+        self.journal: OutcomeStore | None = None
+        self._evaluator: Evaluator | None = None
+        self._unscored: list[tuple[Sequence[Detections], list[Target]]] = []
+        self._loss_scale: LossScale | None = None
         self.stopwatch = Stopwatch()
         self.attack_step_listeners: list[Callable[[], None]] = []
         self._attack_steps_in_batch = 0
@@ -95,11 +102,14 @@ class LitModular(LightningModule):
     def transfer_batch_to_device(self, batch: Any, device: torch.device, _index: int) -> Batch:
         # Targets stay on the host: sifting them on a GPU would make each step wait for it.
         images, targets = batch
-        return [image.to(device, non_blocking=device.type == "cuda") for image in images], targets
+        return [on_device(image, device) for image in images], targets
 
     def on_train_start(self) -> None:
         steps = self.trainer.max_steps
         self._total_steps = steps if steps > 0 else self.trainer.estimated_stepping_batches
+        if (scaler := getattr(self.trainer.precision_plugin, "scaler", None)) is not None:
+            skipped = self.figures.get("training/skipped_steps", 0)
+            self._loss_scale = LossScale(scaler, self.device, skipped)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         images, targets = batch
@@ -116,32 +126,52 @@ class LitModular(LightningModule):
                     self.detector, images, targets, seed=self.seed, step=step, on_step=self._stepped
                 )
         output = self._pass(images, targets, detect=self.training_window is not None)
-        if output.detections:
-            with self.stopwatch.during("metrics"):
-                self.scoreboards["training"].metrics[CLEAN].update(output.detections, targets)
+        if self.training_window is not None:
+            self._unscored.append((output.detections, targets))
         loss = torch.stack([term.float() for term in output.losses.values()]).sum()
         self._guard.observe(loss)
         if part + 1 == self.trainer.accumulate_grad_batches:
             self._report_training(step + 1, {"loss": loss, **output.losses}, rate)
         return loss
 
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._loss_scale is not None:
+            self._loss_scale.observe()
+
     def validation_step(self, batch: Batch, batch_idx: int) -> list[ImageResult]:
-        return self._evaluate("validation", batch, journal=None)
+        return self._evaluate("validation", batch, batch_idx)
 
     def test_step(self, batch: Batch, batch_idx: int) -> list[ImageResult]:
-        return self._evaluate("test", batch, journal=self.journal)
+        return self._evaluate("test", batch, batch_idx)
 
     def on_validation_start(self) -> None:
+        self._evaluator = None  # that of a pass that was cut short
         self.share_buffers()
 
+    def on_test_start(self) -> None:
+        self._evaluator = None
+
     def on_validation_epoch_end(self) -> None:
-        self._close("validation", self.global_step)
+        self._finish("validation")
 
     def on_test_epoch_end(self) -> None:
-        self._close("test", self.global_step)
+        self._finish("test")
 
     def on_train_end(self) -> None:
         self.share_buffers()
+        if self._loss_scale is not None:
+            self.figures |= self._loss_scale.read()
+
+    def training_metric(self) -> DetectionMetric:
+        """Bring the training's metric up to date, which waits for the device, and give it."""
+        metric = self.scoreboards["training"].metrics[CLEAN]
+        with self.stopwatch.during("metrics"), torch.no_grad():
+            for detections, targets in self._unscored:
+                if detections:
+                    metric.update(detections, targets)
+                    metric.compact()
+        self._unscored = []
+        return metric
 
     def share_buffers(self) -> None:
         """Give all ranks the first one's running statistics, which are the ones that are saved."""
@@ -170,41 +200,43 @@ class LitModular(LightningModule):
     def _pass(
         self, images: list[Tensor], targets: list[Target] | None, *, detect: bool
     ) -> DetectorOutput:
-        """The one way to the detector for all three stages."""
         if targets is not None:
             targets = [learnable_target(t, image) for image, t in zip(images, targets, strict=True)]
         return self.detector(images, targets, detect=detect)
 
-    def _evaluate(self, stage: str, batch: Batch, journal: Journal | None) -> list[ImageResult]:
-        self._attack_steps_in_batch = 0
-        results = []
-        for image, target in zip(*batch, strict=True):
-            with self.stopwatch.during("saving"):
-                outcomes = journal.recall(image, target) if journal else {}
-            for name, attack in {CLEAN: None, **self.attacks[stage]}.items():
-                if name not in outcomes:
-                    outcomes[name] = self._outcome(attack, image, target)
-                    if journal:
-                        with self.stopwatch.during("saving"):
-                            journal.record(name, image, target, outcomes[name])
-                with self.stopwatch.during("metrics"):
-                    self.scoreboards[stage].add(name, target, outcomes[name])
-            results.append(ImageResult(image, target, outcomes))
-        return results
+    def _evaluate(self, stage: str, batch: Batch, index: int) -> list[ImageResult]:
+        self._attack_steps_in_batch, more_coming = 0, False
+        # With one image in a pass, none is left midway.
+        if self._evaluator_of(stage).batch_size > 1 and not self.trainer.sanity_checking:
+            trainer = self.trainer
+            batches = trainer.num_test_batches if stage == "test" else trainer.num_val_batches
+            more_coming = index + 1 < sum(batches)
+        return self._evaluator_of(stage).process(batch, more_coming=more_coming)
 
-    def _outcome(self, attack: Attack | None, image: Tensor, target: Target) -> Outcome:
-        outcome = Outcome({})
-        if attack is not None:
-            with self.stopwatch.during("attack"):
-                run = attack.run(
-                    self.detector, image, target, seed=self.seed, on_step=self._stepped
-                )
-            image, outcome = run.image, Outcome({}, run.checks, run.progress, run.image)
-        # Seeded, for detectors and defences that draw at random.
-        image_seed = derive_seed(self.seed, "detect", int(target.get("image_id", 0)))
-        with frozen(self.detector), seeded(image_seed, image.device), torch.no_grad():
-            outcome.detections = self._pass([image], None, detect=True).detections[0]
-        return outcome
+    def _evaluator_of(self, stage: str) -> Evaluator:
+        if self._evaluator is None:
+            self._evaluator = Evaluator(
+                self.detector,
+                self.attacks[stage],
+                self.scoreboards[stage],
+                device=self.device,
+                seed=self.seed,
+                batch_size=self.eval_batch_size,
+                folder=self.run_folder if stage == "test" else None,
+                stopwatch=self.stopwatch,
+                on_step=self._stepped,
+            )
+            if stage == "test" and self.journal is not None:
+                self._evaluator.journal = self.journal
+        return self._evaluator
+
+    def _finish(self, stage: str) -> None:
+        with self.trainer.precision_plugin.forward_context():
+            evaluator = self._evaluator_of(stage)
+            figures = evaluator.finish()
+        self._evaluator, self.eval_batch_size = None, evaluator.batch_size
+        if not self.trainer.sanity_checking:
+            self._publish(figures, self.global_step)
 
     def _stepped(self) -> None:
         self._attack_steps_in_batch += 1
@@ -218,18 +250,16 @@ class LitModular(LightningModule):
         logs, scores = is_due(self.trainer.log_every_n_steps), is_due(self.training_window)
         if logs or scores or self.device.type == "cpu":  # elsewhere, looking means waiting
             self._guard.check(self.detector, step)
+            self.training_metric()
         if logs:
             values = torch.stack([loss.detach().float() for loss in losses.values()])
             means = torch.stack(gather_to_all(values)).mean(dim=0).tolist()
             named = {**dict(zip(losses, means, strict=True)), "lr": rate}
-            self._publish({f"training/{name}": value for name, value in named.items()}, step)
+            figures = {f"training/{name}": value for name, value in named.items()}
+            self._publish(figures | (self._loss_scale.read() if self._loss_scale else {}), step)
         if scores:
-            self._close("training", step)
-
-    def _close(self, stage: str, step: int) -> None:
-        with self.stopwatch.during("metrics"):
-            figures = self.scoreboards[stage].close()
-        if not self.trainer.sanity_checking:
+            with self.stopwatch.during("metrics"):
+                figures = self.scoreboards["training"].close()
             self._publish(figures, step)
 
     def _publish(self, figures: Figures, step: int) -> None:

@@ -43,14 +43,13 @@ class Optimization:
             {"params": [p for p in trainable if p.ndim > 1], "weight_decay": self.weight_decay},
             {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        # On a GPU, Lightning refuses to clip the float16 gradients of a fused optimizer.
-        fused = True if all(parameter.is_cpu for parameter in trainable) else None
+        fused = all(weight.is_cpu or weight.is_cuda for weight in trainable) or None
         optimizer = (
             torch.optim.SGD(groups, lr=self.lr, momentum=self.momentum, fused=fused)
             if self.name == "sgd"
             else torch.optim.AdamW(groups, lr=self.lr, betas=(self.momentum, 0.999), fused=fused)
         )
-        # It goes by this flag, and would refuse in bf16 on a CPU too, where nothing is scaled.
+        # With this flag it unscales float16 gradients itself, and Lightning refuses to clip them.
         vars(optimizer).pop("_step_supports_amp_scaling", None)
         return optimizer
 

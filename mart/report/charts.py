@@ -44,7 +44,7 @@ def score_charts(results: Results) -> Iterator[Chart]:
         yield _chart(title, curves, "recall", "precision", share=True)
     budgets: dict[str, dict[str, list[Row]]] = {}
     for row in rows[1:]:
-        if "eps" in row.settings:
+        if row.eps is not None:
             budgets.setdefault(row.threat, {}).setdefault(row.attack["family"], []).append(row)
     for threat, families in budgets.items():
         if any(len(members) > 1 for members in families.values()):
@@ -52,7 +52,7 @@ def score_charts(results: Results) -> Iterator[Chart]:
                 family: sorted(
                     {
                         0: rows[0].figure("map"),
-                        **{r.settings["eps"]: r.figure("map") for r in members},
+                        **{r.eps or 0: r.figure("map") for r in members},
                     }.items()
                 )
                 for family, members in families.items()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import permutations
 
 from mart.errors import first_few
-from mart.report.results import Results, Row, rows_of
+from mart.report.results import Results, rows_of
 
 # Differences in mAP below this are rounding and luck.
 _TOLERANCE = 0.005
@@ -27,11 +27,11 @@ def self_checks(results: Results) -> Iterator[str]:
             )
     for row, other in permutations(attacks, 2):
         left, other_left = row.figure("map"), other.figure("map")
-        if left is None or other_left is None or _is_control(row) or row.threat != other.threat:
+        if left is None or other_left is None or row.is_control or row.threat != other.threat:
             continue
-        eps, other_eps = row.settings.get("eps", -1), other.settings.get("eps", -1)
+        eps, other_eps = (-1 if each.eps is None else each.eps for each in (row, other))
         if (
-            _is_control(other)
+            other.is_control
             and eps == other_eps != 0
             and left > max(other_left - _TOLERANCE, _TOLERANCE)
         ):
@@ -45,10 +45,6 @@ def self_checks(results: Results) -> Iterator[str]:
                 f"{row.name} does less harm than {other.name} with a larger budget (map {left:.3f} "
                 f"against {other_left:.3f}): it has not converged. Give it more steps."
             )
-
-
-def _is_control(row: Row) -> bool:
-    return row.settings.get("_target_") == "mart.attacks.noise" or row.settings.get("steps") == 0
 
 
 def time_warnings(results: Results) -> Iterator[str]:

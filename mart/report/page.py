@@ -9,7 +9,15 @@ import jinja2
 
 from mart.files import write_bytes
 from mart.report.charts import progress_charts, score_charts, training_charts
-from mart.report.results import Results, is_synthetic, read_results, rows_of, shown
+from mart.report.results import (
+    Results,
+    is_synthetic,
+    read_examples,
+    read_results,
+    rows_of,
+    shown,
+    tested_images,
+)
 
 _GALLERY_BYTES = 6_000_000
 _PER_CLASS = "test_metrics/map_per_class/"
@@ -23,8 +31,13 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["shown"] = shown
+    environment.filters |= {"shown": shown, "tested_images": tested_images}
     return environment.get_template(template).render(**values)
+
+
+def render_scores(results: Results) -> str:
+    """The table alone, for a notebook."""
+    return render("notebook.html", results=results, rows=rows_of(results))
 
 
 def write_report(run_folder: Path) -> Path:
@@ -51,13 +64,10 @@ def write_report(run_folder: Path) -> Path:
 
 def _gallery(run_folder: Path, results: Results) -> dict[str, list[dict[str, Any]]]:
     """Each attack's worst example, then each one's second worst, for as long as they fit."""
-    ranked = []
-    for name in results["attacks"]:
-        texts = [
-            path.read_bytes() for path in (run_folder / "attacks" / name).glob("examples/*.json")
-        ]
-        examples = [(name, json.loads(text), len(text)) for text in texts]
-        ranked.append(sorted(examples, key=lambda each: (-each[1]["harm"], each[1]["file_name"])))
+    ranked = [
+        [(name, each, len(json.dumps(each))) for each in read_examples(run_folder, name)]
+        for name in results["attacks"]
+    ]
     gallery: dict[str, list[dict[str, Any]]] = {}
     room = _GALLERY_BYTES
     for places in zip_longest(*ranked):

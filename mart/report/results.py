@@ -25,6 +25,13 @@ def read_results(run_folder: Path) -> Results:
     return results
 
 
+def read_examples(run_folder: Path, name: str) -> list[dict[str, Any]]:
+    """Give an attack's kept examples, the most harmed first."""
+    paths = (run_folder / "attacks" / name).glob("examples/*.json")
+    examples = [json.loads(path.read_bytes()) for path in paths]
+    return sorted(examples, key=lambda each: (-each["harm"], each["file_name"]))
+
+
 @dataclass
 class Row:
     """The test figures of the clean images, or of one attack."""
@@ -56,24 +63,45 @@ class Row:
         return None if self.name == CLEAN or clean is None or own is None else clean - own
 
     @property
+    def _described(self) -> dict[str, Any]:
+        described: dict[str, Any] = self.attack.get("threat") or _first_threat(self.settings)
+        return described
+
+    @property
     def threat(self) -> str:
         """The threat model without its `eps`. Figures compare only under the same one."""
-        settings = self.settings
-        if "eps" in settings:
-            kind = "L2" if settings.get("norm") == "l2" else "L-inf"
-            kind += " in the mask" if settings.get("masked") else ""
-        elif "placement" in settings:
-            size = "" if settings["placement"] == "corners" else f" {settings.get('size', 0.25):g}"
-            kind = f"patch {settings['placement']}{size}"
-        else:
-            kind = "the mask" if settings.get("_target_") == "mart.attacks.mask" else ""
-        metres = settings.get("depth_eps_m")
-        return kind + (f", depth {metres:g} m" if metres else "")
+        return str(self._described["kind"])
+
+    @property
+    def eps(self) -> float | None:
+        eps: float | None = self._described["eps"]
+        return eps
+
+    @property
+    def is_control(self) -> bool:
+        return bool(self._described["control"])
 
     @property
     def budget(self) -> str:
-        eps = self.settings.get("eps")
-        return self.threat if eps is None else f"{self.threat} eps {eps}"
+        return self.threat if self.eps is None else f"{self.threat} eps {self.eps:g}"
+
+
+def _first_threat(settings: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 stored an attack's config, and not its own description."""
+    if "eps" in settings:
+        kind = "L2" if settings.get("norm") == "l2" else "L-inf"
+        kind += " in the mask" if settings.get("masked") else ""
+    elif "placement" in settings:
+        size = "" if settings["placement"] == "corners" else f" {settings.get('size', 0.25):g}"
+        kind = f"patch {settings['placement']}{size}"
+    else:
+        kind = "the mask" if settings.get("_target_") == "mart.attacks.mask" else ""
+    metres = settings.get("depth_eps_m")
+    return {
+        "kind": kind + (f", depth {metres:g} m" if metres else ""),
+        "eps": settings.get("eps"),
+        "control": settings.get("_target_") == "mart.attacks.noise" or settings.get("steps") == 0,
+    }
 
 
 def rows_of(results: Results) -> list[Row]:
@@ -84,6 +112,17 @@ def rows_of(results: Results) -> list[Row]:
 
 def is_synthetic(results: Results) -> bool:
     return any(split["synthetic"] for split in results["data"].values())
+
+
+def tested_images(results: Results) -> str:
+    """Say what the figures are of, such as `20 of 500 test images`."""
+    test = results["data"]["test"]
+    count, whole = test["scored_images"], test.get("images_before_limit", 0)
+    sample = f"a sample of {count} of {whole}" if whole > test["images"] else str(count)
+    kind = "synthetic test" if is_synthetic(results) else "test"
+    noun = "image" if sample == "1" else "images"
+    against = " without labels, against the clean detections" if test.get("unlabelled") else ""
+    return f"{sample} {kind} {noun}{against}"
 
 
 def shown(figure: float | None) -> str:

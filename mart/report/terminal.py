@@ -1,41 +1,53 @@
 """The closing table of a run."""
 
+import io
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mart.report.results import is_synthetic, read_results, rows_of, shown
+from mart.report.results import Results, read_results, rows_of, shown, tested_images
+
+_HEADINGS = ("attack", "map", "95% interval", "map_50", "95% interval", "largest change")
+_PLAIN_WIDTH = 120
 
 
 def print_summary(run_folder: Path) -> None:
     results = read_results(run_folder)
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 120
-    if rows := rows_of(results):
-        kind = "synthetic test images" if is_synthetic(results) else "test images"
-        console.print(f"\nmAP on {results['data']['test']['scored_images']} {kind}")
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for heading in (
-            "attack",
-            "map",
-            "95% interval",
-            "map_50",
-            "95% interval",
-            "largest change",
-        ):
-            table.add_column(heading, overflow="fold")
-        for row in rows:
-            change = ""
-            if checks := row.attack.get("checks"):
-                levels, share = checks["max_linf_levels"], checks["max_changed_share"]
-                change = f"{levels:g} levels, {share:.0%} of pixels"
-            cells = [(shown(row.figure(key)), row.interval(key)) for key in ("map", "map_50")]
-            table.add_row(row.name, *cells[0], *cells[1], change)
-        console.print(table)
+        console.width = _PLAIN_WIDTH
+    if rows_of(results):
+        console.print()
+        _print_table(console, results)
     seconds = results["time_budget_seconds"]
     spent = ", ".join(f"{name} {value:.0f} s" for name, value in seconds.items() if value >= 0.5)
     console.print(f"\nTime: {spent or 'under a second'}", soft_wrap=True)
     console.print(f"Run folder, with report.html: {run_folder}", soft_wrap=True)
+
+
+def closing_table(results: Results) -> str:
+    if not rows_of(results):
+        return "This run made no test."
+    text = io.StringIO()
+    plain = Console(
+        file=text, width=_PLAIN_WIDTH, markup=False, emoji=False, force_jupyter=False, no_color=True
+    )
+    _print_table(plain, results)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _print_table(console: Console, results: Results) -> None:
+    console.print(f"mAP on {tested_images(results)}", highlight=False, soft_wrap=True)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in _HEADINGS:
+        table.add_column(heading, overflow="fold")
+    for row in rows_of(results):
+        change = ""
+        if checks := row.attack.get("checks"):
+            levels, share = checks["max_linf_levels"], checks["max_changed_share"]
+            change = f"{levels:g} levels, {share:.0%} of pixels"
+        cells = [(shown(row.figure(key)), row.interval(key)) for key in ("map", "map_50")]
+        table.add_row(row.name, *cells[0], *cells[1], change)
+    console.print(table)

@@ -1,0 +1,53 @@
+"""Whether a device can be used, at which precision, and how it rounds."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from mart.errors import UserError, require_choice
+
+_HALF_TYPES = {"16": torch.float16, "bf16": torch.bfloat16}
+_GET_TORCH = "Install a build of torch that supports this card and driver (see pytorch.org)"
+
+
+def precision_on(device_type: str, key: str, asked: object) -> str:
+    """Give `32`, `16` or `bf16`, as really used: a CPU runs `16` as bf16."""
+    name = str(asked).removesuffix("-mixed").removesuffix("-true")
+    require_choice(key, name, ("32", *_HALF_TYPES))
+    return "bf16" if name == "16" and device_type == "cpu" else name
+
+
+def at_precision(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    if precision not in _HALF_TYPES:
+        return nullcontext()
+    return torch.autocast(device.type, _HALF_TYPES[precision])
+
+
+def require_working(device: torch.device, instead: str) -> None:
+    """Run one kernel, since a driver or a card may be found and still be of no use."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+        raise UserError(
+            f"{device} can't be used with torch {torch.__version__} ({cause}). {_GET_TORCH}, "
+            f"update the driver, or use {instead}."
+        ) from error
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def rounding_settings(device: torch.device) -> dict[str, bool]:
+    """torch's switches that change what float32 computes on this device."""
+    backends: Any = torch.backends
+    on_cuda = device.type == "cuda"
+    has_tf32 = on_cuda and torch.cuda.get_device_capability(device) >= (8, 0)
+    return {
+        "tf32_convolutions": has_tf32 and backends.cudnn.conv.fp32_precision == "tf32",
+        "tf32_matmul": has_tf32 and backends.cuda.matmul.fp32_precision == "tf32",
+        "cudnn_autotuner": on_cuda and bool(backends.cudnn.benchmark),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }

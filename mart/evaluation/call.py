@@ -1,0 +1,245 @@
+"""`mart.evaluate`: the whole engine behind one call."""
+
+import copy
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mart.attacks import Attack
+from mart.checkpoints import tensors_sha256
+from mart.console import progress_bar, recorded_warnings
+from mart.data import CocoDetection, names_for_unnamed_head
+from mart.detectors import Adapter, Defended, as_detector
+from mart.devices import at_precision, device_name, precision_on, require_working, rounding_settings
+from mart.distributed import is_distributed
+from mart.errors import UserError, require_int
+from mart.evaluation.chosen import SAVED_IMAGES, ChosenAttack, require_attack_name
+from mart.evaluation.evaluator import Evaluator
+from mart.evaluation.folder import RunFolder
+from mart.evaluation.results import Results
+from mart.evaluation.samples import Samples
+from mart.evaluation.scoreboard import Scoreboard
+from mart.evaluation.splits import AnnotatedSplit, Split
+from mart.evaluation.summary import Bootstrap, RunFacts, describe_run
+from mart.files import locked_folder, remove_partial_files, write_json
+from mart.metrics import MeanAveragePrecision
+from mart.metrics.average_precision import COCO_LIMIT
+from mart.pixels import on_device, require_image
+from mart.report.page import write_report
+from mart.stopwatch import Stopwatch
+
+Transform = Callable[[Tensor], Tensor]
+
+
+def evaluate(
+    model: object,
+    data: Any,
+    attacks: Mapping[str, Attack] | None = None,
+    *,
+    class_names: Sequence[str | None] | None = None,
+    defense: Transform | Sequence[Transform] | None = None,
+    device: str | torch.device | None = None,
+    precision: int | str = 32,
+    batch_size: int | None = None,
+    seed: int = 0,
+    output_dir: str | Path | None = None,
+) -> Results:
+    """Score `data` clean and under each named attack. The model is left as it was.
+
+    Args:
+        model: Anything that `as_detector` takes.
+        data: A sized data set of `(image, target)` in torchvision's format. An image is float
+            CHW in [0, 1], uint8 CHW, or a PIL picture. If the data has `class_names`, they match
+            the detector's by name; otherwise its labels are taken to be the detector's.
+        attacks: By name, such as `{"standard": mart.attacks.standard(eps=2)}`.
+        class_names: The names of the model's labels 1, 2, ..., in place of its own.
+        defense: A transform of the colours (3, H, W) in front of the model, or several in order.
+        device: By default the model's.
+        precision: 32, 16 or "bf16".
+        batch_size: The images that share a pass: by default 1 on a CPU, and up to 8 on a GPU.
+        seed: With each image's id, seeds every random draw.
+        output_dir: Write a run folder there, and go on from its journal.
+    """
+    require_int("seed", seed, minimum=0)
+    chosen = _choose(attacks, SAVED_IMAGES if output_dir else 0)
+    if is_distributed():
+        raise UserError("mart.evaluate runs in one process. For several, use the command line.")
+    with ExitStack() as stack:
+        warnings, stopwatch = stack.enter_context(recorded_warnings()), Stopwatch()
+        stack.enter_context(torch.inference_mode(False))
+        bare = as_detector(model, class_names=class_names)
+        split, names = _split_for(data, bare)
+        detector, defenses = _defended(bare, defense)
+        device = stack.enter_context(_placed(detector, device))
+        precision = precision_on(device.type, "precision", precision)
+        path = stack.enter_context(_output_folder(output_dir))
+        folder = RunFolder(path=path, split=split, attacks=chosen)
+        limit = max(detector.detection_limit or 0, COCO_LIMIT)
+        metric = partial(MeanAveragePrecision, class_names=names, max_detections=limit)
+        board = Scoreboard("test", chosen, metric)
+        with at_precision(device, precision):
+            evaluator = _score(detector, folder, board, device, seed, batch_size, stopwatch)
+            figures = evaluator.finish()
+        facts = RunFacts(
+            task_name="mart",
+            tags=[],
+            command="mart.evaluate",
+            seed=seed,
+            device=device_name(device),
+            ranks=1,
+            precision=precision,
+            numerics={**rounding_settings(device), "eval_batch_size": evaluator.batch_size},
+            model={"name": type(bare.network).__name__, "detections_per_image": limit},
+            class_names=list(split.class_names),
+            defense=defenses,
+            metric="mart.metrics.MeanAveragePrecision",
+            weights={
+                "sha256": tensors_sha256(bare.network.state_dict()),
+                "started_from": None,
+                "step": 0,
+            },
+            data={},
+            history={},
+        )
+        results = describe_run(facts, figures, board, folder, stopwatch, Bootstrap())
+        write_json(path / "results.json", {**results, "warnings": warnings}, indent=2)
+        if output_dir is not None:
+            write_report(path)
+        return Results.load(path)
+
+
+def _score(
+    detector: Adapter,
+    folder: RunFolder,
+    board: Scoreboard,
+    device: torch.device,
+    seed: int,
+    batch_size: int | None,
+    stopwatch: Stopwatch,
+) -> Evaluator:
+    split, attacks = folder.split, {name: each.attack for name, each in folder.attacks.items()}
+    # Before the journal is touched, so that a slip costs nothing.
+    require_image(on_device(split[0][0], device))
+    with progress_bar("Attacking" if attacks else "Testing", len(split), "image") as bar:
+        evaluator = Evaluator(
+            detector,
+            attacks,
+            board,
+            device=device,
+            seed=seed,
+            batch_size=batch_size,
+            folder=folder,
+            stopwatch=stopwatch,
+        )
+        for index in range(len(split)):
+            with stopwatch.during("data"):
+                image, target = split[index]
+            more_coming = index + 1 < len(split)
+            bar.update(len(evaluator.process(([image], [target]), more_coming=more_coming)))
+    return evaluator
+
+
+def _choose(attacks: Mapping[str, Attack] | None, save_images: int) -> dict[str, ChosenAttack]:
+    example = 'attacks={"pgd": mart.attacks.pgd(eps=2)}'
+    if not isinstance(attacks, Mapping | None):
+        raise UserError(f"attacks must give each attack a name, as in {example}.")
+    chosen = {}
+    for name, attack in (attacks or {}).items():
+        require_attack_name(repr(name), name)
+        if not isinstance(attack, Attack):
+            raise UserError(f"attacks[{name!r}] is no attack. Call its builder, as in {example}.")
+        eps = attack.describe()["eps"]
+        chosen[name] = ChosenAttack(
+            attack=attack,
+            family=re.sub(r"(?<=.)_eps[\d.]+$", "", name),
+            settings={} if eps is None else {"eps": eps},
+            save_images=save_images,
+        )
+        if chosen[name].needs_fitting:
+            raise UserError(
+                f"attacks[{name!r}] has no picture yet. Give it a file=, or first call its fit() "
+                "on other images than those it is scored on."
+            )
+    return chosen
+
+
+def _split_for(data: Any, detector: Adapter) -> tuple[Split, dict[int, str] | None]:
+    """Give the data under the detector's labels, and the names of the labels that are scored."""
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__") and len(data)):
+        raise UserError(
+            f"data must be a data set or a list of (image, target), and not empty. This is a "
+            f"{type(data).__name__}. Of a DataLoader, give its .dataset."
+        )
+    names = detector.class_names
+    if not isinstance(data, CocoDetection):
+        samples = Samples(data, names)
+        return samples, samples.scored_names or None
+    data = copy.copy(data)  # the caller's keeps its labels
+    if names is None and (count := detector.class_count) is not None:
+        if data.unlabelled:
+            names = [str(label) for label in range(1, count + 1)]
+        elif data.class_names == [category.name for category in data.annotations.categories]:
+            names = names_for_unnamed_head(data.annotations, count + 1)
+    if not (names := names or data.class_names):
+        raise UserError("Pictures without labels need the detector's class_names=[...].")
+    data.use_class_names(names)
+    return AnnotatedSplit(data), {n: each.name for n, each in data.categories_by_label.items()}
+
+
+def _defended(
+    detector: Adapter, defense: Transform | Sequence[Transform] | None
+) -> tuple[Adapter, dict[str, Any]]:
+    """Give the detector behind the transforms, and all of its defences by name."""
+    transforms = [] if defense is None else defense if isinstance(defense, Sequence) else [defense]
+    for transform in reversed(transforms):
+        if not callable(transform) or isinstance(transform, type):
+            raise UserError(f"defense={transform!r} is no transform, such as detectors.Jpeg(75).")
+        detector = Defended(detector, transform)
+    layers = [each for each in detector.modules() if isinstance(each, Defended)]
+    return detector, {k: v for each in layers for k, v in each.settings()["transform"].items()}
+
+
+@contextmanager
+def _placed(detector: nn.Module, asked: str | torch.device | None) -> Iterator[torch.device]:
+    """Keep the detector on the device that is asked for, and afterwards put it back."""
+    first = next(chain(detector.parameters(), detector.buffers()), None)
+    own = torch.device("cpu") if first is None else first.device
+    try:
+        device = own if asked is None else torch.device(asked)
+    except RuntimeError as error:
+        raise UserError(f"device={asked} is unknown. Give cpu, cuda or cuda:N.") from error
+    require_working(device, instead='device="cpu"')
+    device = torch.empty(0, device=device).device  # with its index
+    if device == own:
+        yield device
+        return
+    try:
+        detector.to(device)
+        yield device
+    finally:
+        detector.to(own)
+
+
+@contextmanager
+def _output_folder(output_dir: str | Path | None) -> Iterator[Path]:
+    if output_dir is None:
+        with tempfile.TemporaryDirectory(prefix="mart-") as temporary:
+            yield Path(temporary)
+        return
+    path = Path(output_dir).expanduser().absolute()
+    if (path / "checkpoints").exists():
+        raise UserError(
+            f"output_dir={output_dir} holds a run of the command line, whose results would be "
+            "lost. Choose another folder."
+        )
+    with locked_folder(path):
+        remove_partial_files(path)
+        yield path

@@ -1,0 +1,141 @@
+"""Score images clean and under each attack."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from mart.attacks import Attack
+from mart.attacks.contest import as_truth
+from mart.attacks.passes import Driver
+from mart.attacks.requests import Detect, Search
+from mart.distributed import global_rank, world_size
+from mart.evaluation.folder import RunFolder
+from mart.evaluation.scoreboard import ImageResult, Outcome, Scoreboard
+from mart.isolation import Draws, derive_seed, image_number
+from mart.pixels import on_device, require_image
+from mart.stopwatch import Stopwatch
+from mart.types import CLEAN, Batch, Figures, Target
+
+_TRUTH_KEYS = ("bbox", "area", "iscrowd")
+
+
+class OutcomeStore(Protocol):
+    """Keeps finished test images, so that an interrupted run need not attack them again."""
+
+    def recall(self, image: Tensor, target: Target) -> dict[str, Outcome]: ...
+
+    def record(self, name: str, image: Tensor, target: Target, outcome: Outcome) -> None: ...
+
+
+class Evaluator:
+    """One pass over a split: `process` each batch, then `finish`. Make it on every rank.
+
+    Each image has its own seeds and searches, so no figure depends on batches, ranks or a kill,
+    beyond the rounding of shared passes. Call it under autocast for half precision.
+
+    Args:
+        batch_size: The images that share a detector pass; see `Driver`.
+        folder: Where a test keeps its journal, images and predictions.
+        on_step: Called after each gradient of an attack.
+    """
+
+    def __init__(
+        self,
+        detector: Any,
+        attacks: Mapping[str, Attack],
+        scoreboard: Scoreboard,
+        *,
+        device: torch.device,
+        seed: int = 0,
+        batch_size: int | None = None,
+        folder: RunFolder | None = None,
+        stopwatch: Stopwatch | None = None,
+        on_step: Callable[[], None] | None = None,
+    ) -> None:
+        for attack in attacks.values():
+            attack.require_suitable(detector)
+        self._detector, self._attacks, self._scoreboard = detector, attacks, scoreboard
+        self._device, self._seed, self._on_step = device, seed, on_step
+        self._stopwatch = stopwatch or Stopwatch()
+        self._driver = Driver[Any](detector, device, batch_size, self._stopwatch)
+        self._position = global_rank()
+        self._folder = folder
+        self.journal: OutcomeStore | None = None
+        if folder is not None:
+            with self._stopwatch.during("saving"):
+                self.journal = folder.open(detector, seed, device)
+            with self._stopwatch.during("attack"):
+                folder.fit_universal_attacks(detector, seed, device)
+
+    @property
+    def batch_size(self) -> int:
+        """As used: running out of memory lowers it."""
+        return self._driver.batch_size
+
+    def process(self, batch: Batch, *, more_coming: bool = False) -> list[ImageResult]:
+        """Take float or uint8 images, and give the results of those that are finished.
+
+        With `more_coming`, images may stay unfinished, to share passes with later ones.
+        """
+        searches = []
+        for image, target in zip(*batch, strict=True):
+            searches.append(self._score(image, {"index": self._position, **target}))
+            self._position += world_size()
+        with self._stopwatch.during("attack" if self._attacks else "model"):
+            return list(self._driver.advance(searches, more_coming=more_coming).values())
+
+    def finish(self) -> Figures:
+        """Give every rank the flat figures, and complete the folder."""
+        self.process(([], []))
+        with self._stopwatch.during("metrics"):
+            figures = self._scoreboard.close()
+        if self._folder is not None:
+            with self._stopwatch.during("saving"):
+                self._folder.close(self._scoreboard, self._attack_again)
+        return figures
+
+    def _score(self, given: Tensor, target: Target) -> Search[ImageResult]:
+        image = on_device(given, self._device)
+        if given.dtype != torch.uint8:
+            require_image(image)
+        del given
+        with self._stopwatch.during("saving"):
+            outcomes = self.journal.recall(image, target) if self.journal else {}
+        for name in (CLEAN, *self._attacks):
+            if name not in outcomes:
+                outcomes[name] = yield from self._outcome(name, image, target)
+                if self.journal:
+                    with self._stopwatch.during("saving"):
+                        self.journal.record(name, image, target, outcomes[name])
+            if name == CLEAN and self._folder is not None and self._folder.split.unlabelled:
+                rest: Any = {k: value for k, value in target.items() if k not in _TRUTH_KEYS}
+                target = rest | as_truth(outcomes[CLEAN].detections)
+            with self._stopwatch.during("metrics"):
+                self._scoreboard.add(name, target, outcomes[name])
+        result = ImageResult(image, target, outcomes)
+        if self._folder is not None:
+            with self._stopwatch.during("saving"):
+                self._folder.consider(result)
+        return result
+
+    def _outcome(self, name: str, image: Tensor, target: Target) -> Search[Outcome]:
+        outcome = Outcome({})
+        if name != CLEAN:
+            run = yield from self._attacks[name].begin(
+                self._detector, image, target, seed=self._seed, on_step=self._on_step
+            )
+            image, outcome = run.image, Outcome({}, run.checks, run.progress, run.image)
+        # Seeded, for detectors and defences that draw at random.
+        draws = Draws(derive_seed(self._seed, "detect", image_number(target)), image.device)
+        request = Detect(image, for_the_score=True, draws=draws)
+        outcome.detections = yield request
+        if request.redone:
+            outcome.checks["float32_retries"] = outcome.checks.get("float32_retries", 0) + 1
+        return outcome
+
+    def _attack_again(self, name: str, image: Tensor, target: Target) -> Outcome:
+        with self._stopwatch.during("attack"):
+            outcome: Outcome = self._driver.run([self._outcome(name, image, target)])[0]
+        return outcome

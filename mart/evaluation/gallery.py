@@ -1,0 +1,137 @@
+"""Keep the most damaged images of each attack, for the report's gallery."""
+
+import base64
+import io
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mart.attacks.damage import judge_boxes, measure_damage
+from mart.boxes import learnable_target
+from mart.distributed import gather_to_all, global_rank
+from mart.evaluation.scoreboard import ImageResult, Outcome
+from mart.evaluation.splits import Split
+from mart.files import write_json
+from mart.pixels import to_array, to_levels
+from mart.report.results import read_examples
+from mart.types import CLEAN, Detections, Target
+
+_KEPT = 3
+_LONGEST_SIDE = 640
+
+AttackAgain = Callable[[str, Tensor, Target], Outcome]
+
+
+@dataclass
+class _Entry:
+    rank: tuple[float, int]  # the worst harm first, and then the earliest image
+    key: str
+    example: dict[str, Any] | None
+    unpictured: ImageResult | None  # recalled from the journal, which has no pixels
+
+
+class Gallery:
+    """Each example is one file in `attacks/<name>/examples/`, so that a resume keeps it.
+
+    Make it on every rank. It ends with the examples of a fresh run, whatever was recalled.
+    """
+
+    def __init__(self, run_folder: Path, split: Split, names: Iterable[str]) -> None:
+        self._run, self._split = run_folder, split
+        self._leaders: dict[str, list[_Entry]] = {name: [] for name in names}
+        # Those of release 0.1.0 have no key.
+        self._earlier = {
+            (name, example.get("key", example["file_name"])): example
+            for name in self._leaders
+            for example in read_examples(run_folder, name)
+        }
+        gather_to_all(None)  # no rank writes before all have read
+
+    def consider(self, result: ImageResult, key: str) -> None:
+        index = result.target["index"]
+        for name, leaders in self._leaders.items():
+            truth, outcome = _truth(result), result.outcomes[name]
+            before, after = (
+                measure_damage(each.detections, truth).total
+                for each in (result.outcomes[CLEAN], outcome)
+            )
+            entry = _Entry((before - after, index), key, None, None)
+            if len(leaders) == _KEPT and entry.rank > leaders[-1].rank:
+                continue
+            if outcome.attacked is not None:
+                entry.example = self._example(result, outcome)
+                self._write(name, entry)
+            else:
+                known = (self._earlier.get((name, k)) for k in (key, self._split.file_name(index)))
+                entry.example = next(filter(None, known), None)
+                entry.unpictured = None if entry.example else result
+            leaders[:] = sorted([*leaders, entry], key=lambda each: each.rank)[:_KEPT]
+
+    def close(self, attack_again: AttackAgain) -> None:
+        for name, leaders in self._leaders.items():
+            shares = gather_to_all([entry.rank for entry in leaders])
+            kept = sorted(rank for share in shares for rank in share)[:_KEPT]
+            for entry in (entry for entry in leaders if entry.rank in kept):
+                if (result := entry.unpictured) is not None:
+                    outcome = attack_again(name, result.image, result.target)
+                    entry.example = self._example(result, outcome)
+                self._write(name, entry)
+            if global_rank() == 0:
+                paths = {self._path(name, index) for _, index in kept}
+                for path in {*_folder(self._run, name).glob("*.json")} - paths:
+                    path.unlink()
+        gather_to_all(None)
+
+    def _path(self, name: str, index: int) -> Path:
+        return _folder(self._run, name) / f"{index:08}.json"
+
+    def _write(self, name: str, entry: _Entry) -> None:
+        negative_harm, index = entry.rank
+        about = {
+            "file_name": self._split.file_name(index),
+            "harm": -negative_harm,
+            "key": entry.key,
+        }
+        write_json(self._path(name, index), {**(entry.example or {}), **about})
+
+    def _example(self, result: ImageResult, outcome: Outcome) -> dict[str, Any]:
+        assert outcome.attacked is not None
+        levels, attacked = (to_levels(each[:3]).cpu() for each in (result.image, outcome.attacked))
+        change = attacked.short() - levels
+        gain = 127 / max(change.abs().max().item(), 1)
+        truth, clean = _truth(result), result.outcomes[CLEAN]
+        return {
+            "size": [levels.shape[2], levels.shape[1]],
+            "gain": gain,
+            "clean": {"jpeg": _jpeg(levels), "boxes": self._boxes(clean.detections, truth)},
+            "attacked": {"jpeg": _jpeg(attacked), "boxes": self._boxes(outcome.detections, truth)},
+            "difference": {"jpeg": _jpeg((gain * change).add_(128).byte()), "boxes": []},
+        }
+
+    def _boxes(self, detections: Detections, target: Target) -> list[dict[str, Any]]:
+        names = dict(enumerate(self._split.class_names, start=1))
+        return [
+            {"verdict": verdict, "box": box, "class": names.get(label) or str(label)}
+            for verdict, box, label in judge_boxes(detections, target)
+        ]
+
+
+def _folder(run_folder: Path, name: str) -> Path:
+    return run_folder / "attacks" / name / "examples"
+
+
+def _truth(result: ImageResult) -> Target:
+    """The objects that can be found, on the CPU."""
+    return learnable_target(result.target, torch.empty(0, *result.image.shape[1:]))
+
+
+def _jpeg(levels: Tensor) -> str:
+    picture, buffer = Image.fromarray(to_array(levels)), io.BytesIO()
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    picture.save(buffer, format="JPEG", quality=80)
+    return base64.b64encode(buffer.getvalue()).decode()

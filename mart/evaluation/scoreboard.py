@@ -1,0 +1,90 @@
+"""One stage's metrics: the clean images, and each attack beside them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from mart.distributed import from_rank_zero, gather_states
+from mart.isolation import image_number
+from mart.metrics import DetectionMetric, Records, armory_figures, flatten_metrics
+from mart.types import CLEAN, Detections, Figures, Target
+
+
+@dataclass
+class Outcome:
+    """What the detector saw in one image, clean or under one attack."""
+
+    detections: Detections
+    checks: dict[str, float] = field(default_factory=dict)
+    progress: list[float] = field(default_factory=list)
+    attacked: Tensor | None = None  # None if clean, or recalled from a journal
+
+
+@dataclass
+class ImageResult:
+    """One finished image. A validation or test step gives these to its callbacks."""
+
+    image: Tensor
+    target: Target
+    outcomes: dict[str, Outcome]
+
+
+class Scoreboard:
+    """After `close`, rank 0 holds every image's `records` and `attack_logs`, by attack name."""
+
+    def __init__(
+        self, stage: str, attack_names: Iterable[str], metric: Callable[[], DetectionMetric]
+    ) -> None:
+        self.stage = stage
+        self.metrics = {name: metric() for name in (CLEAN, *attack_names)}
+        self.records: dict[str, Records] = {}
+        self.attack_logs: dict[str, list[dict[str, Any]]] = {}
+        self._own_logs: list[dict[str, Any]] = []
+
+    def add(self, name: str, target: Target, outcome: Outcome) -> None:
+        number, given = image_number(target), target.get("image_id")
+        is_known = "image_id" in target or "index" in target
+        metric = self.metrics[name]
+        metric.update(
+            [outcome.detections], [{**target, "image_id": number} if is_known else target]
+        )
+        metric.compact()
+        if outcome.checks or name != CLEAN:
+            self._own_logs.append(
+                {
+                    "attack": name,
+                    "number": number,
+                    "image_id": given if isinstance(given, str) else number,
+                    "checks": outcome.checks,
+                    "progress": outcome.progress,
+                }
+            )
+
+    @property
+    def float32_retries(self) -> int:
+        """The passes that half precision failed, over all images."""
+        logs = (log for own in self.attack_logs.values() for log in own)
+        return sum(log["checks"].get("float32_retries", 0) for log in logs)
+
+    def close(self) -> Figures:
+        """Score what was added on all ranks, give each the flat figures, and start afresh."""
+        nested: dict[str, Any] = {}
+        for name, metric in self.metrics.items():
+            records = metric.gather()
+            scores = metric.share_score(records)
+            metric.reset()
+            if records is not None:
+                self.records[name] = records
+            if self.stage == "test":
+                scores |= from_rank_zero(None if records is None else armory_figures(records))
+            nested |= scores if name == CLEAN else {name: scores}
+        if self.stage != "training":
+            logs = [log for own in gather_states(self._own_logs, rank=0) or [] for log in own]
+            logs.sort(key=lambda log: log["number"])
+            self.attack_logs = {
+                n: [log for log in logs if log["attack"] == n] for n in self.metrics
+            }
+            self._own_logs = []
+        return flatten_metrics(nested, f"{self.stage}_metrics")

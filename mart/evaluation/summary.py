@@ -1,0 +1,145 @@
+"""Describe a finished run, as `results.json` has it."""
+
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import Any, TypedDict
+
+import numpy as np
+
+from mart.attacks.summary import summarize_attack
+from mart.console import say
+from mart.errors import warn
+from mart.evaluation.folder import RunFolder
+from mart.evaluation.scoreboard import Scoreboard
+from mart.metrics import Records, bootstrap_intervals, precision_at_recalls
+from mart.metrics.average_precision import COCO_LIMIT, map_and_map_50
+from mart.report.checks import self_checks, time_warnings
+from mart.report.results import RESULTS_FORMAT
+from mart.stopwatch import Stopwatch
+from mart.types import CLEAN, Figures, History
+from mart.version import __version__
+
+_LIBRARIES = ("torch", "torchvision", "pytorch-lightning", "torchmetrics", "hotcoco", "hydra-core")
+_ACTIVITIES = ("data", "model", "attack", "metrics", "saving", "monitors", "other")
+_BROKEN_MAP = 0.01
+
+
+class RunFacts(TypedDict):
+    """The parts of `results.json` that only the engine's client knows."""
+
+    task_name: str
+    tags: list[Any]
+    command: str
+    seed: int
+    device: str
+    ranks: int
+    precision: str
+    numerics: dict[str, Any]
+    model: dict[str, Any]
+    class_names: list[str | None]
+    defense: dict[str, Any]
+    metric: str
+    weights: dict[str, Any]
+    data: dict[str, Any]  # the splits other than the test's
+    history: History
+
+
+@dataclass
+class Bootstrap:
+    resamples: int = 1000
+    max_images: int = 200
+
+
+def describe_run(
+    facts: RunFacts,
+    figures: Figures,
+    board: Scoreboard,
+    folder: RunFolder | None,
+    stopwatch: Stopwatch,
+    bootstrap: Bootstrap,
+) -> dict[str, Any]:
+    """Call on rank 0, with the test's closed `board`. Findings are raised as warnings."""
+    limit = getattr(board.metrics[CLEAN], "max_detections", COCO_LIMIT)
+    with stopwatch.during("metrics"):
+        intervals = _intervals(board.records, bootstrap, facts["seed"], limit)
+        curves = {name: precision_at_recalls(each, limit) for name, each in board.records.items()}
+    data = dict(facts["data"])
+    if folder is not None:
+        data["test"] = folder.split.describe()
+        if board.records:
+            data["test"]["scored_images"] = len(board.records[CLEAN])
+            data["test"]["pixels_sha256"] = folder.pixels_sha256
+            for finding in _baseline_checks(board.records[CLEAN], folder.split.unlabelled, figures):
+                warn(finding)
+    attacks = {
+        name: {
+            "family": chosen.family,
+            "settings": chosen.settings,
+            "threat": chosen.attack.describe(),
+            **summarize_attack(board.attack_logs.get(name, [])),
+        }
+        for name, chosen in (folder.attacks if folder else {}).items()
+    }
+    seconds = stopwatch.seconds()
+    results = {
+        "format": RESULTS_FORMAT,
+        "metrics": figures,
+        "intervals": {f"test_metrics/{key}": bounds for key, bounds in intervals.items()},
+        **facts,
+        "numerics": {**facts["numerics"], "float32_retries": board.float32_retries},
+        "versions": {
+            "mart": __version__,
+            "python": platform.python_version(),
+            **{name: version(name) for name in _LIBRARIES},
+        },
+        "data": data,
+        "attacks": attacks,
+        "recalled_outcomes": folder.recalled if folder else 0,
+        "precision_at_recall": curves,
+        "time_budget_seconds": {activity: seconds.get(activity, 0.0) for activity in _ACTIVITIES},
+    }
+    for finding in (*self_checks(results), *time_warnings(results)):
+        warn(finding)
+    return results
+
+
+def _intervals(
+    records: dict[str, Records], bootstrap: Bootstrap, seed: int, limit: int
+) -> dict[str, list[float]]:
+    attacked = dict(records)
+    clean = attacked.pop(CLEAN, None)
+    if not clean or not bootstrap.resamples:
+        return {}
+    if len(clean) > bootstrap.max_images:
+        say(f"For confidence intervals on this many images, add bootstrap.max_images={len(clean)}.")
+        return {}
+    return bootstrap_intervals(
+        clean, attacked, resamples=bootstrap.resamples, seed=seed, max_detections=limit
+    )
+
+
+def _baseline_checks(clean: Records, unlabelled: bool, figures: Figures) -> Iterator[str]:
+    """An attacked figure means nothing beside a clean one that is broken."""
+    if not len(clean.truth_labels):
+        yield (
+            "The detector is confident of nothing in these pictures, so no mAP is defined."
+            if unlabelled
+            else "The test data has no boxes, so no mAP is defined. To measure against the clean "
+            "detections, set datamodule.test_dataset.unlabelled=true."
+        )
+        return
+    one_class = replace(
+        clean,
+        detection_labels=np.ones_like(clean.detection_labels),
+        truth_labels=np.ones_like(clean.truth_labels),
+    )
+    if (found := figures.get("test_metrics/map", 1.0)) < _BROKEN_MAP:
+        blind_to_classes = map_and_map_50(one_class, COCO_LIMIT)[0]
+        hint = f" With all classes as one it is {blind_to_classes:.3f}, so check the class order."
+        yield (
+            f"The clean map is {found:.3f}, so the attacked figures say nothing. Likely causes: "
+            "the weights were trained at another size (model.min_size, model.max_size), their "
+            "class order is another (model.class_names), or they are untrained."
+        ) + (hint if blind_to_classes >= 5 * _BROKEN_MAP else "")
