@@ -4,6 +4,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torchvision.ops import nms
 
 from mart.errors import UserError, require_choice
 
@@ -25,10 +27,12 @@ def at_precision(device: torch.device, precision: str) -> AbstractContextManager
 
 
 def require_working(device: torch.device, instead: str) -> None:
-    """Run one kernel, since a driver or a card may be found and still be of no use."""
+    """Run a kernel of torch, cuDNN and torchvision: each may lack a card that the driver finds."""
     try:
-        torch.ones(1, device=device).add(1).item()
-    except (RuntimeError, AssertionError) as error:
+        one = torch.ones(1, 1, 1, 1, device=device)
+        F.conv2d(one, one).item()
+        nms(one.new_ones(1, 4), one.flatten(), 0.5)
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
         cause = str(error).strip().partition("\n")[0].partition(". ")[0]
         raise UserError(
             f"{device} can't be used with torch {torch.__version__} ({cause}). {_GET_TORCH}, "

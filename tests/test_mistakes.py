@@ -87,10 +87,9 @@ def test_unset_and_missing_data(tmp_path, capsys):
 @pytest.mark.parametrize("device", ["gpu", "ddp"])
 def test_no_gpu(device, demo, tmp_path, capsys):
     message = refusal(capsys, tmp_path, *demo, f"trainer={device}")
-    assert (
-        message
-        == "trainer=gpu needs 1 CUDA device(s) and finds 0. Use trainer=default for the CPU.\n"
-    )
+    assert message.startswith(f"cuda:0 can't be used with torch {torch.__version__} (")
+    assert message.endswith("update the driver, or use trainer=default for the CPU.\n")
+    assert message.count("\n") == 1
 
 
 def test_a_failed_download_names_the_other_sources(demo, tmp_path, capsys, monkeypatch):

@@ -65,10 +65,11 @@ def choose_hardware(settings: Mapping[str, Any], ranks: Ranks) -> Hardware:
         devices = ranks.per_node
     if accelerator == "gpu":
         needed = max(devices) + 1 if isinstance(devices, list) else devices
-        if (present := torch.cuda.device_count()) < needed:
-            fix = "Lower trainer.devices" if present else "Use trainer=default for the CPU"
+        # Where there is none, `require_working` has the cause, which is often the driver.
+        if 0 < (present := torch.cuda.device_count()) < needed:
             raise UserError(
-                f"trainer=gpu needs {needed} CUDA device(s) and finds {present}. {fix}."
+                f"trainer=gpu needs {needed} CUDA devices and finds {present}. "
+                "Lower trainer.devices."
             )
     compat.trainer_arguments(accelerator=accelerator, precision=precision)  # may refuse MPS
     if accelerator == "mps" and not torch.backends.mps.is_available():
