@@ -1,6 +1,6 @@
 """Count the operators and syncs of Faster R-CNN ResNet-50 on a simulated GPU, and print JSON.
 
-    MART_SIMULATED_CUDA=FILE python -m scripts.count_operators
+    MART_SIMULATED_CUDA=FILE python -m scripts.count_operators [WORK ...]
 
 A sync is a point at which the host would wait for the device. Neither count depends on the images'
 size, so they are small. Each is of a step that follows others, as nearly all steps do.
@@ -9,8 +9,10 @@ size, so they are small. Each is of a step that follows others, as nearly all st
 import json
 import os
 import runpy
+import sys
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import LambdaCallback
 
 from mart import attacks
+from mart.attacks.passes import Driver
 from mart.compat import trainer_arguments
 from mart.detectors import faster_rcnn
 from mart.isolation import frozen
@@ -33,8 +36,7 @@ def last_step(work: Callable[[Tick], object]) -> Counts:
     steps = []
 
     def tick() -> None:
-        counts = SIMULATOR["counts"]()
-        steps.append({key: counts[key] for key in ("operators", "syncs", "syncs_by_line")})
+        steps.append(SIMULATOR["counts"]())
         SIMULATOR["reset"]()
 
     work(tick)
@@ -47,11 +49,20 @@ def main() -> None:
     detector = faster_rcnn(num_classes=3, min_size=32, max_size=48).cuda()
     image, boxes = torch.rand(3, 30, 40), torch.tensor([[2.0, 3, 20, 22], [15, 8, 38, 28]])
     target = {"boxes": boxes, "labels": torch.tensor([1, 2])}
+    two_steps = {"steps": 2, "keep": "last"}
 
-    def attack(objective: str, half: bool, tick: Tick) -> None:
+    def attack(chosen: attacks.Attack, tick: Tick, *, half: bool = False, images: int = 1) -> None:
+        searches = [
+            chosen.begin(detector, image.cuda(), target, on_step=None if index else tick)
+            for index in range(images)
+        ]
         with torch.autocast("cuda", enabled=half):
-            pgd = attacks.pgd(steps=2, objective=objective)
-            pgd.run(detector, image.cuda(), target, on_step=tick)
+            Driver(detector, torch.device("cuda", 0)).run(searches)
+
+    def deterministic_patch(tick: Tick) -> None:
+        torch.use_deterministic_algorithms(True)
+        attack(attacks.patch(**two_steps), tick)
+        torch.use_deterministic_algorithms(False)
 
     def detect(tick: Tick) -> None:
         images = [image.cuda()]
@@ -83,16 +94,19 @@ def main() -> None:
             tick()
 
     works: dict[str, Callable[[Tick], object]] = {
-        "pgd step": lambda tick: attack("loss", False, tick),
-        "pgd step, fp16": lambda tick: attack("loss", True, tick),
-        "erode step": lambda tick: attack("erode", False, tick),
-        "outrank step": lambda tick: attack("outrank", False, tick),
+        "pgd step": partial(attack, attacks.pgd(steps=2)),
+        "pgd step, fp16": partial(attack, attacks.pgd(steps=2), half=True),
+        "pgd step, 8 images": partial(attack, attacks.pgd(**two_steps), images=8),
+        "erode step": partial(attack, attacks.pgd(objective="erode", **two_steps)),
+        "outrank step": partial(attack, attacks.pgd(objective="outrank", **two_steps)),
+        "patch step": partial(attack, attacks.patch(**two_steps)),
+        "patch step, deterministic": deterministic_patch,
         "detection pass": detect,
-        "training step": lambda tick: train(100, tick),
-        "training step, no training mAP": lambda tick: train(None, tick),
+        "training step": partial(train, 100),
+        "training step, no training mAP": partial(train, None),
         "training step, stock torchvision": train_stock,
     }
-    print(json.dumps({name: last_step(work) for name, work in works.items()}))
+    print(json.dumps({name: last_step(works[name]) for name in sys.argv[1:] or works}))
 
 
 if __name__ == "__main__":

@@ -27,6 +27,17 @@ def test_scores_as_the_cpu_does(evaluate, trained, tmp_path):
     assert figure == pytest.approx(results_of(trained)["metrics"]["test_metrics/map"], abs=0.02)
 
 
+def test_deterministic_attacks_repeat(evaluate, tmp_path):
+    chosen = "attack=[pgd,patch]", "attack.patch.steps=5", "+trainer.deterministic=true"
+    try:
+        first, second = (run(tmp_path / name, *evaluate, "trainer=gpu", *chosen) for name in "ab")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert first["numerics"]["deterministic"]
+    assert not second["recalled_outcomes"]
+    assert (first["metrics"], first["attacks"]) == (second["metrics"], second["attacks"])
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 def test_two_gpus(demo, tmp_path):
     assert (
