@@ -8,7 +8,7 @@ VENV := $(if $(filter pinned,$(STACK)),.venv,.venv-$(STACK))
 RUN := $(VENV)/bin/python -m
 PYTEST := $(RUN) pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: help setup demo test test-full lint bench carla-train carla-attack
+.PHONY: help setup demo test test-full lint bench gpu-check carla-train carla-attack
 
 help: ## List the targets. STACK=current uses Lightning 2; ARGS= is passed on.
 	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-13s %s\n", $$1, $$2}' Makefile
@@ -32,7 +32,10 @@ lint: setup ## Check style, types and the direction of imports.
 
 bench: $(VENV)/.has-bench ## Measure speed against the peers, into logs/bench/speed.json.
 	$(MAKE) STACK=current .venv-current/.has-bench
-	$(RUN) scripts.bench_speed --current-python .venv-current/bin/python $(ARGS)
+	$(RUN) scripts.bench_speed $(ARGS)
+
+gpu-check: setup ## Try mart on a GPU, into logs/gpu-check.json. ARGS=--tiny needs no GPU.
+	$(RUN) scripts.gpu_check $(ARGS)
 
 carla-train: $(VENV)/.has-mart ## Download CARLA (15 GB) into DATA, and train on it.
 	$(RUN) mart.data download carla_over_obj_det $(DATA)

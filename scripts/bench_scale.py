@@ -71,7 +71,7 @@ def read(side: str, path: Path) -> dict[str, float]:
 
 def metric_memory(images: int) -> dict[str, float]:
     from mart.metrics import MeanAveragePrecision
-    from scripts.speed_sides import detections
+    from scripts.made_detections import detections
 
     pairs, metric = detections(500, classes=80, objects=7), MeanAveragePrecision()
     before = resident_mib()

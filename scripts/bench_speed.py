@@ -1,11 +1,11 @@
 """Measure speed beside the peers: processes of their own, alternating turns, medians.
 
 make bench ARGS="--rows attack training"
+make bench ARGS="--rows figure --runs RUN [RUN ...] --root IMAGES --annotations FILE"
 """
 
 import argparse
 import json
-import os
 import platform
 import statistics
 import subprocess
@@ -14,48 +14,34 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from mart.attacks.standard_cascade import STANDARD_VERSION
 from mart.data import synthesize
 from mart.files import write_json
+from scripts.time_to_figure import CAPS, Race, race
+from scripts.turns import Row, side
 
-Row = dict[str, Any]
-MAP_SHAPES = {"5000 images, 80 classes": "5000 80 7", "1200 images, 2 classes": "1200 2 40"}
+BACKBONE = "hf:timm/resnet50.a1_in1k"
+MAP_SHAPES = {
+    "5000 images, 80 classes": {"images": 5000, "classes": 80, "objects": 7},
+    "1200 images, 2 classes": {"images": 1200, "classes": 2, "objects": 40},
+}
 # A side whose turns take longer than this gets only as many as fit, and at least one.
 LONGEST_TOTAL_S = 100
 
 
-def alternate(sides: dict[str, tuple[str, str]], options: argparse.Namespace) -> dict[str, Row]:
-    """Run each `(python, command)`. The first turn, which warms up, is not counted."""
-
-    def read_turn(process: subprocess.Popen[str]) -> Row:
-        for line in process.stdout:
-            if line.startswith("TURN "):
-                return json.loads(line.removeprefix("TURN "))
-        raise RuntimeError(f"{process.args} ended early.")
-
+def alternate(sides: dict[str, tuple], options: argparse.Namespace) -> dict[str, Row]:
+    """Let the sides take turns. Each is given as the arguments of `side`."""
     turns: dict[str, list[Row]] = {name: [] for name in sides}
     with ExitStack() as stack:
-        processes = {}
-        for name, (python, command) in sides.items():
-            processes[name] = stack.enter_context(
-                subprocess.Popen(
-                    [python, "-m", "scripts.speed_sides", *command.split()],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    text=True,
-                    env={**os.environ, "BENCH_DEVICE": options.device},
-                )
-            )
-            read_turn(processes[name])
+        started = {name: stack.enter_context(side(*given)) for name, given in sides.items()}
         for _ in range(options.rounds):
-            for name, process in processes.items():
-                seconds = [turn["seconds"] for turn in turns[name]]
+            for name, turn in started.items():
+                seconds = [each["seconds"] for each in turns[name]]
                 if sum(seconds) + max(seconds, default=0) < LONGEST_TOTAL_S:
-                    print(file=process.stdin, flush=True)
-                    turns[name].append(read_turn(process))
+                    turns[name].append(turn())
     return {
         name: {
             "median_s": statistics.median(turn["seconds"] for turn in own),
@@ -89,17 +75,35 @@ def precisions(options: argparse.Namespace) -> list[str]:
     return ["32", "bf16"] if has_bf16 else ["32"]
 
 
+def figure_rows(options: argparse.Namespace) -> Iterator[Row]:
+    if not options.runs:
+        print("The time to ART's figures is skipped: it needs --runs, --root and --annotations.")
+    for run in options.runs:
+        settings = Race(
+            run=run,
+            root=options.root,
+            annotations=options.annotations,
+            images=options.images,
+            eps=options.eps,
+            version=options.version,
+            device=options.device,
+        )
+        yield race(settings, options.art_step_shares, options.caps, options.rounds)
+
+
 def attack_rows(options: argparse.Namespace) -> Iterator[Row]:
-    sides = {f"mart {p}": (sys.executable, f"mart_attack {p}") for p in precisions(options)}
-    sides["ART 32"] = sys.executable, "art_attack"
+    work = {"device": options.device, "backbone_weights": BACKBONE}
+    sides = {f"mart {p}": ("mart_attack", work | {"precision": p}) for p in precisions(options)}
+    sides["ART 32"] = "art_attack", work
     yield from ratios("one attack step", alternate(sides, options))
 
 
 def training_rows(options: argparse.Namespace) -> Iterator[Row]:
+    work = {"device": options.device, "backbone_weights": BACKBONE, "batch_size": 2}
     sides = {
-        f"{side} {precision}": (sys.executable, f"{side}_training {precision}")
+        f"{name} {precision}": (f"{name}_training", work | {"precision": precision})
         for precision in precisions(options)
-        for side in ("mart", "plain")
+        for name in ("mart", "plain")
     }
     yield from ratios("one training step", alternate(sides, options))
 
@@ -107,9 +111,9 @@ def training_rows(options: argparse.Namespace) -> Iterator[Row]:
 def map_rows(options: argparse.Namespace) -> Iterator[Row]:
     for title, shape in MAP_SHAPES.items():
         sides = {
-            "mart": (sys.executable, f"mart_map {shape}"),
-            "torchmetrics 0.6.0": (sys.executable, f"torchmetrics_map {shape}"),
-            "torchmetrics 1.9": (options.current_python, f"torchmetrics_map {shape}"),
+            "mart": ("mart_map", shape),
+            "torchmetrics 0.6.0": ("torchmetrics_map", shape),
+            "torchmetrics 1.9": ("torchmetrics_map", shape, options.current_python),
         }
         yield from ratios(f"mAP, {title}", alternate(sides, options))
 
@@ -144,6 +148,7 @@ def carla_rows(options: argparse.Namespace) -> Iterator[Row]:
 
 
 ROWS = {
+    "figure": figure_rows,
     "attack": attack_rows,
     "training": training_rows,
     "map": map_rows,
@@ -157,9 +162,24 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--current-python", required=True, help="has torchmetrics 1.9")
+    parser.add_argument(
+        "--current-python", default=".venv-current/bin/python", help="has torchmetrics 1.9"
+    )
     parser.add_argument("--output", type=Path, default=Path("logs/bench/speed.json"))
+    figure = parser.add_argument_group("the time to ART's figures")
+    figure.add_argument("--runs", nargs="+", default=[], help="finished runs of a Faster R-CNN")
+    figure.add_argument("--root", help="the folder of the pictures")
+    figure.add_argument("--annotations", help="their COCO file")
+    figure.add_argument("--images", type=int, default=10, help="this many, evenly spread")
+    figure.add_argument("--eps", type=int, default=2)
+    figure.add_argument("--version", type=int, default=STANDARD_VERSION, help="of `standard`")
+    figure.add_argument("--caps", type=int, nargs="+", default=CAPS, help="its max_gradients")
+    figure.add_argument(
+        "--art-step-shares", type=float, nargs="+", default=[1 / 8, 1 / 4, 1 / 2, 1], help="of eps"
+    )
     options = parser.parse_args()
+    if options.runs and not (options.root and options.annotations):
+        parser.error("--runs needs --root and --annotations.")
     device = torch.cuda.get_device_name() if options.device == "cuda" else platform.machine()
     report: Row = {"device": device, "threads": torch.get_num_threads(), "rows": []}
     for name in options.rows:

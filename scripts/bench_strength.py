@@ -13,92 +13,27 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
-from art.attacks.evasion import AdversarialPatchPyTorch, ProjectedGradientDescent
-from art.estimators.object_detection import PyTorchFasterRCNN
 from torch import Tensor
 
-from mart import attacks, detectors
-from mart.boxes import learnable_target
-from mart.checkpoints import load_checkpoint
-from mart.data import CocoDetection
+from mart import attacks
 from mart.files import write_json
-from mart.metrics import MeanAveragePrecision
-from mart.pixels import from_levels, to_levels
 from mart.types import Target
+from scripts.art_attacks import art_patch, art_pgd
+from scripts.trained import figures_of, trained_detector_and_samples
 
 Attacker = Callable[[Tensor, Target], Tensor]
-BUILDERS = {
-    "small_faster_rcnn": detectors.small_faster_rcnn,
-    "torchvision_faster_rcnn": detectors.faster_rcnn,
-}
-
-
-def art_inputs(model: torch.nn.Module, image: Tensor, target: Target) -> tuple:
-    estimator = PyTorchFasterRCNN(
-        model=model, input_shape=tuple(image.shape), clip_values=(0, 1), device_type="cpu"
-    )
-    truth = {key: value.numpy() for key, value in learnable_target(target, image).items()}
-    return estimator, image[None].numpy(), [truth | {"scores": np.ones(len(truth["labels"]))}]
-
-
-def art_pgd(
-    model: torch.nn.Module, eps: int, steps: int, step: float, image: Tensor, target: Target
-) -> Tensor:
-    estimator, pixels, truth = art_inputs(model, image, target)
-    attack = ProjectedGradientDescent(
-        estimator, eps=eps / 255, eps_step=step / 255, max_iter=steps, verbose=False
-    )
-    attacked = to_levels(torch.from_numpy(attack.generate(pixels, truth)[0]))
-    if (attacked.int() - to_levels(image)).abs().max() > eps:
-        raise RuntimeError("ART left its budget.")
-    return from_levels(attacked)
-
-
-def art_patch(
-    model: torch.nn.Module, size: float, steps: int, step: float, image: Tensor, target: Target
-) -> Tensor:
-    estimator, pixels, truth = art_inputs(model, image, target)
-    place = attacks.Patch(placement="center", size=size).places(attacks.Scene(image, target))
-    (left, top), _, (right, _), _ = place[0].int().tolist()
-    attack = AdversarialPatchPyTorch(
-        estimator,
-        rotation_max=0.0,
-        learning_rate=step / 255,
-        max_iter=steps,
-        patch_shape=(3, right - left, right - left),
-        patch_location=(left, top),
-        patch_type="square",
-        targeted=False,
-        verbose=False,
-    )
-    attack.generate(pixels, truth)
-    attacked = to_levels(torch.from_numpy(attack.apply_patch(pixels, scale=1.0)[0]))
-    changed = (attacked != to_levels(image)).any(dim=0)
-    inside = changed[top : top + right - left, left:right]
-    if min(inside.float().mean(), inside.sum() / changed.sum()) < 0.95:
-        raise RuntimeError("ART's patch is not where ours is.")
-    return from_levels(attacked)
 
 
 def rows_of(run: Path, options: argparse.Namespace) -> Iterator[dict[str, object]]:
-    checkpoint = load_checkpoint(run / "checkpoints" / "last.ckpt")
-    names = checkpoint.class_names
-    build = partial(BUILDERS[checkpoint.architecture], num_classes=len(names) + 1)
-    detector = build(**checkpoint.model_settings)
-    detector.model.load_state_dict(checkpoint.state_dict)
+    detector, samples = trained_detector_and_samples(
+        run, options.root, options.annotations, options.images
+    )
     stock = copy.deepcopy(detector.model).requires_grad_(False)
-    dataset = CocoDetection(options.root, options.annotations, class_names=names)
-    spread = np.linspace(0, len(dataset), options.images, endpoint=False, dtype=int).tolist()
-    samples = [dataset[index] for index in spread]
 
     def score(attacker: Attacker) -> dict[str, float]:
-        metric = MeanAveragePrecision()
         torch.manual_seed(0)
-        for image, target in samples:
-            metric.update(detector([attacker(image, target)]).detections, [target])
-        return {key: metric.compute()[key].item() for key in ("map", "map_50")}
+        return figures_of(detector, [attacker(*sample) for sample in samples], samples)
 
     def ours(attack: attacks.Attack) -> dict[str, float]:
         return score(lambda image, target: attack.run(detector, image, target).image)
