@@ -26,7 +26,7 @@ checkpoint_every_minutes: 10
 
 bootstrap:
   resamples: 1000 # 0 for no intervals
-  max_images: 200 # larger test sets get none
+  max_images: null # with a number, larger test sets get none
 
 paths:
   data_dir: data

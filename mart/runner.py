@@ -118,8 +118,9 @@ def _check_settings(config: dict[str, Any]) -> None:
     require_int("trainer.log_every_n_steps", config["trainer"]["log_every_n_steps"], minimum=1)
     if (images := config["datamodule"]["eval_batch_size"]) is not None:
         require_int("datamodule.eval_batch_size", images, minimum=1)
-    for key in ("resamples", "max_images"):
-        require_int(f"bootstrap.{key}", config["bootstrap"][key], minimum=0)
+    require_int("bootstrap.resamples", config["bootstrap"]["resamples"], minimum=0)
+    if (images := config["bootstrap"]["max_images"]) is not None:
+        require_int("bootstrap.max_images", images, minimum=0)
     if not isinstance(config["tags"], list):
         config["tags"] = [] if config["tags"] is None else [config["tags"]]
 

@@ -1,4 +1,4 @@
-"""How reading annotations and the metric's memory grow. Each figure is from a fresh process.
+"""How reading annotations, the metric's memory and the intervals grow, each in a fresh process.
 
 python -m scripts.bench_scale
 """
@@ -83,6 +83,22 @@ def metric_memory(images: int) -> dict[str, float]:
     return {"kept_mib": kept, "peak_mib": peak_mib() - before}
 
 
+def interval_seconds(images: int, resamples: int = 1000) -> dict[str, float]:
+    """One row's intervals, against copying the images and rescoring, which is timed on 5 draws."""
+    from mart.metrics import MeanAveragePrecision, bootstrap_intervals
+    from mart.metrics.average_precision import map_and_map_50
+    from scripts.speed_sides import detections
+
+    metric = MeanAveragePrecision()
+    metric.update(*zip(*detections(images, classes=80, objects=7), strict=True))
+    records, start = metric.gather(), time.perf_counter()
+    bootstrap_intervals(records, {}, resamples=resamples)
+    middle = time.perf_counter()
+    for draw in np.random.default_rng(0).integers(images, size=(5, images)):
+        map_and_map_50(records.select(np.sort(draw)), 100)
+    return {"mart": middle - start, "rescoring": (time.perf_counter() - middle) / 5 * resamples}
+
+
 def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
@@ -103,6 +119,7 @@ def main() -> None:
                 )
     for images in (5_000, 50_000):
         print(f"metric, {images} images: {in_fresh_process(metric_memory, images)}", flush=True)
+    print(f"intervals, 5000 images: {in_fresh_process(interval_seconds, 5_000)}")
 
 
 if __name__ == "__main__":

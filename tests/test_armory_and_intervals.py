@@ -1,7 +1,13 @@
 import numpy as np
 import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from mart.metrics import MeanAveragePrecision, armory_figures, bootstrap_intervals
+from mart.metrics.average_precision import map_and_map_50
+from mart.metrics.bootstrap import resampled_scores
+from mart.metrics.matches import match
 from tests.test_average_precision import B, found, truth
 
 
@@ -53,3 +59,32 @@ def test_intervals_are_seeded_paired_and_as_wide_as_the_binomial():
     assert intervals["total/map_50_drop"] == intervals["map_50"]
     again = [bootstrap_intervals(clean, {}, resamples=20, seed=seed) for seed in (1, 1, 2)]
     assert again[0] == again[1] != again[2]
+
+
+def random_records(seed, images):
+    """Boxes on a coarse grid with few scores, so that matches, ties and crowds are all common."""
+    rng = np.random.default_rng(seed)
+
+    def things(most):
+        count = rng.integers(most + 1)
+        corners = rng.integers(0, 2, (count, 2)) * 30 + rng.integers(0, 5, (count, 2))
+        boxes = torch.tensor(np.hstack([corners, corners + 20.0]))
+        return count, {"boxes": boxes, "labels": torch.tensor(rng.integers(1, 4, count))}
+
+    preds, targets = [], []
+    for _ in range(images):
+        count, pred = things(14)
+        preds.append(pred | {"scores": torch.tensor(rng.integers(1, 5, count) / 4)})
+        count, target = things(5)
+        targets.append(target | {"iscrowd": torch.tensor(rng.random(count) < 0.2)})
+    return records(preds, targets)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([1, 2, 5, 30, 230]), st.sampled_from([2, 100]))
+@settings(max_examples=40)
+def test_a_resample_scores_as_its_copied_images_do(seed, images, limit):
+    own = random_records(seed, images)
+    draws = np.random.default_rng(seed).integers(images, size=(4, images))
+    copied = [map_and_map_50(own.select(np.sort(each)), limit) for each in draws]
+    counted = resampled_scores(own, match(own, limit), 4, seed)
+    np.testing.assert_allclose(counted, copied, atol=1e-12, rtol=0)

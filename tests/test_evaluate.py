@@ -65,6 +65,15 @@ def test_the_call_gives_the_commands_figures_and_files(trained, evaluate, datase
     assert str(mart.Results.load(tmp_path / "command")) == str(results)
 
 
+def test_large_sets_get_intervals_and_one_image_gets_none():
+    many = mart.evaluate(Tiny(), [picture(number) for number in range(201)])
+    low, high = many.intervals["test_metrics/map"]
+    assert 0 < low < high < 1
+    one = mart.evaluate(Tiny(), SAMPLES[:1])
+    assert not one.intervals
+    assert str(one).startswith("mAP on 1 test image\n")
+
+
 def test_results_print_render_and_show():
     results = mart.evaluate(Tiny(), SAMPLES, PGD, class_names=["<b>red", "green"])
     figure = f"{results.metrics['test_metrics/pgd/map']:.3f}"

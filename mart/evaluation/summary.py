@@ -2,18 +2,18 @@
 
 import platform
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, TypedDict
 
 import numpy as np
 
 from mart.attacks.summary import summarize_attack
-from mart.console import say
 from mart.errors import warn
 from mart.evaluation.folder import RunFolder
+from mart.evaluation.intervals import Bootstrap, intervals_by_key, resample, write_resamples
 from mart.evaluation.scoreboard import Scoreboard
-from mart.metrics import Records, bootstrap_intervals, precision_at_recalls
+from mart.metrics import Records, precision_at_recalls
 from mart.metrics.average_precision import COCO_LIMIT, map_and_map_50
 from mart.report.checks import self_checks, time_warnings
 from mart.report.results import RESULTS_FORMAT
@@ -46,12 +46,6 @@ class RunFacts(TypedDict):
     history: History
 
 
-@dataclass
-class Bootstrap:
-    resamples: int = 1000
-    max_images: int = 200
-
-
 def describe_run(
     facts: RunFacts,
     figures: Figures,
@@ -63,12 +57,13 @@ def describe_run(
     """Call on rank 0, with the test's closed `board`. Findings are raised as warnings."""
     limit = getattr(board.metrics[CLEAN], "max_detections", COCO_LIMIT)
     with stopwatch.during("metrics"):
-        intervals = _intervals(board.records, bootstrap, facts["seed"], limit)
+        resampled = resample(board.records, bootstrap, limit)
         curves = {name: precision_at_recalls(each, limit) for name, each in board.records.items()}
     data = dict(facts["data"])
     if folder is not None:
         data["test"] = folder.split.describe()
         if board.records:
+            write_resamples(folder.path, resampled)
             data["test"]["scored_images"] = len(board.records[CLEAN])
             data["test"]["pixels_sha256"] = folder.pixels_sha256
             for finding in _baseline_checks(board.records[CLEAN], folder.split.unlabelled, figures):
@@ -86,7 +81,7 @@ def describe_run(
     results = {
         "format": RESULTS_FORMAT,
         "metrics": figures,
-        "intervals": {f"test_metrics/{key}": bounds for key, bounds in intervals.items()},
+        "intervals": intervals_by_key(resampled),
         **facts,
         "numerics": {**facts["numerics"], "float32_retries": board.float32_retries},
         "versions": {
@@ -103,21 +98,6 @@ def describe_run(
     for finding in (*self_checks(results), *time_warnings(results)):
         warn(finding)
     return results
-
-
-def _intervals(
-    records: dict[str, Records], bootstrap: Bootstrap, seed: int, limit: int
-) -> dict[str, list[float]]:
-    attacked = dict(records)
-    clean = attacked.pop(CLEAN, None)
-    if not clean or not bootstrap.resamples:
-        return {}
-    if len(clean) > bootstrap.max_images:
-        say(f"For confidence intervals on this many images, add bootstrap.max_images={len(clean)}.")
-        return {}
-    return bootstrap_intervals(
-        clean, attacked, resamples=bootstrap.resamples, seed=seed, max_detections=limit
-    )
 
 
 def _baseline_checks(clean: Records, unlabelled: bool, figures: Figures) -> Iterator[str]:

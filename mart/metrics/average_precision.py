@@ -77,8 +77,20 @@ def _evaluate(records: Records, limits: list[int], *, by_size: bool = True) -> t
         shape = (len(labels), 1 + len(_SIZES), len(limits))
         return np.full((10, 101, *shape), -1.0), np.full((10, *shape), -1.0)
 
+    evaluation = coco_evaluation(records, limits, by_size=by_size)
+    evaluation.evaluate()
+    evaluation.accumulate()
+    curves = evaluation.eval
+    assert curves is not None
+    return np.asarray(curves["precision"]), np.asarray(curves["recall"])
+
+
+def coco_evaluation(
+    records: Records, limits: list[int], *, by_size: bool = False
+) -> hotcoco.COCOeval:
+    """Hand the records to hotcoco. Its classes are positions in `records.labels()`."""
     # hotcoco gets positions for ids: it reads results as floats, which lose ids above 2**53.
-    positions = np.arange(len(records))
+    labels, positions = records.labels(), np.arange(len(records))
     truth = hotcoco.COCO.from_arrays(
         [{"id": position, "width": 0, "height": 0} for position in range(len(records))],
         [{"id": index, "name": str(index)} for index in range(len(labels))],
@@ -103,11 +115,7 @@ def _evaluate(records: Records, limits: list[int], *, by_size: bool = True) -> t
         parameters.area_rng = parameters.area_rng[:1]
         parameters.area_rng_lbl = parameters.area_rng_lbl[:1]
     evaluation.params = parameters
-    evaluation.evaluate()
-    evaluation.accumulate()
-    curves = evaluation.eval
-    assert curves is not None
-    return np.asarray(curves["precision"]), np.asarray(curves["recall"])
+    return evaluation
 
 
 def _mean(values: Array) -> float:

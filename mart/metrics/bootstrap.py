@@ -4,10 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mart.metrics.average_precision import COCO_LIMIT, map_and_map_50
+from mart.metrics.average_precision import COCO_LIMIT
+from mart.metrics.matches import Matches, match
 from mart.metrics.records import Array, Records
+from mart.metrics.reweighting import Reweighting
 
 CONFIDENCE = 0.95
+RESAMPLED = ("map", "map_50")
 
 
 def bootstrap_intervals(
@@ -23,25 +26,35 @@ def bootstrap_intervals(
     The keys are `map` and `map_50`, and for each attack `<name>/map`, `<name>/map_50`,
     `<name>/map_drop` and `<name>/map_50_drop`. A drop is clean minus attacked on the same resample.
     """
-    draws = np.random.default_rng(seed).integers(len(clean), size=(resamples, len(clean)))
-
-    def rescore(records: Records) -> Array:
-        # Sorted, so that score ties fall as they do in the figure itself.
-        return np.array([map_and_map_50(records.select(np.sort(d)), max_detections) for d in draws])
-
-    clean_scores = rescore(clean)
-    samples = dict(zip(("map", "map_50"), clean_scores.T, strict=True))
     for name, records in attacked.items():
         if not np.array_equal(records.image_ids, clean.image_ids):
             raise ValueError(f"The records of {name} are not of the same images as the clean ones.")
-        scores = rescore(records)
-        for column, key in enumerate(("map", "map_50")):
+
+    def rescore(records: Records) -> Array:
+        return resampled_scores(records, match(records, max_detections), resamples, seed)
+
+    return intervals_of(rescore(clean), {name: rescore(each) for name, each in attacked.items()})
+
+
+def resampled_scores(records: Records, matches: Matches, resamples: int, seed: int = 0) -> Array:
+    """Give `map` and `map_50` (resamples, 2). The draws follow from the seed and the count."""
+    rng, count, scorer = np.random.default_rng(seed), len(records), Reweighting(records, matches)
+    draws = (rng.integers(count, size=count) for _ in range(resamples))
+    return np.array([scorer.score(np.bincount(each, minlength=count)) for each in draws])
+
+
+def intervals_of(clean: Array, attacked: Mapping[str, Array]) -> dict[str, list[float]]:
+    """`bootstrap_intervals`, from each row's `resampled_scores`."""
+    samples = dict(zip(RESAMPLED, clean.T, strict=True))
+    for name, scores in attacked.items():
+        for column, key in enumerate(RESAMPLED):
             samples[f"{name}/{key}"] = scores[:, column]
-            samples[f"{name}/{key}_drop"] = clean_scores[:, column] - scores[:, column]
-    return {key: _interval(values) for key, values in samples.items()}
+            samples[f"{name}/{key}_drop"] = clean[:, column] - scores[:, column]
+    return {key: interval(values) for key, values in samples.items()}
 
 
-def _interval(values: Array) -> list[float]:
+def interval(values: Array) -> list[float]:
+    """Give the bounds of the middle 95%."""
     defined = values[~np.isnan(values)]  # a resample may hold no truth at all
     if not defined.size:
         return [float("nan")] * 2

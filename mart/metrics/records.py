@@ -1,7 +1,7 @@
 """The detections and truth of many images, as flat arrays."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -30,8 +30,8 @@ class Records:
 
     def select(self, positions: Array) -> Self:
         """Take the images at these positions, in this order. A repeat counts as a new image."""
-        detections = _rows(self.detection_counts, positions)
-        truths = _rows(self.truth_counts, positions)
+        detections = rows_of_groups(self.detection_counts, positions)
+        truths = rows_of_groups(self.truth_counts, positions)
         return type(self)(
             image_ids=self.image_ids[positions],
             detection_counts=self.detection_counts[positions],
@@ -45,9 +45,26 @@ class Records:
             truth_areas=self.truth_areas[truths],
         )
 
+    def with_detections(self, kept: Array) -> Self:
+        """Keep the detections where `kept` is true, and all images."""
+        return replace(
+            self,
+            detection_counts=np.bincount(self.detection_images()[kept], minlength=len(self)),
+            detection_boxes=self.detection_boxes[kept],
+            detection_scores=self.detection_scores[kept],
+            detection_labels=self.detection_labels[kept],
+        )
+
     def image_slices(self) -> Iterator[tuple[slice, slice]]:
         """Give each image's detection rows and truth rows."""
         return zip(_slices(self.detection_counts), _slices(self.truth_counts), strict=True)
+
+    def detection_images(self) -> Array:
+        """Give the position of each detection's image."""
+        return np.repeat(np.arange(len(self)), self.detection_counts)
+
+    def truth_images(self) -> Array:
+        return np.repeat(np.arange(len(self)), self.truth_counts)
 
     def labels(self) -> Array:
         return np.union1d(self.detection_labels, self.truth_labels)
@@ -62,7 +79,8 @@ def _slices(counts: Array) -> list[slice]:
     return [slice(end - count, end) for end, count in zip(ends, counts, strict=True)]
 
 
-def _rows(counts: Array, positions: Array) -> Array:
+def rows_of_groups(counts: Array, positions: Array) -> Array:
+    """Give the rows of the groups at `positions`, where groups of `counts` rows lie end to end."""
     starts = np.cumsum(counts) - counts
     taken = counts[positions]
     new_starts = np.cumsum(taken) - taken

@@ -10,6 +10,7 @@ from mart.files import require_known_format
 from mart.types import CLEAN
 
 RESULTS_FORMAT = 1
+RESAMPLES_FILE = "resamples.json"
 Results = dict[str, Any]
 
 
@@ -32,6 +33,11 @@ def read_examples(run_folder: Path, name: str) -> list[dict[str, Any]]:
     return sorted(examples, key=lambda each: (-each["harm"], each["file_name"]))
 
 
+def prefix_of(name: str) -> str:
+    """What the test keys of the clean images, or of an attack, begin with."""
+    return "test_metrics/" if name == CLEAN else f"test_metrics/{name}/"
+
+
 @dataclass
 class Row:
     """The test figures of the clean images, or of one attack."""
@@ -49,7 +55,7 @@ class Row:
 
     @property
     def prefix(self) -> str:
-        return "test_metrics/" if self.name == CLEAN else f"test_metrics/{self.name}/"
+        return prefix_of(self.name)
 
     def figure(self, key: str) -> float | None:
         return self.results["metrics"].get(self.prefix + key)

@@ -1,0 +1,95 @@
+"""The mAP of a test set in which each image occurs any number of times.
+
+An image's matches don't depend on the other images, and copies don't change the order of the
+scores. So the detections are matched and sorted once, and a resample only counts.
+"""
+
+import numpy as np
+
+from mart.metrics.matches import THRESHOLDS, Matches
+from mart.metrics.records import Array, Records, rows_of_groups
+
+_RECALLS = np.linspace(0, 1, 101)
+
+
+class Reweighting:
+    """Gives what scoring the copies would give, ties included.
+
+    COCO ranks a class's detections by score, then by image, then as they came. A block is a run
+    of one class, score and image, so an image's copies repeat each of its blocks as a whole.
+    """
+
+    def __init__(self, records: Records, matches: Matches) -> None:
+        is_object = ~records.truth_crowds
+        labels, self._object_classes = np.unique(
+            records.truth_labels[is_object], return_inverse=True
+        )
+        self._object_images, self._class_count = records.truth_images()[is_object], len(labels)
+
+        counts = np.isin(records.detection_labels, labels) & ~matches.ignored.all(axis=0)
+        classes = np.searchsorted(labels, records.detection_labels)
+        keys = np.stack([records.detection_images(), -records.detection_scores, classes])
+        order = np.flatnonzero(counts)[np.lexsort(keys[:, counts])]
+        begins_block = np.diff(keys[:, order], prepend=-1).any(axis=0)
+        starts, blocks = np.flatnonzero(begins_block), np.cumsum(begins_block) - 1
+        self._block_sizes = np.diff(starts, append=len(order))
+        self._block_images = records.detection_images()[order[starts]]
+        self._first_blocks = np.searchsorted(classes[order[starts]], np.arange(len(labels)))
+
+        # Most detections match nothing at any IoU, and only push the others down the ranking.
+        matched = np.flatnonzero((matches.hits | matches.ignored)[:, order].any(axis=0))
+        self._hits = matches.hits[:, order[matched]]
+        self._ignored = matches.ignored[:, order[matched]]
+        self._classes = classes[order[matched]]
+        self._places_in_block = matched - starts[blocks[matched]]
+        self._matched_blocks, self._matched_sizes = np.unique(blocks[matched], return_counts=True)
+
+    def score(self, copies: Array) -> tuple[float, float]:
+        """Give `map` and `map_50` with `copies[i]` of image i, or NaN if those have no object."""
+        objects = np.bincount(
+            self._object_classes, copies[self._object_images], self._class_count
+        ).astype(int)
+        if not objects.any():
+            return float("nan"), float("nan")
+        rows, ranks = self._ranked(copies)
+        classes, hits = self._classes[rows], self._hits.take(rows, axis=1)
+        found = _counts_in_class(hits, classes)
+        counted = ranks - _counts_in_class(self._ignored.take(rows, axis=1), classes)
+
+        # Each class has a place for the precision at 0, 1, ... up to all of its objects found.
+        offsets = np.cumsum(objects + 1) - objects - 1
+        table = np.zeros((THRESHOLDS, objects.sum() + len(objects)))
+        starts = offsets[classes] + table.shape[1] * np.arange(THRESHOLDS)[:, None]
+        found = found[hits]
+        table.put(starts[hits] + found, found / counted[hits])
+        places = offsets[objects > 0, None] + _needed_for_recalls(objects[objects > 0])
+        between = np.maximum.reduceat(table, places.ravel(), axis=1).reshape(-1, *places.shape)
+        best_from_there = np.maximum.accumulate(between[..., ::-1], axis=2)
+        return float(best_from_there.mean()), float(best_from_there[0].mean())
+
+    def _ranked(self, copies: Array) -> tuple[Array, Array]:
+        """Give the matched detections' copies in order, and each one's rank in its class."""
+        block_copies = copies[self._block_images]
+        before = np.concatenate([[0], np.cumsum(block_copies * self._block_sizes)])
+        repeats = block_copies[self._matched_blocks]
+        taken = np.repeat(np.arange(len(repeats)), repeats)
+        copy_numbers = np.arange(len(taken)) - (np.cumsum(repeats) - repeats)[taken]
+        blocks = self._matched_blocks[taken]
+        starts = before[blocks] + copy_numbers * self._block_sizes[blocks]
+        rows = rows_of_groups(self._matched_sizes, taken)
+        places = np.repeat(starts, self._matched_sizes[taken]) + self._places_in_block[rows]
+        return rows, 1 + places - before[self._first_blocks][self._classes[rows]]
+
+
+def _counts_in_class(flags: Array, classes: Array) -> Array:
+    """Count each row's flags up to each column, afresh where the sorted `classes` change."""
+    totals = np.cumsum(flags, axis=1, dtype=np.int32)
+    starts = np.flatnonzero(np.diff(classes, prepend=-1))
+    earlier = totals[:, starts] - flags[:, starts]
+    return totals - np.repeat(earlier, np.diff(starts, append=len(classes)), axis=1)
+
+
+def _needed_for_recalls(objects: Array) -> Array:
+    """Give the fewest finds that reach each recall, compared in floats as COCO compares them."""
+    nearest = np.rint(_RECALLS * objects[:, None]).astype(int)
+    return nearest + (nearest / objects[:, None] < _RECALLS)
