@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from mart.cli.application import run_application
 from mart.cli.messages import user_message
-from mart.errors import HANDLED_SIGNALS, Interrupted
+from mart.errors import HANDLED_SIGNALS, Interrupted, RankFailed
+from mart.streams import forgiving_output
 
 
+@forgiving_output()
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and give its exit code."""
     for number in HANDLED_SIGNALS[2:]:
@@ -18,6 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (Interrupted, KeyboardInterrupt) as stop:
         print("mart: stopped. Add resume=<run folder> to go on.", file=sys.stderr)
         return stop.exit_code if isinstance(stop, Interrupted) else 128 + signal.SIGINT
+    except RankFailed as failure:
+        print(f"mart: {failure}", file=sys.stderr)
+        return failure.exit_code
     except Exception as error:
         if (message := user_message(error)) is None:
             raise

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from mart.errors import UserError, first_few
-from mart.files import atomic_write, require_known_format
+from mart.files import atomic_write, require_known_format, require_whole
 from mart.types import Figures, History
 
 CHECKPOINT_FORMAT = 1
@@ -56,6 +56,7 @@ class Checkpoint:
 
 def load_checkpoint(path: Path) -> Checkpoint:
     """Open a checkpoint of ours, a plain state dict, or another tool's checkpoint around one."""
+    require_whole(path)
     content = _read(path)
     if isinstance(content, Mapping) and "format" in content:
         require_known_format(path, content["format"], CHECKPOINT_FORMAT)

@@ -23,6 +23,14 @@ class Interrupted(BaseException):
         self.exit_code = 128 + signal_number
 
 
+class RankFailed(RuntimeError):
+    """One of the processes that the command started has ended without finishing."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
 class MartWarning(UserWarning):
     """Something that may change how a figure should be read. Runs store these in their results."""
 

@@ -1,5 +1,6 @@
 """Write files whole or not at all, and keep users' names inside a folder."""
 
+import errno
 import hashlib
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import shutil
 import unicodedata
 import uuid
+import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -16,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from mart.errors import UserError
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LONGEST_NAME_BYTES = 200
 
 
@@ -30,6 +33,12 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
+    except (OSError, RuntimeError) as error:
+        # A failed write names no file, and torch.save buries it under an error of its own.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if isinstance(cause, OSError) and cause.errno in NO_ROOM:
+            raise OSError(cause.errno, cause.strerror, str(path)) from error
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -78,6 +87,24 @@ def copy_file(source: Path, destination: Path) -> None:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def require_whole(weights: Path) -> None:
+    """Refuse a file that begins as torch's zip archives do, and lacks their end."""
+    if not weights.is_file():
+        return
+    with weights.open("rb") as file:
+        if not b"PK\x03\x04".startswith(file.read(4)) or zipfile.is_zipfile(file):
+            return
+    best, advice = weights.with_name("best.ckpt"), ""
+    if weights.name == "last.ckpt":
+        advice = ", or start the run anew in another folder"
+        if zipfile.is_zipfile(best):
+            advice = f", or go on from the best validation with resume={best}"
+    raise UserError(
+        f"{weights} is cut short after {weights.stat().st_size:,} bytes, as an interrupted copy "
+        f"or a full disk leaves a file. Copy it again{advice}."
+    )
 
 
 def require_known_format(path: Path, found: object, newest: int) -> None:

@@ -2,11 +2,16 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mart.errors import UserError
+from mart.errors import UserError, warn
+
+# Tasks of one srun start together, but importing from a shared disk can hold one up for minutes.
+_SECONDS_UNDER_SRUN = 900
+# A batch script has the tasks' variables too, whether or not it ever starts them.
+_SECONDS_WITHOUT_SRUN = 30
 
 
 @dataclass(kw_only=True)
@@ -16,6 +21,7 @@ class Ranks:
     per_node: int = 1
     world_size: int = 1
     meeting_point: str = "env://"
+    seconds_to_meet: float | None = None  # set for SLURM's tasks, which nothing else watches
 
     def export(self) -> None:
         """Set torchrun's variables, which Lightning reads."""
@@ -54,7 +60,58 @@ def launched_ranks(trainer: Mapping[Any, Any]) -> Ranks | None:
         per_node=tasks // nodes,
         world_size=tasks,
         meeting_point=f"tcp://{env.get('MASTER_ADDR', first_host(hosts))}:{port}",
+        seconds_to_meet=_SECONDS_UNDER_SRUN if _is_job_step() else _SECONDS_WITHOUT_SRUN,
     )
+
+
+def _is_job_step() -> bool:
+    return bool({"SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"} & os.environ.keys())
+
+
+def failure_to_meet(ranks: Ranks, cause: str) -> UserError:
+    if _is_job_step():
+        fix = "Look for an error of another task, or set MASTER_ADDR and MASTER_PORT."
+    else:
+        fix = (
+            "sbatch runs its script once: put srun before the command. On one node you can also "
+            "ask for --ntasks=1, and mart starts the ranks itself."
+        )
+    return UserError(
+        f"SLURM's {ranks.world_size} tasks did not meet at {ranks.meeting_point} ({cause}). {fix}"
+    )
+
+
+def has_a_gpu_to_itself(ranks: Ranks, visible: int) -> bool:
+    """Whether SLURM shows each task only its own GPU, as `--gpus-per-task=1` does."""
+    if ranks.seconds_to_meet is None or visible != 1:
+        return False
+    # Some releases count the task's GPUs here, and not the node's.
+    per_task = {"SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"} & os.environ.keys()
+    return bool(per_task) or os.environ.get("SLURM_GPUS_ON_NODE") != "1"
+
+
+def require_agreement(trainer: Mapping[str, Any], ranks: Ranks, overridden: Sequence[str]) -> None:
+    """A launcher has the last word on the ranks. Refuse a command that says otherwise."""
+    devices = trainer["devices"]
+    counts = {
+        "devices": len(devices) if isinstance(devices, list) else devices,
+        "num_nodes": trainer["num_nodes"],
+    }
+    nodes = ranks.world_size // ranks.per_node
+    for name, started in (("devices", ranks.per_node), ("num_nodes", nodes)):
+        if counts[name] in (started, "auto", -1):
+            continue
+        conflict = (
+            f"trainer.{name}={trainer[name]}, but the launcher started {ranks.per_node} "
+            f"task(s) on each of {nodes} node(s), and each task takes one device."
+        )
+        if f"trainer.{name}" in overridden:
+            raise UserError(
+                f"{conflict} Set trainer.{name}={started}, or change the launcher's count "
+                "(--ntasks-per-node and --nodes for SLURM)."
+            )
+        if (name, counts[name]) != ("num_nodes", 1):  # which every trainer has by default
+            warn(f"{conflict} The launcher's count is used.")
 
 
 def first_host(hosts: str) -> str:

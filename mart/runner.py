@@ -19,18 +19,20 @@ from mart.distributed import from_rank_zero, gather_to_all, global_rank
 from mart.errors import UserError, first_few, require_int, require_number, warn
 from mart.files import copy_file, locked_folder, remove_partial_files, write_bytes, write_json
 from mart.job import Job
-from mart.ranks import Ranks
+from mart.ranks import Ranks, require_agreement
 from mart.report.page import write_report
 from mart.report.terminal import print_summary
+from mart.slurm import Requeue
 
 _DEFAULT_METRIC = "validation_metrics/map"
 
 
 def run(job: Job, ranks: Ranks) -> float | None:
     """Give the optimized metric, or None where the run has none."""
-    signals = Signals()
+    signals = Signals(on_saved=Requeue(_goes_on_in_place(job)) if ranks.rank == 0 else None)
     with collected_warnings() as warnings, signals.handled():
         _check_settings(job.config)
+        require_agreement(job.config["trainer"], ranks, job.overridden)
         hardware = choose_hardware(job.config["trainer"], ranks)
         with process_group(hardware):
             # Under torchrun and SLURM, each rank has composed a folder with its own time.
@@ -43,6 +45,12 @@ def run(job: Job, ranks: Ranks) -> float | None:
                 _execute(parts, signals, warnings)
     value = parts.model.figures.get(job.config["optimized_metric"] or _DEFAULT_METRIC, math.nan)
     return None if math.isnan(value) else value
+
+
+def _goes_on_in_place(job: Job) -> bool:
+    """Whether the same command, given again, would continue this run."""
+    resume, own = job.config["resume"], Path(job.run_folder, "checkpoints", "last.ckpt")
+    return resume == "auto" or (bool(resume) and Path(resume).resolve() == own.resolve())
 
 
 def _execute(parts: Run, signals: Signals, warnings: list[str]) -> None:

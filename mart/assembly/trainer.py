@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from mart.callbacks.schedule import Schedule
 from mart.console import say
 from mart.devices import device_name, precision_on, require_working
 from mart.errors import UserError, require_choice, require_int, require_number
-from mart.ranks import Ranks
+from mart.ranks import Ranks, failure_to_meet, has_a_gpu_to_itself
 
 # Settings that are turned into steps or hardware here, and don't reach the Trainer as they are.
 _TRANSLATED = (
@@ -60,6 +60,9 @@ def choose_hardware(settings: Mapping[str, Any], ranks: Ranks) -> Hardware:
     require_choice("trainer.accelerator", accelerator, ("cpu", "gpu", "mps"))
     require_choice("trainer.strategy", settings["strategy"], ("auto", "ddp"))
     precision = precision_on(accelerator, "trainer.precision", settings["precision"])
+    if accelerator == "gpu" and has_a_gpu_to_itself(ranks, torch.cuda.device_count()):
+        ranks = replace(ranks, local_rank=0, per_node=1)  # to Lightning, a node with one GPU
+        ranks.export()
     devices = settings["devices"]
     if accelerator != "gpu" or not isinstance(devices, list) or len(devices) != ranks.per_node:
         devices = ranks.per_node
@@ -93,13 +96,27 @@ def process_group(hardware: Hardware) -> Iterator[None]:
     torch.distributed.init_process_group(
         # With gloo beside NCCL, the ranks can agree on small things without waiting for a GPU.
         "cpu:gloo,cuda:nccl" if hardware.accelerator == "gpu" else "gloo",
-        init_method=ranks.meeting_point,
+        **_meeting(ranks),
         rank=ranks.rank,
         world_size=ranks.world_size,
         timeout=_PATIENCE,
     )
     yield
     torch.distributed.destroy_process_group()
+
+
+def _meeting(ranks: Ranks) -> dict[str, Any]:
+    """How the ranks find each other. Tasks that never started get less patience than slow work."""
+    if ranks.seconds_to_meet is None:
+        return {"init_method": ranks.meeting_point}
+    place, wait = ranks.meeting_point, timedelta(seconds=ranks.seconds_to_meet)
+    try:
+        meeting = torch.distributed.rendezvous(place, ranks.rank, ranks.world_size, timeout=wait)
+        store = next(meeting)[0]
+    except torch.distributed.DistError as error:
+        raise failure_to_meet(ranks, str(error).partition("\n")[0]) from error
+    store.set_timeout(_PATIENCE)
+    return {"store": store}
 
 
 def batches_per_step(settings: Mapping[str, Any]) -> int:

@@ -66,9 +66,11 @@ class CheckpointWriter(Callback):
             return
         asked, self.signals.save = self.signals.save, False
         overdue = time.monotonic() - self._saved_at >= self.every_seconds
-        stop, save = largest_across_ranks([self.signals.stop, int(asked or overdue)])
-        if stop or save or self.schedule.validates_after(trainer.global_step):
+        stop, save, requeue = largest_across_ranks([self.signals.stop, int(overdue), int(asked)])
+        if stop or save or requeue or self.schedule.validates_after(trainer.global_step):
             self._save_training(trainer, pl_module)
+        if requeue:
+            self.signals.on_saved()
         if stop:
             largest_across_ranks([0])  # no rank leaves before the file is written
             raise Interrupted(stop)

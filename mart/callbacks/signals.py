@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,9 +15,13 @@ class Signals(Callback):
     """During training a signal only sets a flag, which the checkpoint writer reads after the step.
 
     At any other time everything is already on the disk, and the run stops at once.
+
+    Args:
+        on_saved: Called after SIGUSR1, as soon as the run could go on from the disk.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_saved: Callable[[], None] | None = None) -> None:
+        self.on_saved = on_saved or (lambda: None)
         self.stop = 0  # the signal's number
         self.save = False
         self._deferring = False
@@ -55,6 +59,8 @@ class Signals(Callback):
         self._deferring = deferring
         if self.stop and not deferring:
             raise Interrupted(self.stop)
+        if self.save and not deferring:
+            self.on_saved()
 
     def _install(self) -> dict[int, Any]:
         if threading.current_thread() is not threading.main_thread():
@@ -64,6 +70,8 @@ class Signals(Callback):
     def _receive(self, number: int, _frame: object) -> None:
         if number not in (signal.SIGTERM, signal.SIGINT):
             self.save = True
+            if not self._deferring:
+                self.on_saved()
         elif not self.stop:  # a rank may hear it twice: from the terminal and from its launcher
             self.stop = number
             if not self._deferring:

@@ -19,9 +19,10 @@ from typing import Any
 
 from mart.cli.messages import user_message
 from mart.cli.process import tune_process
-from mart.errors import HANDLED_SIGNALS, Interrupted, UserError, require_int
+from mart.errors import HANDLED_SIGNALS, Interrupted, RankFailed, UserError, require_int
 from mart.job import Job
 from mart.ranks import Ranks, launched_ranks
+from mart.streams import forgiving_output
 
 
 def launch(job: Job) -> float | None:
@@ -101,8 +102,25 @@ def _supervise(job: Job, per_node: int, nodes: int, scratch: Path) -> float | No
     if any(codes) and (stops := stops or [code - 128 for code in codes if code in (130, 143)]):
         raise Interrupted(stops[0])
     if any(codes):
-        raise RuntimeError(f"A rank failed; see above. The exit codes on this node: {codes}.")
+        ended = [(code, node * per_node + at) for at, code in enumerate(codes) if code]
+        raise _failure(*min(ended), Path(job.run_folder))  # a signal first: it fells the others
     return json.loads((scratch / "value").read_text())
+
+
+def _failure(code: int, rank: int, folder: Path) -> RankFailed:
+    what = f"Rank {rank} failed with exit code {code}, and any error of its own is above."
+    if code < 0:
+        what = f"Rank {rank} was ended by signal {-code} ({signal.strsignal(-code)})."
+    if code == -9:
+        what += (
+            " The system does that when memory runs out: if nobody killed it, ask for more "
+            "memory, or lower trainer.devices, datamodule.ims_per_batch or datamodule.num_workers."
+        )
+    saved = (folder / "checkpoints" / "last.ckpt").is_file()
+    advice = f"Go on with resume={folder}" if saved else "Nothing was saved yet, so start again."
+    return RankFailed(
+        f"{what} The other ranks were stopped. {advice}", 128 - code if code < 0 else 1
+    )
 
 
 def _start(job: Job, ranks: Ranks, scratch: Path) -> "subprocess.Popen[bytes]":
@@ -117,6 +135,7 @@ def _start(job: Job, ranks: Ranks, scratch: Path) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
 
 
+@forgiving_output()
 def _serve(order_path: Path) -> None:
     """Be one rank of a supervised job."""
 
@@ -135,6 +154,8 @@ def _serve(order_path: Path) -> None:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
         if (message := user_message(error)) is None:
+            # If another rank's death is the cause, the supervisor ends this one and says so.
+            watchdog.join(timeout=2)
             raise
         order_path.write_text(message, encoding="utf-8")
         order_path.replace(scratch / "mistake")

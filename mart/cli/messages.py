@@ -9,8 +9,9 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from mart.errors import UserError
+from mart.files import NO_ROOM
 
-_UNWRITABLE = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT}
+_UNWRITABLE = {errno.EACCES, errno.EPERM, errno.EROFS}
 _UNWRITABLE |= {errno.ENOTDIR, errno.EEXIST, errno.EISDIR}  # something else is in the way
 
 
@@ -32,9 +33,11 @@ def user_message(error: BaseException) -> str | None:
         return f"{group or 'config'}={name} is unknown.{choices}"
     if isinstance(error, HydraException | OmegaConfBaseException | YAMLError):
         return _config_message(error)
-    if isinstance(error, OSError) and error.errno in _UNWRITABLE:
-        place = error.filename or "The run folder"
-        return f"{place} can't be written: {error.strerror}. Choose another paths.log_dir."
+    if isinstance(error, OSError) and error.errno in (*_UNWRITABLE, *NO_ROOM):
+        fix = "Choose another paths.log_dir."
+        if error.errno in NO_ROOM:
+            fix = "What was saved before is whole. Make room, and go on with resume=<run folder>."
+        return f"{error.filename or 'The run folder'} can't be written: {error.strerror}. {fix}"
     return None
 
 

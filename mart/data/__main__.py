@@ -16,8 +16,10 @@ from mart.data.layout import carla_modalities
 from mart.data.splits import WHOLE, find_splits
 from mart.data.synthetic import CARLA_FOLDER, synthesize
 from mart.errors import UserError
+from mart.streams import forgiving_output
 
 
+@forgiving_output()
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     try:
