@@ -25,7 +25,7 @@ def assert_inside_budget(settings, change, mask, corners):
         assert np.abs(change).max() == settings["eps"]
     if "placement" in settings:
         grown = corners.mean(axis=0) + (corners - corners.mean(axis=0)) * (
-            1.01 + settings["enlarge"]
+            1.01 + settings.get("enlarge", 0)
         )
         assert Polygon(grown).contains_points(np.argwhere(change.any(axis=2))[:, ::-1] + 0.5).all()
 
