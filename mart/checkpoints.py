@@ -40,6 +40,8 @@ class Checkpoint:
     architecture: str | None = None
     model_settings: dict[str, Any] = field(default_factory=dict)
     config: str | None = None  # the run's settings, as YAML
+    origin: dict[str, Any] | None = None  # what chose the run's first weights
+    recipe: list[dict[str, Any]] | None = None  # the stages of training, of earlier runs too
     run_id: str | None = None  # the same after a resume, for loggers that keep runs
     global_step: int = 0
     max_steps: int = 0

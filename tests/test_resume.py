@@ -68,6 +68,7 @@ def test_killed_again_and_again_with_resume_auto(training, uninterrupted, tmp_pa
     run(folder, *command)
     assert_same_end(folder, uninterrupted)
     assert not is_saving()
+    assert results_of(folder)["weights"]["recipe"] == results_of(uninterrupted)["weights"]["recipe"]
     assert 6 in logged(folder, "validation_metrics/map") or 12 in logged(
         folder, "validation_metrics/map"
     )

@@ -130,17 +130,23 @@ def test_a_sweep_returns_its_metric(demo, evaluate, tmp_path, monkeypatch, capsy
     assert "tunes on the test split" in capsys.readouterr().out
 
 
-def test_wandb_has_one_run_a_job_and_the_same_after_a_resume(demo, tmp_path):
-    pytest.importorskip("wandb")
+def test_wandb_has_one_run_a_job_and_the_same_after_a_resume(demo, tmp_path, monkeypatch):
+    wandb, settings = pytest.importorskip("wandb"), []
+    finish = wandb.finish
+    monkeypatch.setattr(wandb, "finish", lambda: (settings.append(dict(wandb.config)), finish()))
     sweep = "-m", "seed=0,1", "logger=wandb", f"hydra.sweep.dir={tmp_path}"
     assert main([*demo, "trainer.max_steps=1", *sweep]) == 0
     run(tmp_path / "resumed", f"resume={tmp_path}/0", "trainer.max_steps=2")
+    again = "-m", "seed=7,8", "fit=false", f"hydra.sweep.dir={tmp_path}/again"
+    assert main([f"resume={tmp_path}/0", *again]) == 0
     ids = {
         job: [path.name for path in (tmp_path / job).glob("wandb/offline-run-*/run-*.wandb")]
-        for job in ("0", "1", "resumed")
+        for job in ("0", "1", "resumed", "again/0", "again/1")
     }
     assert len(ids["0"]) == len(ids["1"]) == 1
-    assert ids["resumed"] == ids["0"] != ids["1"]
+    assert ids.pop("resumed") == ids["0"]
+    assert len({name for (name,) in ids.values()}) == 4
+    assert [(each["seed"], each["fit"]) for each in settings[-2:]] == [(7, False), (8, False)]
 
 
 def test_weights_have_stock_torchvisions_names():

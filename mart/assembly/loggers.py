@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from mart.assembly.objects import create
+from mart.assembly.objects import create, without
 from mart.errors import UserError
 
 
@@ -19,7 +19,9 @@ def open_loggers(config: Mapping[str, Any], run_id: str) -> Iterator[list[Any]]:
                 if find_spec("wandb") is None:
                     raise UserError('logger=wandb needs an extra: pip install ".[wandb]"')
                 settings, uses_wandb = {**settings, "id": settings.get("id") or run_id}, True
-            if settings is not None:
+                loggers.append(create(f"logger.{name}", settings))
+                loggers[-1].log_hyperparams(without(config, "logger"))
+            elif settings is not None:
                 loggers.append(create(f"logger.{name}", settings))
         yield loggers
     finally:

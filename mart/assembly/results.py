@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mart.assembly.recipe import closed_at
 from mart.assembly.run import Run
 from mart.checkpoints import tensors_sha256
 from mart.devices import rounding_settings
@@ -34,6 +35,7 @@ def describe_run(run: Run, exports: object = None, step: int = 0) -> dict[str, A
             "sha256": tensors_sha256(run.built.network.state_dict()),
             "started_from": str(run.start.weights[0]) if run.start.weights else None,
             "step": step,
+            "recipe": closed_at(step, run.start.progress.recipe or []),
         },
         data={name: AnnotatedSplit(each).describe() for name, each in run.data.datasets.items()},
         history=model.history,

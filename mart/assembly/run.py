@@ -13,6 +13,8 @@ from mart.assembly.attacks import build_attacks, build_training_attack
 from mart.assembly.data import build_data
 from mart.assembly.detector import BuiltDetector, build_detector
 from mart.assembly.objects import create, without
+from mart.assembly.recipe import training_settings
+from mart.assembly.resuming import settle_record
 from mart.assembly.start import Start, find_start
 from mart.assembly.trainer import Hardware, batches_per_step, plan_steps
 from mart.attacks import UniversalAttack
@@ -112,9 +114,19 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
         schedule=schedule,
         model=model,
     )
+    _settle_record(run)
     if "test" in data.datasets:
         model.run_folder = _run_folder(run)
     return run
+
+
+def _settle_record(run: Run) -> None:
+    settings = training_settings(run.job.config, run.built.travelling_settings)
+    for split in run.data.datasets.keys() - {"test"}:
+        sha256 = run.data.datasets[split].annotations.sha256
+        settings[f"datamodule.{split}_dataset.sha256"] = sha256
+    fits_attack = any(each.needs_fitting for each in run.attacks.values())
+    settle_record(run.job, run.start, settings, run.schedule.max_steps, fits_attack=fits_attack)
 
 
 def _run_folder(run: Run) -> RunFolder:

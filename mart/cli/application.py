@@ -17,7 +17,7 @@ from mart.cli.launch import launch
 from mart.cli.old_spellings import refuse_old_spellings
 from mart.cli.saved_settings import pin_paths, register_saved_config
 from mart.errors import UserError
-from mart.job import Job
+from mart.job import Job, repeatable
 from mart.ranks import launched_ranks
 
 
@@ -80,7 +80,9 @@ def _make_job(config: DictConfig, given: list[str]) -> Job:
     )
     overrides = list(settings.overrides.task)
     if in_sweep:  # the command that repeats this job alone
-        given = [*overrides, *Arguments.parse(given).config_flags]
+        arguments = Arguments.parse(given)
+        resume = [word for word in arguments.overrides if key_of(word) == "resume"]
+        given = [*dict.fromkeys([*resume, *overrides]), *arguments.config_flags]
     return Job(
         config=resolved,
         run_folder=settings.runtime.output_dir,
@@ -90,6 +92,6 @@ def _make_job(config: DictConfig, given: list[str]) -> Job:
             "hydra.yaml": OmegaConf.to_yaml({"hydra": raw}),
         },
         overridden=[key_of(override) for override in overrides],
-        command=shlex.join(["python", "-m", "mart", *given]),
+        command=repeatable(shlex.join(["python", "-m", "mart", *given])),
         in_sweep=in_sweep,
     )

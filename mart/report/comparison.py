@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mart.errors import UserError, first_few
-from mart.report.results import Results, is_synthetic, read_results, rows_of
+from mart.report.results import Results, is_synthetic, read_results, rows_of, training_stages
 
 Cell = str | float | None
 _HEADINGS = ("run", "settings", "attack", "budget", "map", "map 95%", "map_50", "map_50 95%")
@@ -84,6 +84,9 @@ def _notes(runs: Mapping[str, Results]) -> Iterator[str]:
     }
     if groups := _groups(budgets):
         yield f"These runs differ in budget; rows of different budgets can't be compared: {groups}."
+    trainings = {n: ", then ".join(training_stages(r, with_data=False)) for n, r in tested.items()}
+    if len(set(trainings.values())) > 1:
+        yield from (f"{name} was trained for {how}." for name, how in trainings.items() if how)
     if synthetic := [name for name, results in tested.items() if is_synthetic(results)]:
         yield f"On synthetic images: {first_few(synthetic)}."
 

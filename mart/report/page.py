@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from mart.files import write_bytes
+from mart.job import repeatable
 from mart.report.charts import progress_charts, score_charts, training_charts
 from mart.report.results import (
     Results,
@@ -17,6 +18,7 @@ from mart.report.results import (
     rows_of,
     shown,
     tested_images,
+    training_stages,
 )
 
 _GALLERY_BYTES = 6_000_000
@@ -50,6 +52,8 @@ def write_report(run_folder: Path) -> Path:
         rows=rows,
         worst=min(scored, key=lambda row: row.figure("map") or 0, default=None),
         synthetic=is_synthetic(results),
+        command=repeatable(results["command"]),  # release 0.1.0 stored it as given
+        training=training_stages(results),
         classes=[
             k.removeprefix(_PER_CLASS) for k in results["metrics"] if k.startswith(_PER_CLASS)
         ],

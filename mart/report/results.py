@@ -131,5 +131,24 @@ def tested_images(results: Results) -> str:
     return f"{sample} {kind} {noun}{against}"
 
 
+def training_stages(results: Results, *, with_data: bool = True) -> list[str]:
+    """Say how the weights were trained, the oldest stage first. Empty where that is not known."""
+    lines = []
+    for stage in results["weights"].get("recipe", []):
+        settings, words = stage["settings"], [f"{stage['last_step'] - stage['first_step']} steps"]
+        for group, name in (key.split(".")[:2] for key in settings if key.endswith("._target_")):
+            if group == "train_attack":
+                eps = settings.get(f"{group}.{name}.eps")
+                words.append(f"against {name}" + ("" if eps is None else f" eps {eps}"))
+            elif group == "defense":
+                words.append(f"behind {name}")
+        if with_data:
+            words.append(f"on {settings.get('datamodule.train_dataset.annFile')}")
+            if stage["weights"] and not stage["first_step"]:
+                words.append(f"from {stage['weights']}")
+        lines.append(" ".join(dict.fromkeys(words)))
+    return lines
+
+
 def shown(figure: float | None) -> str:
     return "-" if figure is None else f"{figure:.3f}"

@@ -1,0 +1,177 @@
+"""A resumed run's stored state outranks some settings. None may be ignored in silence."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from mart.assembly.recipe import (
+    FIRST_WEIGHTS_KEYS,
+    SHARED_KEYS,
+    Settings,
+    chosen_settings,
+    finished_stages,
+    is_under,
+    new_stage,
+    stored_config,
+    training_settings,
+)
+from mart.assembly.start import Start, open_start_weights
+from mart.checkpoints import Checkpoint, tensors_sha256
+from mart.errors import UserError, first_few, warn
+from mart.job import Job
+
+_ORIGIN_KEYS = ("weights", "seed", *FIRST_WEIGHTS_KEYS)
+_LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
+_GROUPS = ("model", "datamodule", "trainer")  # choosing one names none of its keys
+
+
+def settle_record(
+    job: Job, start: Start, settings: Settings, max_steps: int, *, fits_attack: bool
+) -> None:
+    """Refuse what a resumed run would ignore, and give `start.progress` its origin and recipe.
+
+    Args:
+        settings: This job's `training_settings`.
+        max_steps: The length of its schedule; 0 with `fit=false`.
+        fits_attack: Whether a test attack is fitted on the training split.
+    """
+    progress, step = start.progress, start.progress.global_step
+    stages = finished_stages(start.weights[1]) if start.weights else []
+    origin = chosen_settings(job.config, _ORIGIN_KEYS)
+    if start.weights is None or start.weights[1] is not progress:
+        if start.weights:
+            origin["sha256"] = tensors_sha256(start.weights[1].state_dict)
+        progress.origin = origin
+    else:
+        run, config = start.earlier_run or start.weights[0], stored_config(progress)
+        progress.origin = progress.origin or chosen_settings(config, _ORIGIN_KEYS)
+        _require_same_origin(job, run, progress, origin)
+        stored = training_settings(config, progress.model_settings)
+        changes = _changes(job, stages[-1]["settings"] if step else stored, settings)
+        if not job.config["fit"]:  # dropping a training attack claims nothing
+            changes = {key: change for key, change in changes.items() if key in settings}
+        if step < max_steps:
+            _go_on_training(progress, changes)
+        else:
+            _require_no_training(job, run, step, changes, fits_attack)
+        is_asked = _is_repeated(job) or any(key in job.overridden for key in _LENGTH_KEYS)
+        if job.config["fit"] and max_steps < step and is_asked:
+            raise UserError(
+                f"This command ends the training at step {max_steps}, but the weights in {run} "
+                f"are at step {step}. Raise trainer.max_steps, or start a new run."
+            )
+    if step < max_steps:
+        stage = new_stage(step, max_steps, (progress.origin or {}).get("weights"), settings)
+        if step and (stages[-1]["max_steps"], stages[-1]["settings"]) == (max_steps, settings):
+            stage["first_step"] = stages.pop()["first_step"]
+        stages.append(stage)
+    progress.recipe = stages
+
+
+def _is_repeated(job: Job) -> bool:
+    """With `resume=auto` the command describes the whole run, and not just what is new."""
+    return bool(job.config["resume"] == "auto")
+
+
+def _is_named(job: Job, key: str) -> bool:
+    return is_under(key, *(each for each in job.overridden if each not in _GROUPS))
+
+
+def _changes(job: Job, earlier: Settings, now: Settings) -> dict[str, str]:
+    """Say for each key how it differs."""
+    changes = {}
+    for key in sorted(earlier.keys() | now.keys()):
+        before, after = earlier.get(key), now.get(key)
+        parent, _, name = key.rpartition(".")
+        if (key in earlier) != (key in now):
+            if name == "_target_":
+                group, _, choice = parent.rpartition(".")
+                changes[key] = f"{group}={choice} is {'new' if after else 'gone'}"
+            if key not in job.overridden:
+                continue  # it came or went with its attack, or with a release
+        moved = name == "annFile" and earlier.get(f"{parent}.sha256", "") == now.get(
+            f"{parent}.sha256"
+        )
+        if before != after and not moved and "$ {" not in str(before):
+            changes[key] = f"{key}={_shown(after)} was {_shown(before)}"
+            if name == "sha256":
+                changes[key] = f"{parent} has other annotations"
+    return changes
+
+
+def _require_same_origin(job: Job, run: Path, progress: Checkpoint, now: Settings) -> None:
+    origin, fix = progress.origin or {}, "For a new run, choose another hydra.run.dir."
+    began, given = origin.get("weights"), now["weights"]
+    if not _is_repeated(job):
+        fix = "For a new run, give experiment= in place of resume=."
+    elif not _is_same_weights(origin, given):
+        other = f"this command has weights={_shown(given)}"
+        raise UserError(
+            f"The run in {run} began from weights={_shown(began)}, and "
+            f"{'that file has changed since' if began == given else other}. resume=auto would go "
+            f"on with the run's own. {fix}"
+        )
+    for key, change in _changes(job, origin, now).items():
+        if not _is_repeated(job):  # the other keys also say how to build the stored model
+            is_outranked = key == "model.backbone_weights" and now.get(key) and _is_named(job, key)
+        elif key == "seed":
+            is_outranked = job.config["fit"] and (progress.global_step or not given)
+        else:
+            is_outranked = key in FIRST_WEIGHTS_KEYS and not given
+        if is_outranked:
+            raise UserError(
+                f"{change} when the run in {run} began, and it keeps its weights. {fix}"
+            )
+
+
+def _is_same_weights(origin: Settings, given: str | None) -> bool:
+    began = origin.get("weights")
+    if began and given and "sha256" in origin and Path(given).exists():
+        return bool(tensors_sha256(open_start_weights(given)[1].state_dict) == origin["sha256"])
+    return began == given or bool(given and "$ {" in str(began))
+
+
+def _go_on_training(progress: Checkpoint, changes: dict[str, str]) -> None:
+    if not (changes and progress.global_step):
+        return
+    warn(
+        f"The settings change after step {progress.global_step}, and the steps until then stay as "
+        f"they were trained: {_listed(changes.values())}."
+    )
+    choosers = [key for key in changes if is_under(key, "val_attack", "datamodule.val_dataset")]
+    if any(not key.endswith(".root") for key in choosers):
+        progress.best_score = None  # a figure of another validation would keep best.ckpt stale
+
+
+def _require_no_training(
+    job: Job, run: Path, step: int, changes: dict[str, str], fits_attack: bool
+) -> None:
+    fit, ignored, test_only = job.config["fit"], [], []
+    for key, change in changes.items():
+        is_data = is_under(key, "datamodule")
+        if not (_is_named(job, key) or (fit and _is_repeated(job))):
+            continue
+        # Pictures may have been moved, as to a node's own disk.
+        if is_under(key, *SHARED_KEYS) or key.endswith(".root") or (is_data and fits_attack):
+            test_only.append(change)
+        elif fit or not is_data:
+            ignored.append(change)
+    if ignored:
+        why = f"{run} has finished its training at step {step}" if fit else "this run has fit=false"
+        raise UserError(
+            f"{_listed(ignored)}, but {why}, so that would change no weight. To train on from its "
+            f"weights, start a new run with weights={run}. To test them, give fit=false and no "
+            "training settings."
+        )
+    if fit and step and test_only:
+        warn(f"Nothing is left to train, so this changes no weight: {_listed(test_only)}.")
+
+
+def _listed(changes: Iterable[str]) -> str:
+    return first_few(changes, 5)
+
+
+def _shown(value: Any) -> str:
+    return (
+        str(value).lower() if isinstance(value, bool) else "null" if value is None else str(value)
+    )
