@@ -23,6 +23,17 @@ def learnable_target(target: Target, image: Tensor) -> Target:
     }
 
 
+def inside_crowds(boxes: Tensor, labels: Tensor, annotation: Target) -> Tensor:
+    """Give (N,) bool: the boxes in a crowd of their class, which COCO never counts as false."""
+    is_crowd = annotation["iscrowd"] != 0
+    crowds = annotation["boxes"].as_subclass(Tensor)[is_crowd].to(boxes)
+    own_class = labels[:, None] == annotation["labels"][is_crowd].to(labels)
+    boxes = boxes.reshape(-1, 1, 4)
+    sides = boxes[..., 2:].minimum(crowds[:, 2:]) - boxes[..., :2].maximum(crowds[:, :2])
+    covered = sides.clamp(min=0).prod(dim=-1) / (boxes[..., 2:] - boxes[..., :2]).prod(dim=-1)
+    return ((covered >= 0.5) & own_class).any(dim=1)
+
+
 def outside_boxes(boxes: Tensor, height: int, width: int) -> Tensor:
     """Give the bool (H, W) mask of the pixels that no box touches."""
     mask = torch.ones(height, width, dtype=torch.bool)

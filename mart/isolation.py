@@ -1,6 +1,7 @@
 """Run a detector without leaving a trace on it or on the random generators."""
 
 import hashlib
+import random
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,8 +9,9 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from mart.types import Target
 
@@ -42,25 +44,41 @@ def reseed(seed: int, device: torch.device) -> None:
         torch.mps.manual_seed(seed)
 
 
-def generator_states(device: torch.device) -> list[Tensor]:
-    """The states of the CPU's generator and of this device's."""
-    if device.type == "cpu":
-        return [torch.get_rng_state()]
-    return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]
-
-
-def _set_generator_states(states: list[Tensor], device: torch.device) -> None:
-    torch.set_rng_state(states[0])
+def _states(device: torch.device) -> list[Any]:
+    """The states of Python's and NumPy's global generators, the CPU's and this device's."""
+    states = [random.getstate(), np.random.get_state(), torch.get_rng_state()]
     if device.type != "cpu":
-        torch.get_device_module(device).set_rng_state(states[1], device)
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return states
+
+
+def _set_states(states: list[Any], device: torch.device) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(states[3], device)
 
 
 class Draws:
-    """One stream of random draws, which can be left and taken up again."""
+    """One stream of random draws, which can be left and taken up again.
+
+    It covers the global generators of torch, NumPy and Python, since a defence may use any.
+    """
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seed, self._device = seed, device
-        self._states: list[Tensor] | None = None
+        self._states: list[Any] | None = None
+
+    def were_used(self) -> bool:
+        """Whether anything has drawn from this stream."""
+        with (fresh := Draws(self._seed, self._device)).resumed():
+            pass
+        now, first = self._states, fresh._states
+        if now is None or first is None:
+            return False
+        same_numpy = all(map(np.array_equal, now[1], first[1]))
+        return not (now[0] == first[0] and same_numpy and all(map(torch.equal, now[2:], first[2:])))
 
     def bookmark(self) -> Callable[[], None]:
         """Give a function that takes the stream back to where it is now."""
@@ -69,16 +87,18 @@ class Draws:
     @contextmanager
     def resumed(self) -> Iterator[None]:
         """Draw from this stream inside the block; afterwards the generators go on as before."""
-        outer = generator_states(self._device)
+        outer = _states(self._device)
         if self._states is None:
             reseed(self._seed, self._device)
+            random.seed(self._seed)
+            np.random.seed(self._seed % 2**32)
         else:
-            _set_generator_states(self._states, self._device)
+            _set_states(self._states, self._device)
         try:
             yield
         finally:
-            self._states = generator_states(self._device)
-            _set_generator_states(outer, self._device)
+            self._states = _states(self._device)
+            _set_states(outer, self._device)
 
 
 def seeded(seed: int, device: torch.device) -> AbstractContextManager[None]:

@@ -107,6 +107,19 @@ class SeparatesLosses(Protocol):
         """Give each image the loss terms that it would get alone. The images have one size."""
 
 
+class DefenseFindings(TypedDict):
+    name: str
+    gradient: str  # the one that attacks get through it
+    random: bool
+
+
+@runtime_checkable
+class Examinable(Protocol):
+    """A part of a detector that is a defence, and can say how it behaves on such an image."""
+
+    def examine(self, image: Tensor) -> DefenseFindings: ...
+
+
 def abilities(detector: Any) -> frozenset[Ability]:
     """What the detector says that it `gives`, or else what its methods promise."""
     if (said := getattr(detector, "gives", None)) is not None:

@@ -7,6 +7,7 @@ apgd:
   steps: 50
   step_size: null
   restarts: 1
+  draws: 1
   objective: loss
   stepper: apgd
   random_start: true

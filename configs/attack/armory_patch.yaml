@@ -8,6 +8,7 @@ armory_patch:
   steps: 500
   step_size: 12.75
   restarts: 1
+  draws: 1
   objective: loss
   stepper: adam
   random_start: true

@@ -7,6 +7,7 @@ fgsm:
   steps: 1
   step_size: null
   restarts: 1
+  draws: 1
   objective: loss
   stepper: sign
   random_start: false

@@ -4,6 +4,7 @@ mask:
   steps: 50
   step_size: null
   restarts: 1
+  draws: 1
   objective: loss
   stepper: sign
   random_start: false

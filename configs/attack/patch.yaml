@@ -9,6 +9,7 @@ patch:
   steps: 50
   step_size: null
   restarts: 1
+  draws: 1
   objective: flood
   stepper: annealed
   random_start: true

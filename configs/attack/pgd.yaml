@@ -7,6 +7,7 @@ pgd:
   steps: 10
   step_size: null
   restarts: 1
+  draws: 1
   objective: loss
   stepper: sign
   random_start: true

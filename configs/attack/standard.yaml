@@ -2,6 +2,6 @@
 standard:
   _target_: mart.attacks.standard
   eps: 8
-  version: 2
+  version: 3
   max_gradients: null
   save_images: 16

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import nn
 
+from mart.assembly.defenses import build_defense
 from mart.assembly.objects import create, mistakes_under, without
 from mart.checkpoints import Checkpoint, load_weights
 from mart.console import say
 from mart.data import ClassNames, CocoDetection, labels_by_name, names_for_unnamed_head
-from mart.detectors import Adapter, Defended, TorchvisionDetector, as_detector, count_outputs
+from mart.detectors import Adapter, TorchvisionDetector, as_detector, count_outputs
 from mart.detectors.adapter import checked_names
 from mart.errors import UserError, first_few, warn
 
@@ -94,7 +95,7 @@ def rebuild_detector(config: Mapping[str, Any], path: Path, checkpoint: Checkpoi
 
 def _defended(detector: Any, names: ClassNames, defenses: Mapping[str, Any] | None) -> Adapter:
     for name, defense in reversed(list((defenses or {}).items())):
-        detector = Defended(detector, create(f"defense.{name}", defense))
+        detector = build_defense(f"defense.{name}", defense, detector)
     adapter = as_detector(detector)
     adapter.class_names = names
     return adapter

@@ -115,6 +115,8 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
         model=model,
     )
     _settle_record(run)
+    if "val" in data.datasets:
+        model.splits["validation"] = AnnotatedSplit(data.datasets["val"])
     if "test" in data.datasets:
         model.run_folder = _run_folder(run)
     return run

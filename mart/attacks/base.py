@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from mart.attacks.contest import Contest
+from mart.attacks.findings import Findings
 from mart.attacks.passes import Driver
+from mart.attacks.probe import examine_defenses
 from mart.attacks.reading import Objective, needs_of
 from mart.attacks.requests import Search, drawing_from
 from mart.attacks.scene import Scene
@@ -22,7 +24,7 @@ from mart.types import Ability, Detector, Target, abilities
 _WHAT_WORKS: dict[Ability, str] = {
     "losses": "attack=pgd and the other attacks with objective=loss",
     "candidates": "attack=pgd with objective=erode, and attack=patch",
-    "detections": "attack=noise and attack=random_patch",
+    "detections": "attack=standard, attack=square, attack=transfer and the controls",
 }
 
 
@@ -43,12 +45,21 @@ class Effort:
     values: list[float] = field(default_factory=list)
     dead_gradients: int = 0
     float32_retries: int = 0
+    queries: int = 0
 
     def count(self, value: float, *, dead: bool) -> None:
         self.values.append(value)
         self.dead_gradients += dead
         if self.on_step is not None:
             self.on_step()
+
+    def count_query(self, count: int = 1) -> None:
+        self.queries += count
+
+    def add(self, other: "Effort") -> None:
+        self.values += other.values
+        self.dead_gradients += other.dead_gradients
+        self.queries += other.queries
 
     def count_retry(self) -> None:
         self.float32_retries += 1
@@ -79,6 +90,11 @@ class Attack(ABC):
     def is_control(self) -> bool:
         """Whether it changes images blindly, to show what an attack adds."""
         return False
+
+    @property
+    def heeds_findings(self) -> bool:
+        """Whether the detector should be probed before this attack."""
+        return bool(self.objectives)
 
     def describe(self) -> dict[str, Any]:
         """The threat model, as `results.json` has it."""
@@ -136,11 +152,12 @@ class Attack(ABC):
         *,
         seed: int = 0,
         on_step: Callable[[], None] | None = None,
+        findings: Findings | None = None,
     ) -> Search[AttackedImage]:
         """`run`, as a search that a `Driver` can serve beside others."""
         if type(self).run is not Attack.run:
             return self.run(detector, image, target, seed=seed, on_step=on_step)
-        return (yield from self._checked(detector, image, target, seed, on_step))
+        return (yield from self._checked(detector, image, target, seed, on_step, findings))
 
     def searching(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
         """`search`, with whatever passes it can leave to a driver."""
@@ -191,9 +208,15 @@ class Attack(ABC):
         target: Target,
         seed: int,
         on_step: Callable[[], None] | None,
+        findings: Findings | None = None,
     ) -> Search[AttackedImage]:
         require_image(image)
-        scene, effort, attack = Scene(image, target), Effort(on_step), self.for_image(target)
+        scene, effort = Scene(image, target, findings=findings), Effort(on_step)
+        attack = self.for_image(target)
+        if findings is not None:
+            scene.is_random = findings.random
+        elif self.heeds_findings:
+            scene.is_random = any(each["random"] for each in examine_defenses(detector, image))
         if has_room := bool(attack.threat.region(scene).any()):
             draws = Draws(derive_seed(seed, image_number(target)), image.device)
             search = attack.searching(detector, scene, effort)
@@ -204,6 +227,7 @@ class Attack(ABC):
         checks = {
             **_changes(attacked, scene),
             "gradients": len(effort.values),
+            "queries": effort.queries,
             "dead_gradients": effort.dead_gradients,
             "float32_retries": effort.float32_retries,
             "empty_mask": int(not has_room),

@@ -24,6 +24,7 @@ from mart.attacks.settings import (
     ball,
     gradient_attack,
 )
+from mart.attacks.squares import Square
 from mart.attacks.standard_cascade import STANDARD_VERSION as STANDARD_VERSION
 from mart.attacks.standard_cascade import standard as standard
 from mart.attacks.threats import FreeInMask, LinfBall, ThreatModel
@@ -119,6 +120,11 @@ class _Noise(Attack):
 def noise(*, eps: float = DEFAULT_EPS, norm: str = "linf", masked: bool = False) -> Attack:
     """The control: a random change that uses the whole budget."""
     return _Noise(ball(eps, norm, masked))
+
+
+def square(*, eps: float = DEFAULT_EPS, queries: int = 1000) -> Square:
+    """A random search within `eps` levels, from at most `queries` detection passes an image."""
+    return Square(threat=LinfBall(as_radius(eps)), queries=queries)
 
 
 def universal_patch(

@@ -1,6 +1,7 @@
 """Several attacks in a row, each on the images that the earlier ones left standing."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -18,17 +19,17 @@ class Cascade(SharedAttack):
 
     The members are any attacks under one threat model. A gradient attack with `keep="damage"` and
     no `random_start` goes on from the best result so far. Damage is done to the truth, unless
-    every member that has `labels` aims at the detections.
+    every member that has `labels` aims at the detections. `version` is that of `standard`.
     """
 
-    def __init__(self, members: Sequence[Attack]) -> None:
+    def __init__(self, members: Sequence[Attack], version: int | None = None) -> None:
         if not members or not all(isinstance(member, Attack) for member in members):
             raise UserError(f"members={members} must list attacks, each with its _target_.")
         threats = {(each["kind"], each["eps"]) for each in (m.describe() for m in members)}
         if len(threats) > 1:
             found = " and ".join(sorted(f"{kind} {eps or ''}".strip() for kind, eps in threats))
             raise UserError(f"A cascade's members need one threat model, and these have {found}.")
-        self.members = list(members)
+        self.members, self.version = list(members), version
         self.threat, self.depth_threat = members[0].threat, members[0].depth_threat
 
     @property
@@ -39,17 +40,29 @@ class Cascade(SharedAttack):
     def objectives(self) -> list[Objective]:
         return [objective for member in self.members for objective in member.objectives]
 
+    @property
+    def heeds_findings(self) -> bool:
+        return any(member.heeds_findings for member in self.members)
+
+    def describe(self) -> dict[str, Any]:
+        members = [
+            {"objective": type(objective).__name__, "gradients": member.gradient_budget}
+            for member in self.members
+            for objective in member.objectives[:1]
+        ]
+        return {**super().describe(), "members": members, "version": self.version}
+
     def for_image(self, target: Target) -> Attack:
         members = [member.for_image(target) for member in self.members]
         unchanged = all(new is old for new, old in zip(members, self.members, strict=True))
-        return self if unchanged else Cascade(members)
+        return self if unchanged else Cascade(members, self.version)
 
     def requests(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
         if not (self.threat.radius or (self.depth_threat and self.depth_threat.radius)):
             return (yield from self.members[0].searching(detector, scene, effort))
         labels = {getattr(member, "labels", None) for member in self.members} - {None}
         target = yield from aim("detections" if labels == {"detections"} else "truth", scene)
-        contest = Contest(target)
+        contest = Contest(target, looks=scene.looks)
         for member in self.members:
             yield from member.compete(detector, scene, effort, contest)
             if contest.best.defeated:

@@ -1,8 +1,9 @@
 """The best result so far on one image, which restarts and a cascade's members compete for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from mart.attacks.requests import Detect, Search
 from mart.attacks.scene import Scene
 from mart.attacks.threats import ThreatModel
 from mart.boxes import learnable_target
+from mart.isolation import Draws, derive_seed
 from mart.types import Detections, Target
 
 CONFIDENT = 0.5
@@ -24,6 +26,7 @@ class Best:
     Attributes:
         image: The 8-bit image, if that is what was judged.
         variables: What a gradient attack made it from, under `threats`.
+        looks: The detections that it was judged by.
     """
 
     variables: Sequence[Tensor] = ()
@@ -31,6 +34,7 @@ class Best:
     defeated: bool = False
     image: Tensor | None = None
     threats: Sequence[ThreatModel] = ()
+    looks: list[Detections] = field(default_factory=list)
 
     def offer(
         self,
@@ -40,10 +44,11 @@ class Best:
         defeated: bool = False,
         image: Tensor | None = None,
         threats: Sequence[ThreatModel] = (),
+        looks: Sequence[Detections] = (),
     ) -> None:
         if value > self.value or (not self.variables and self.image is None):
             self.variables, self.defeated = variables, defeated
-            self.image, self.threats = image, threats
+            self.image, self.threats, self.looks = image, threats, list(looks)
             self.value = -math.inf if math.isnan(value) else value
 
 
@@ -58,11 +63,15 @@ class Contest:
     Attributes:
         sampling_seed: Detectors sample anchors at random, and iterates only compare under the
             same draws.
+        judge: Gives the harm in some detections, and whether the image is defeated.
+        looks: A random detector is asked this often, with the same draws for every image.
     """
 
     target: Target
     sampling_seed: int = field(default_factory=draw_seed)
     best: Best = field(default_factory=Best)
+    judge: Callable[[Detections, Target], tuple[float, bool]] | None = None
+    looks: int = 1
 
     def enter(
         self,
@@ -71,12 +80,36 @@ class Contest:
         threats: Sequence[ThreatModel] = (),
         negligible: float = NEGLIGIBLE,
     ) -> Search[None]:
-        # Kept on the host, where the detections arrive.
-        self.target = {"boxes": self.target["boxes"].cpu(), "labels": self.target["labels"].cpu()}
-        damage = measure_damage((yield Detect(image)), self.target, negligible)
+        looks = []
+        for look in range(self.looks):
+            draws = Draws(derive_seed(self.sampling_seed, look), image.device)
+            looks.append((yield Detect(image, draws=draws)))
+        self.offer(image, looks, variables, threats, negligible)
+
+    def offer(
+        self,
+        image: Tensor,
+        looks: Sequence[Detections],
+        variables: Sequence[Tensor] = (),
+        threats: Sequence[ThreatModel] = (),
+        negligible: float = NEGLIGIBLE,
+    ) -> None:
+        """`enter`, for an image whose detections are known."""
+
+        def by_damage(detections: Detections, target: Target) -> tuple[float, bool]:
+            damage = measure_damage(detections, target, negligible)
+            return damage.total, damage.defeated
+
+        verdicts = [(self.judge or by_damage)(each, self.on_the_host()) for each in looks]
+        harm, defeated = fmean(each[0] for each in verdicts), all(each[1] for each in verdicts)
         self.best.offer(
-            variables, damage.total, defeated=damage.defeated, image=image, threats=threats
+            variables, harm, defeated=defeated, image=image, threats=threats, looks=looks
         )
+
+    def on_the_host(self) -> Target:
+        """The target where the detections arrive, which takes a transfer only once."""
+        self.target = {"boxes": self.target["boxes"].cpu(), "labels": self.target["labels"].cpu()}
+        return self.target
 
 
 def aim(labels: str, scene: Scene) -> Search[Target]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision.ops import box_iou
@@ -55,6 +56,20 @@ def measure_damage(
         false=scores[~is_true & counts & (scores >= _CONFIDENT)].sum().item() / objects,
         negligible=negligible,
     )
+
+
+def passed_thresholds(detections: Detections, target: Target, thresholds: Tensor) -> Tensor:
+    """Give (N, thresholds): where each detection is true, matched as COCO does. All on the CPU."""
+    overlaps = box_iou(detections["boxes"].float().reshape(-1, 4), target["boxes"])
+    iou = (overlaps * (detections["labels"][:, None] == target["labels"])).numpy()
+    bars, order = thresholds.numpy(), detections["scores"].argsort(descending=True, stable=True)
+    passed = np.zeros((len(iou), len(bars)), dtype=bool)
+    free = np.ones((len(bars), iou.shape[1]), dtype=bool)
+    for row in order.numpy()[(iou >= bars.min()).any(axis=1)[order.numpy()]]:
+        offers = iou[row] * free
+        passed[row] = hit = offers.max(axis=1) >= bars
+        free[hit, offers.argmax(axis=1)[hit]] = False
+    return torch.from_numpy(passed)
 
 
 def judge_boxes(detections: Detections, target: Target) -> list[tuple[str, list[float], int]]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +36,8 @@ class GradientAttack(SharedAttack):
         keep: Return the iterate with the highest `objective`; the `last`; or the one whose 8-bit
             image does the most `damage`, which is measured every `check_every` steps and stops the
             attack once the image is defeated.
+            On a random detector, values are luck, so `objective` keeps each run's last iterate.
+        draws: Each step follows the mean of this many gradients, for a random detector.
         negligible: The most that may survive in a defeated image; see `Damage`.
     """
 
@@ -50,17 +53,19 @@ class GradientAttack(SharedAttack):
     keep: str = "objective"
     check_every: int = 5
     negligible: float = NEGLIGIBLE
+    draws: int = 1
 
     def __post_init__(self) -> None:
         require_int("steps", self.steps, minimum=0)
         require_int("restarts", self.restarts, minimum=1)
+        require_int("draws", self.draws, minimum=1)
         require_int("check_every", self.check_every, minimum=1)
         require_choice("labels", self.labels, ("truth", "detections"))
         require_choice("keep", self.keep, ("objective", "damage", "last"))
 
     @property
     def gradient_budget(self) -> int:
-        return self.steps * self.restarts
+        return self.steps * self.restarts * self.draws
 
     @property
     def threats(self) -> list[ThreatModel]:
@@ -75,6 +80,9 @@ class GradientAttack(SharedAttack):
     def is_control(self) -> bool:
         return self.steps == 0
 
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "draws": self.draws}
+
     def for_image(self, target: Target) -> Attack:
         if not (isinstance(self.depth_threat, DepthBall) and self.depth_threat.per_image):
             return self
@@ -88,7 +96,7 @@ class GradientAttack(SharedAttack):
     def requests(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
         if not any(threat.radius for threat in self.threats):
             return self.render(self.start(scene, random=False), scene)
-        contest = Contest((yield from aim(self.labels, scene)))
+        contest = Contest((yield from aim(self.labels, scene)), looks=scene.looks)
         yield from self._restarting(scene, effort, contest)
         best = contest.best
         return self.render(best.variables, scene) if best.image is None else best.image
@@ -151,12 +159,23 @@ class GradientAttack(SharedAttack):
                 [t.apply(v, scene) for t, v in zip(self.threats, point, strict=True)], scene
             )
 
-        def measure(*, with_gradients: bool) -> Measure:
-            draws = Draws(contest.sampling_seed, scene.image.device)
+        def measure(seed: int | None, *, with_gradients: bool) -> Measure:
+            draws = None if seed is None else Draws(seed, scene.image.device)
             shape = scene.image.shape
             return Measure(
                 self.objective, target, variables, show, shape, with_gradients, draws=draws
             )
+
+        def slope() -> Search[tuple[float, list[Tensor]]]:
+            # One draw of a random detector would be all that the attack fools.
+            seed = None if scene.is_random else contest.sampling_seed
+            values, total = [], list[Tensor]()
+            for _ in range(self.draws):
+                value, gradients, dead = yield measure(seed, with_gradients=True)
+                effort.count(value, dead=dead)
+                values.append(value)
+                total = list(map(torch.add, total, gradients)) if total else gradients
+            return sum(values) / self.draws, total
 
         def enter() -> Search[None]:
             image = self.render(variables, scene)
@@ -164,9 +183,8 @@ class GradientAttack(SharedAttack):
 
         best, steppers = contest.best, [self._stepper(threat, scene) for threat in self.threats]
         for index in range(self.steps):
-            value, gradients, dead = yield measure(with_gradients=True)
-            effort.count(value, dead=dead)
-            if self.keep == "objective":
+            value, gradients = yield from slope()
+            if self.keep == "objective" and not scene.is_random:
                 best.offer(variables, value)
             variables = [
                 stepper.step(variable, gradient, value, index)
@@ -180,8 +198,12 @@ class GradientAttack(SharedAttack):
 
         if self.keep == "damage":
             yield from enter()
-        elif self.restarts > 1 or (self.keep == "objective" and self.steps):
-            best.offer(variables, (yield measure(with_gradients=False)).value)
+        elif self.restarts > 1 or (self.keep == "objective" and self.steps and not scene.is_random):
+            values = []
+            for look in range(scene.looks):
+                last = yield measure(contest.sampling_seed + look, with_gradients=False)
+                values.append(last.value)
+            best.offer(variables, sum(values) / len(values))
         else:
             best.variables = variables
 

@@ -2,7 +2,8 @@
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Generic
 
 import torch
@@ -12,7 +13,7 @@ from mart.attacks.reading import shared_reading
 from mart.attacks.requests import Detect, Measure, Result, Search
 from mart.console import say
 from mart.errors import UserError, require_int
-from mart.isolation import drawing_by_image, frozen, generator_states, seeded
+from mart.isolation import Draws, drawing_by_image, frozen
 from mart.stopwatch import Stopwatch
 
 _LARGEST_DEFAULT_BATCH = 8
@@ -114,10 +115,11 @@ class Driver(Generic[Result]):
 
     def _kind(self, request: Detect | Measure) -> Hashable | None:
         """Requests of one kind can share a pass, and those of kind None with no other."""
+        detector = self._asked(request)
         if isinstance(request, Detect):
-            return "detections"
-        reading = shared_reading(request.objective, self._detector)
-        return reading and (reading, request.with_gradients)
+            return "detections", id(detector)
+        reading = shared_reading(request.objective, detector)
+        return reading and (reading, request.with_gradients, id(detector))
 
     def _serve(self, requests: Sequence[Detect | Measure]) -> list[Any]:
         if len(requests) > (size := self.batch_size):
@@ -151,16 +153,22 @@ class Driver(Generic[Result]):
 
     def _pass(self, requests: Sequence[Any]) -> list[tuple[Any, bool]]:
         first = requests[0]
-        answer = detect if isinstance(first, Detect) else measure
-        scored = isinstance(first, Detect) and first.for_the_score
-        with self._stopwatch.during("model") if scored else nullcontext():
+        answer = partial(detect if isinstance(first, Detect) else measure, self._asked(first))
+        with ExitStack() as stack:
+            if isinstance(first, Detect) and first.for_the_score:
+                stack.enter_context(self._stopwatch.during("model"))
+            if first.detector is not None:
+                stack.enter_context(frozen(first.detector))
             if len(requests) == 1:
                 with first.draws.resumed() if first.draws else nullcontext():
-                    return list(answer(self._detector, requests))
+                    return list(answer(requests))
             # A stream for the whole pass, so that any draw from it shows, and leaves no trace.
-            with seeded(0, self._device), drawing_by_image([each.draws for each in requests]):
-                before = generator_states(self._device)
-                answers = list(answer(self._detector, requests))
-                if not all(map(torch.equal, before, generator_states(self._device))):
-                    raise _UnsharableDraws
+            shared = Draws(0, self._device)
+            with shared.resumed(), drawing_by_image([each.draws for each in requests]):
+                answers = list(answer(requests))
+            if shared.were_used():
+                raise _UnsharableDraws
             return answers
+
+    def _asked(self, request: Detect | Measure) -> Any:
+        return self._detector if request.detector is None else request.detector

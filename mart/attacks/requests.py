@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 @dataclass(kw_only=True)
 class Request:
     draws: Draws | None = None  # what the pass draws from; by default the search's own stream
+    detector: Any = None  # who answers, if not the detector under test
     redone: bool = False  # set by the driver if half precision failed, and float32 answered
 
 
@@ -49,6 +50,22 @@ Search: TypeAlias = Generator[Detect | Measure, Any, Result]
 def detections_of(image: Tensor) -> Search[Detections]:
     detections: Detections = yield Detect(image)
     return detections
+
+
+def measuring_on(detector: Any, search: Search[Result]) -> Search[Result]:
+    """Take a search's gradients from another detector. None stands for the one under test."""
+    answer = None
+    while True:
+        try:
+            request = search.send(answer)
+        except StopIteration as finished:
+            result: Result = finished.value
+            return result
+        del answer
+        if isinstance(request, Measure):
+            request.detector = detector
+        answer = yield request
+        del request
 
 
 def drawing_from(

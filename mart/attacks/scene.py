@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mart.attacks.findings import Findings
 from mart.boxes import learnable_target, outside_boxes
 from mart.pixels import from_levels, to_levels
 from mart.types import Target
+
+_RANDOM_LOOKS = 3
 
 
 @dataclass
@@ -20,6 +23,8 @@ class Scene:
     annotation: Target
     # What threat models and searches work out once for this image.
     known: dict[Any, Any] = field(default_factory=dict, repr=False)
+    findings: Findings | None = None  # the probe's, where the detector has been probed
+    is_random: bool = False  # whether the detector is
 
     @cached_property
     def levels(self) -> Tensor:
@@ -42,6 +47,17 @@ class Scene:
     def target(self) -> Target:
         """The boxes and labels that a loss can use."""
         return learnable_target(self.annotation, self.image)
+
+    @cached_property
+    def crowds(self) -> Target | None:
+        """The annotation, if it has crowd regions."""
+        has_crowds = "iscrowd" in self.annotation and self.annotation["iscrowd"].any()
+        return self.annotation if has_crowds else None
+
+    @property
+    def looks(self) -> int:
+        """The draws over which an attacked image is judged."""
+        return _RANDOM_LOOKS if self.is_random else 1
 
     @cached_property
     def mask(self) -> Tensor:

@@ -26,6 +26,7 @@ class SearchSettings(TypedDict, total=False):
     steps: int
     step_size: float | None
     restarts: int
+    draws: int
     objective: ObjectiveSetting
     stepper: StepperSetting
     random_start: bool

@@ -2,16 +2,18 @@
 
 from dataclasses import replace
 
+from mart.attacks.adaptive import Adaptive
 from mart.attacks.cascade import Cascade
 from mart.attacks.loop import GradientAttack
 from mart.attacks.objectives import Objective, TrainingLoss
-from mart.attacks.settings import DEFAULT_EPS, ball
+from mart.attacks.settings import DEFAULT_EPS, as_radius
 from mart.attacks.smooth_ap import Erode, Outrank
 from mart.attacks.steppers import Annealed
+from mart.attacks.threats import LinfBall
 from mart.errors import UserError, require_int
 
-STANDARD_VERSION = 2
-# For each version: the objective, its steps, and the first step's share of eps.
+STANDARD_VERSION = 3
+# For versions 1 and 2: the objective, its steps, and the first step's share of eps.
 _STANDARD_MEMBERS: dict[int, list[tuple[type[Objective], int, float]]] = {
     1: [
         (TrainingLoss, 5, 1.0),
@@ -29,9 +31,13 @@ def standard(
     *, eps: float = DEFAULT_EPS, max_gradients: int | None = None, version: int = STANDARD_VERSION
 ) -> Cascade:
     """The fixed L-infinity cascade. `max_gradients` shortens it, to compare at equal effort."""
-    if version not in list(_STANDARD_MEMBERS):
+    if version not in [*_STANDARD_MEMBERS, 3]:
         raise UserError(f"version={version} is unknown. This mart has 1 to {STANDARD_VERSION}.")
-    threat = ball(eps)
+    threat = LinfBall(as_radius(eps))
+    if max_gradients is not None:
+        require_int("max_gradients", max_gradients, minimum=1)
+    if version == 3:
+        return Adaptive(threat, max_gradients)
     members = [
         GradientAttack(
             threat=threat,
@@ -46,10 +52,10 @@ def standard(
         for objective, steps, share in _STANDARD_MEMBERS[version]
     ]
     if max_gradients is None:
-        return Cascade(members)
-    capped, left = [], require_int("max_gradients", max_gradients, minimum=1)
+        return Cascade(members, version)
+    capped, left = [], max_gradients
     for member in members:
         if left > 0:
             capped.append(replace(member, steps=min(member.steps, left)))
             left -= member.steps
-    return Cascade(capped)
+    return Cascade(capped, version)

@@ -30,6 +30,7 @@ def summarize_attack(logs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             "max_changed_share": max(column("changed_share"), default=0),
             "max_depth_m": max(column("depth_m"), default=0),
             "gradients": sum(column("gradients")),
+            "queries": sum(log["checks"].get("queries", 0) for log in logs),
             "float32_retries": sum(log["checks"].get("float32_retries", 0) for log in logs),
             "dead_gradient_images": images_with("dead_gradients"),
             "empty_mask_images": images_with("empty_mask"),

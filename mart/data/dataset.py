@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -137,6 +138,11 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
     def __getitem__(self, index: int) -> tuple[Tensor, Target]:
         image, target = self.stored(index)
         return as_float(image), target
+
+    def box_labels(self) -> NDArray[np.int64]:
+        """The label of each box of the annotations."""
+        labels: NDArray[np.int64] = self._labels[self.annotations.box_categories]
+        return labels
 
     def picture_path(self, index: int) -> Path:
         return self._folders.colours / self.annotations.file_names[index]

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -129,6 +129,12 @@ def _score(
     # Before the journal is touched, so that a slip costs nothing.
     require_image(on_device(split[0][0], device))
     with progress_bar("Attacking" if attacks else "Testing", len(split), "image") as bar:
+        steps = count(1)
+
+        def show_step() -> None:  # the first image may take long, as an attack studies the set
+            bar.set_postfix_str(f"attack step {next(steps)}", refresh=False)
+            bar.update(0)
+
         evaluator = Evaluator(
             detector,
             attacks,
@@ -138,6 +144,7 @@ def _score(
             batch_size=batch_size,
             folder=folder,
             stopwatch=stopwatch,
+            on_step=show_step,
         )
         for index in range(len(split)):
             with stopwatch.during("data"):

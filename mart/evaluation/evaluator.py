@@ -10,9 +10,12 @@ from mart.attacks import Attack
 from mart.attacks.contest import as_truth
 from mart.attacks.passes import Driver
 from mart.attacks.requests import Detect, Search
+from mart.attacks.survey import Plans
 from mart.distributed import global_rank, world_size
 from mart.evaluation.folder import RunFolder
 from mart.evaluation.scoreboard import ImageResult, Outcome, Scoreboard
+from mart.evaluation.set_survey import SetSurvey
+from mart.evaluation.splits import Split
 from mart.isolation import Draws, derive_seed, image_number
 from mart.pixels import on_device, require_image
 from mart.stopwatch import Stopwatch
@@ -37,6 +40,8 @@ class Evaluator:
 
     Args:
         batch_size: The images that share a detector pass; see `Driver`.
+        split: All the images that will come. With it, the detector is probed, and an attack may
+            study the set first. A `folder` has its own.
         folder: Where a test keeps its journal, images and predictions.
         on_step: Called after each gradient of an attack.
     """
@@ -50,6 +55,7 @@ class Evaluator:
         device: torch.device,
         seed: int = 0,
         batch_size: int | None = None,
+        split: Split | None = None,
         folder: RunFolder | None = None,
         stopwatch: Stopwatch | None = None,
         on_step: Callable[[], None] | None = None,
@@ -62,12 +68,21 @@ class Evaluator:
         self._driver = Driver[Any](detector, device, batch_size, self._stopwatch)
         self._position = global_rank()
         self._folder = folder
+        self._split = folder.split if folder else split
         self.journal: OutcomeStore | None = None
+        survey = None
+        with self._stopwatch.during("attack"):
+            if self._split and any(attack.heeds_findings for attack in attacks.values()):
+                survey = SetSurvey(detector, self._split, self._driver, self._load, on_step)
+            self._findings = scoreboard.findings = survey and survey.findings
         if folder is not None:
             with self._stopwatch.during("saving"):
-                self.journal = folder.open(detector, seed, device)
+                self.journal = folder.open(detector, seed, device, survey)
             with self._stopwatch.during("attack"):
                 folder.fit_universal_attacks(detector, seed, device)
+        with self._stopwatch.during("attack"):
+            self._attacks = {name: self._planned(name, survey) for name in attacks}
+        scoreboard.descriptions = {name: each.describe() for name, each in self._attacks.items()}
 
     @property
     def batch_size(self) -> int:
@@ -96,6 +111,25 @@ class Evaluator:
                 self._folder.close(self._scoreboard, self._attack_again)
         return figures
 
+    def _planned(self, name: str, survey: SetSurvey | None) -> Attack:
+        attack = self._attacks[name]
+        if survey is None or not isinstance(attack, Plans):
+            return attack
+        plan = self._folder.stored_plan(name) if self._folder else []
+        attack = attack.planned(survey, plan, self._detector, self._seed)
+        if self._folder is not None:
+            self._folder.store_plan(name, plan)
+        return attack
+
+    def _load(self, index: int) -> Search[tuple[Tensor, Target]]:
+        assert self._split is not None
+        stored, target = self._split[index]
+        image = on_device(stored, self._device)
+        require_image(image)
+        if self._split.unlabelled:
+            target = _labelled(target, (yield from self._outcome(CLEAN, image, target)))
+        return image, target
+
     def _score(self, given: Tensor, target: Target) -> Search[ImageResult]:
         image = on_device(given, self._device)
         if given.dtype != torch.uint8:
@@ -109,9 +143,8 @@ class Evaluator:
                 if self.journal:
                     with self._stopwatch.during("saving"):
                         self.journal.record(name, image, target, outcomes[name])
-            if name == CLEAN and self._folder is not None and self._folder.split.unlabelled:
-                rest: Any = {k: value for k, value in target.items() if k not in _TRUTH_KEYS}
-                target = rest | as_truth(outcomes[CLEAN].detections)
+            if name == CLEAN and self._split is not None and self._split.unlabelled:
+                target = _labelled(target, outcomes[CLEAN])
             with self._stopwatch.during("metrics"):
                 self._scoreboard.add(name, target, outcomes[name])
         result = ImageResult(image, target, outcomes)
@@ -124,10 +157,15 @@ class Evaluator:
         outcome = Outcome({})
         if name != CLEAN:
             run = yield from self._attacks[name].begin(
-                self._detector, image, target, seed=self._seed, on_step=self._on_step
+                self._detector,
+                image,
+                target,
+                seed=self._seed,
+                on_step=self._on_step,
+                findings=self._findings,
             )
             image, outcome = run.image, Outcome({}, run.checks, run.progress, run.image)
-        # Seeded, for detectors and defences that draw at random.
+        # A random detector is scored on draws that no attack has seen.
         draws = Draws(derive_seed(self._seed, "detect", image_number(target)), image.device)
         request = Detect(image, for_the_score=True, draws=draws)
         outcome.detections = yield request
@@ -139,3 +177,10 @@ class Evaluator:
         with self._stopwatch.during("attack"):
             outcome: Outcome = self._driver.run([self._outcome(name, image, target)])[0]
         return outcome
+
+
+def _labelled(target: Target, clean: Outcome) -> Target:
+    """Let the confident clean detections stand in for the truth."""
+    rest: Any = {key: value for key, value in target.items() if key not in _TRUTH_KEYS}
+    labelled: Target = rest | as_truth(clean.detections)
+    return labelled

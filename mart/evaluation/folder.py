@@ -1,6 +1,7 @@
 """What a test keeps in its run folder: the journal, images, examples and predictions."""
 
 import hashlib
+import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,9 @@ import torch
 
 from mart.attacks import UniversalAttack
 from mart.attacks.passes import Driver
+from mart.attacks.probe import examine_defenses
 from mart.attacks.requests import detections_of
+from mart.attacks.survey import Plans
 from mart.checkpoints import tensors_sha256
 from mart.console import progress_bar
 from mart.distributed import from_rank_zero, gather_to_all, global_rank
@@ -20,6 +23,7 @@ from mart.evaluation.gallery import AttackAgain, Gallery
 from mart.evaluation.journal import Journal
 from mart.evaluation.saved_images import SavedImages
 from mart.evaluation.scoreboard import ImageResult, Scoreboard
+from mart.evaluation.set_survey import SetSurvey
 from mart.evaluation.splits import Split
 from mart.files import write_bytes, write_json
 from mart.fingerprints import fingerprints
@@ -58,10 +62,17 @@ class RunFolder:
     pixels_sha256: str = ""
     recalled: int = 0
 
-    def open(self, detector: Any, seed: int, device: torch.device) -> Journal:
+    def open(
+        self, detector: Any, seed: int, device: torch.device, survey: SetSurvey | None
+    ) -> Journal:
         counts = {name: chosen.save_images for name, chosen in self.attacks.items()}
         self._images = SavedImages(self.path, self.split, counts)
         settings, first_settings = from_rank_zero(self._settings(detector, seed, device))
+        for name, chosen in self.attacks.items():
+            if survey is not None and chosen.attack.heeds_findings:
+                settings[name].append(survey.findings.essentials())
+            if survey is not None and isinstance(chosen.attack, Plans):
+                settings[name].append(survey.identity)
         # This removes what was made under other settings, a universal attack's picture too.
         self._journal = Journal(self._images, settings, self.earlier, first_settings)
         self._gallery = Gallery(self.path, self.split, self.attacks)
@@ -80,6 +91,16 @@ class RunFolder:
                     self._fit(name, attack, detector, seed, device)
                 write_bytes(path, attack.to_png())
             attack.picture = from_rank_zero(attack.picture)
+
+    def stored_plan(self, name: str) -> list[Any]:
+        path = self._journal.folder_of(name) / "plan.json"
+        is_stored = global_rank() == 0 and path.is_file()
+        plan: list[Any] = from_rank_zero(json.loads(path.read_bytes()) if is_stored else [])
+        return plan
+
+    def store_plan(self, name: str, plan: list[Any]) -> None:
+        if global_rank() == 0:
+            write_json(self._journal.folder_of(name) / "plan.json", plan)
 
     def consider(self, result: ImageResult) -> None:
         self._gallery.consider(result, self._journal.keys[result.target["index"]])
@@ -119,6 +140,10 @@ class RunFolder:
                 settings[name].append(self.fitting.identity)
         # That release didn't notice an edit of the user's code, so those entries can't be trusted.
         if not self.first_settings or CLEAN in with_users_code:
+            return settings, {}
+        # It also took every defence for a fixed one without a gradient.
+        defenses = examine_defenses(detector, on_device(self.split[0][0], device))
+        if any(each["random"] or each["gradient"] != "straight_through" for each in defenses):
             return settings, {}
         weights = tensors_sha256(detector.state_dict())
         trusted = self.first_settings.keys() - with_users_code

@@ -70,6 +70,9 @@ class Journal:
             for name, key, line in share:
                 self._entries.setdefault((name, key), []).append(line)
 
+    def folder_of(self, name: str) -> Path:
+        return self._run / self._folders[name][0]
+
     def recall(self, image: Tensor, target: Target) -> dict[str, Outcome]:
         index, known = target["index"], dict[str, Any](target)
         extras = {key: torch.as_tensor(known[key]) for key in _WITH_THE_PIXELS if key in known}
@@ -105,7 +108,7 @@ class Journal:
             "progress": outcome.progress,
             **{key: outcome.detections[key].tolist() for key in ("boxes", "scores", "labels")},
         }
-        with (self._run / self._folders[name][0] / self._file_name).open("a") as file:
+        with (self.folder_of(name) / self._file_name).open("a") as file:
             file.write(json.dumps(entry) + "\n")
 
     def _files_match(self, name: str, index: int, entry: dict[str, Any]) -> bool:

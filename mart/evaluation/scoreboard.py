@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mart.attacks.findings import Findings
 from mart.distributed import from_rank_zero, gather_states
 from mart.isolation import image_number
 from mart.metrics import DetectionMetric, Records, armory_figures, flatten_metrics
@@ -32,7 +33,11 @@ class ImageResult:
 
 
 class Scoreboard:
-    """After `close`, rank 0 holds every image's `records` and `attack_logs`, by attack name."""
+    """After `close`, rank 0 holds every image's `records` and `attack_logs`, by attack name.
+
+    Attributes:
+        findings, descriptions: What the probe found, and how each attack describes itself.
+    """
 
     def __init__(
         self, stage: str, attack_names: Iterable[str], metric: Callable[[], DetectionMetric]
@@ -41,6 +46,8 @@ class Scoreboard:
         self.metrics = {name: metric() for name in (CLEAN, *attack_names)}
         self.records: dict[str, Records] = {}
         self.attack_logs: dict[str, list[dict[str, Any]]] = {}
+        self.findings: Findings | None = None
+        self.descriptions: dict[str, dict[str, Any]] = {}
         self._own_logs: list[dict[str, Any]] = []
 
     def add(self, name: str, target: Target, outcome: Outcome) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mart.data import CocoDetection
@@ -45,6 +46,13 @@ class Split(ABC):
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """As `results.json` has it under `data`."""
+
+    def object_labels(self) -> Tensor:
+        """The labels of all objects, without the crowds."""
+        targets = (self[index][1] for index in range(len(self)))
+        return torch.cat(
+            [t["labels"][t["iscrowd"] == 0] if "iscrowd" in t else t["labels"] for t in targets]
+        )
 
     def size(self, index: int) -> dict[str, int]:
         """The `width` and `height`, where they are known without reading the picture."""
@@ -95,6 +103,9 @@ class AnnotatedSplit(Split):
     def categories(self, records: Records) -> dict[int, dict[str, Any]]:
         by_label = self.dataset.categories_by_label
         return {label: {"id": each.id, "name": each.name} for label, each in by_label.items()}
+
+    def object_labels(self) -> Tensor:
+        return torch.from_numpy(self.dataset.box_labels()[self._source.crowds == 0])
 
     def size(self, index: int) -> dict[str, int]:
         width, height = self._source.image_sizes[index].tolist()

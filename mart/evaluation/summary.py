@@ -72,7 +72,7 @@ def describe_run(
         name: {
             "family": chosen.family,
             "settings": chosen.settings,
-            "threat": chosen.attack.describe(),
+            "threat": board.descriptions.get(name) or chosen.attack.describe(),
             **summarize_attack(board.attack_logs.get(name, [])),
         }
         for name, chosen in (folder.attacks if folder else {}).items()
@@ -91,6 +91,7 @@ def describe_run(
         },
         "data": data,
         "attacks": attacks,
+        "probe": board.findings and vars(board.findings),
         "recalled_outcomes": folder.recalled if folder else 0,
         "precision_at_recall": curves,
         "time_budget_seconds": {activity: seconds.get(activity, 0.0) for activity in _ACTIVITIES},

@@ -13,6 +13,7 @@ from mart.attacks import Attack, TrainingAttack
 from mart.boxes import learnable_target
 from mart.distributed import from_rank_zero, gather_to_all, global_rank, world_size
 from mart.evaluation import Evaluator, ImageResult, OutcomeStore, RunFolder, Scoreboard
+from mart.evaluation.splits import Split
 from mart.isolation import derive_seed, reseed
 from mart.metrics import DetectionMetric, MeanAveragePrecision
 from mart.models.divergence import DivergenceGuard
@@ -43,6 +44,7 @@ class LitModular(LightningModule):
 
     Attributes:
         run_folder: Where the test keeps its journal, images and predictions, if anywhere.
+        splits: By stage, all the images that will come, so that attacks can study them first.
     """
 
     def __init__(
@@ -73,6 +75,7 @@ class LitModular(LightningModule):
         self.history: History = {}
         self.eval_batch_size = eval_batch_size
         self.run_folder: RunFolder | None = None
+        self.splits: dict[str, Split] = {}
         self.journal: OutcomeStore | None = None
         self._evaluator: Evaluator | None = None
         self._unscored: list[tuple[Sequence[Detections], list[Target]]] = []
@@ -222,6 +225,7 @@ class LitModular(LightningModule):
                 device=self.device,
                 seed=self.seed,
                 batch_size=self.eval_batch_size,
+                split=self.splits.get(stage),
                 folder=self.run_folder if stage == "test" else None,
                 stopwatch=self.stopwatch,
                 on_step=self._stepped,

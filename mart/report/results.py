@@ -84,6 +84,15 @@ class Row:
         return eps
 
     @property
+    def version(self) -> int | None:
+        """That of `standard`, if this is it."""
+        if "threat" in self.attack:
+            version: int | None = self.attack["threat"].get("version")
+            return version
+        is_standard = self.settings.get("_target_") == "mart.attacks.standard"
+        return self.settings.get("version", 2) if is_standard else None
+
+    @property
     def is_control(self) -> bool:
         return bool(self._described["control"])
 

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mart.report.results import Results, read_results, rows_of, shown, tested_images
+from mart.report.verdict import verdict
 
 _HEADINGS = ("attack", "map", "95% interval", "map_50", "95% interval", "largest change")
 _PLAIN_WIDTH = 120
@@ -51,3 +52,5 @@ def _print_table(console: Console, results: Results) -> None:
         cells = [(shown(row.figure(key)), row.interval(key)) for key in ("map", "map_50")]
         table.add_row(row.name, *cells[0], *cells[1], change)
     console.print(table)
+    for sentence in verdict(results):
+        console.print(sentence, highlight=False, soft_wrap=True)

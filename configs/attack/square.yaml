@@ -1,0 +1,6 @@
+# A random search that needs nothing but detections.
+square:
+  _target_: mart.attacks.square
+  eps: 8
+  queries: 1000
+  save_images: 16

@@ -1,0 +1,233 @@
+"""Version 3 of `standard`: it aims at the set's `map`, and adapts to what the probe finds."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from mart.attacks.base import Attack, Effort
+from mart.attacks.cascade import Cascade
+from mart.attacks.contest import Best, Contest, draw_seed
+from mart.attacks.demote import Demote
+from mart.attacks.final_choice import choose_rounds
+from mart.attacks.findings import Findings
+from mart.attacks.loop import GradientAttack
+from mart.attacks.objectives import Objective, TrainingLoss
+from mart.attacks.probe import probe
+from mart.attacks.requests import Search, drawing_from, measuring_on
+from mart.attacks.scene import Scene
+from mart.attacks.squares import Square
+from mart.attacks.stakes import Stakes, joined
+from mart.attacks.steppers import Annealed
+from mart.attacks.survey import Survey
+from mart.attacks.threats import LinfBall
+from mart.attacks.unmasked import Unmasked
+from mart.isolation import Draws, derive_seed, image_number
+from mart.pixels import from_levels, to_levels
+from mart.types import Detections, Detector, Target, abilities
+
+# Each round's steps, and its first step as a share of eps.
+_ROUNDS = ((10, 1.0), (10, 1.0), (20, 1.0), (20, 0.5))
+_UNDEFENDED_STEPS, _DRAWS, _QUERIES = 10, 4, 1000
+_ORDINARY = Findings(random=False, gradient="sound")
+
+
+@dataclass(frozen=True)
+class _Round:
+    steps: int = 0  # none in the round of queries
+    share: float = 1.0
+    draws: int = 1
+    undefended: bool = False
+
+
+@dataclass
+class _Standing:
+    """Where an image stands between two rounds."""
+
+    rounds: int = 0
+    levels: Tensor | None = None  # the best 8-bit colours so far
+    looks: list[Detections] = field(default_factory=list)  # what the detector saw in them
+    defeated: bool = False
+    results: list[Tensor] = field(default_factory=list)  # by round, if any may be chosen
+    effort: Effort = field(default_factory=Effort)
+
+
+class Adaptive(Cascade):
+    """Rounds of `Demote`, each from the best image so far, and with the stakes of that moment.
+
+    `planned` gives it a set's stakes. Without them it probes each image, and weighs all alike.
+    Its `members` are the rounds that an ordinary detector gets.
+    """
+
+    def __init__(self, threat: LinfBall, max_gradients: int | None = None) -> None:
+        self.threat: LinfBall = threat
+        self._max_gradients = max_gradients
+        self._findings: Findings | None = None
+        self._stakes = [Stakes()]
+        self._seen_through: Unmasked | None = None
+        self._head_starts: dict[int, _Standing] = {}
+        self._chosen_rounds: dict[int, int] | None = None  # both by the image's seed
+        self._rounds = list(self._schedule(_ORDINARY))
+        super().__init__([self._member(each, Demote()) for each in self._rounds], version=3)
+
+    @property
+    def objectives(self) -> list[Objective]:
+        return []  # it asks of a detector only what that gives
+
+    @property
+    def heeds_findings(self) -> bool:
+        return True
+
+    @property
+    def gradient_budget(self) -> int:
+        return sum(each.steps * each.draws for each in self._rounds)
+
+    def describe(self) -> dict[str, Any]:
+        members = [
+            {"objective": "Demote", "gradients": each.steps * each.draws}
+            for each in self._rounds
+            if each.steps
+        ]
+        return {**super().describe(), "members": members}
+
+    def rehearse(self, detector: Detector, image: Tensor, target: Target) -> None:
+        gives = abilities(detector)
+        if gives & {"candidates", "losses"}:
+            objective = Demote() if "candidates" in gives else TrainingLoss()
+            self._member(_Round(1), objective).rehearse(detector, image, target)
+
+    def planned(self, survey: Survey, plan: list[Any], detector: Any, seed: int) -> Self:
+        attack, findings, counts = copy.copy(self), survey.findings, survey.class_counts()
+        attack._findings, attack._head_starts = findings, {}
+        attack._rounds = list(self._schedule(findings))
+        attack._seen_through = _seen_through(detector, findings)
+        attack._stakes = [Stakes.of(counts)]
+        count = len(attack._rounds) if self.threat.radius else 0
+        # Where the set's own `map` can be known, it has the last word.
+        chooses = survey.pilots_all and count > 1 and not findings.random
+        attack._chosen_rounds = {} if chooses else None
+        for rounds in range(1, count + chooses):
+            if len(plan) < rounds:
+                plan.append(survey.pilot(partial(attack._pilot, detector, seed, rounds, survey)))
+            recent = [joined(samples) for samples in plan[max(rounds - 2, 0) : rounds]]
+            attack._stakes.append(Stakes.of(counts, recent))
+        if chooses:
+            seeds = [sample["seed"] for sample in plan[0]]
+            attack._chosen_rounds = dict(zip(seeds, choose_rounds(plan), strict=True))
+        return attack
+
+    def requests(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
+        seed = draw_seed()
+        standing = yield from self._advance(detector, scene, effort.on_step, seed, None)
+        effort.add(standing.effort)
+        levels = scene.levels if standing.levels is None else standing.levels
+        if self._chosen_rounds and seed in self._chosen_rounds:
+            levels = standing.results[: self._chosen_rounds[seed] + 1][-1]
+        return torch.cat([from_levels(levels.to(scene.image.device)), scene.depth])
+
+    def _schedule(self, findings: Findings) -> Iterator[_Round]:
+        draws, left = _DRAWS if findings.random else 1, self._max_gradients
+        rounds = [_Round(steps, share, draws) for steps, share in _ROUNDS]
+        if findings.defenses:
+            rounds.insert(0, _Round(_UNDEFENDED_STEPS, undefended=True))
+        for each in [] if findings.gradient == "absent" else rounds:
+            if left is None:
+                yield each
+            elif left > 0:
+                each = replace(each, draws=min(each.draws, left))
+                yield replace(each, steps=min(each.steps, left // each.draws))
+                left -= each.steps * each.draws
+        if findings.gradient in ("useless", "absent"):
+            yield _Round()
+
+    def _member(self, each: _Round, objective: Any) -> Attack:
+        if not each.steps:
+            return Square(threat=self.threat, queries=_QUERIES, aim=objective)
+        return GradientAttack(
+            threat=self.threat,
+            objective=objective,
+            stepper=Annealed,
+            steps=each.steps,
+            step_size=each.share * self.threat.radius,
+            random_start=False,
+            keep="damage",
+            draws=each.draws,
+        )
+
+    def _pilot(
+        self,
+        detector: Any,
+        seed: int,
+        rounds: int,
+        survey: Survey,
+        image: Tensor,
+        target: Target,
+    ) -> Search[dict[str, Any]]:
+        """Run an image's first rounds ahead of time, keep them, and give its `Sample`."""
+        scene = Scene(image, target)
+        with Draws(derive_seed(seed, image_number(target)), image.device).resumed():
+            own_seed = draw_seed()
+        standing = yield from self._advance(detector, scene, survey.on_step, own_seed, rounds)
+        self._head_starts[own_seed] = standing
+        truth: Any = {key: each.cpu() for key, each in dict[str, Any](scene.target).items()}
+        assert self._findings is not None
+        aim = Demote(Stakes(), scene.crowds, self._findings.logit_scale)
+        detections, logits, passed = aim.read(standing.looks[0], truth)
+        return {
+            "seed": own_seed,
+            "labels": detections["labels"].tolist(),
+            "logits": logits.tolist(),
+            "passed": passed.tolist(),
+            "objects": truth["labels"].tolist(),
+        }
+
+    def _advance(
+        self,
+        detector: Any,
+        scene: Scene,
+        on_step: Callable[[], None] | None,
+        seed: int,
+        until: int | None,
+    ) -> Search[_Standing]:
+        standing = self._head_starts.pop(seed, None) or _Standing()
+        standing.effort.on_step = on_step
+        if not self.threat.radius:
+            return standing
+        findings = self._findings or scene.findings or (yield from probe(detector, scene))
+        scene.is_random = findings.random
+        seen_through = self._seen_through or _seen_through(detector, findings)
+        rounds = list(self._schedule(findings))[:until]
+        while standing.rounds < len(rounds) and not standing.defeated:
+            stakes = self._stakes[min(standing.rounds, len(self._stakes) - 1)]
+            aim, each = Demote(stakes, scene.crowds, findings.logit_scale), rounds[standing.rounds]
+            contest = Contest(scene.target, seed, judge=aim.judge, looks=scene.looks)
+            if standing.levels is not None:
+                colours = from_levels(standing.levels.to(scene.image.device))
+                contest.offer(torch.cat([colours, scene.depth]), standing.looks)
+            reads_losses = each.steps and "candidates" not in abilities(detector)
+            member = self._member(each, TrainingLoss() if reads_losses else aim)
+            search = member.compete(detector, scene, standing.effort, contest)
+            other = getattr(detector, "undefended", None) if each.undefended else seen_through
+            draws = Draws(derive_seed(seed, standing.rounds), scene.image.device)
+            yield from drawing_from(draws, measuring_on(other, search), lambda: None)
+            _settle(standing, contest.best)
+            if self._chosen_rounds is not None and standing.levels is not None:
+                standing.results.append(standing.levels)
+        return standing
+
+
+def _settle(standing: _Standing, best: Best) -> None:
+    assert best.image is not None
+    standing.levels, standing.looks = to_levels(best.image[:3]).cpu(), best.looks
+    standing.rounds, standing.defeated = standing.rounds + 1, best.defeated
+
+
+def _seen_through(detector: Any, findings: Findings) -> Unmasked | None:
+    mends = findings.gradient == "hidden"
+    if mends or findings.logit_scale != 1:
+        return Unmasked(detector, mends, findings.logit_scale)
+    return None

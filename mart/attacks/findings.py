@@ -1,0 +1,31 @@
+"""What the probe found out about a detector."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mart.types import DefenseFindings
+
+Gradient = Literal["sound", "hidden", "useless", "absent"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """Attributes:
+    random: Whether the detections of one image vary from call to call, or draws were made.
+    gradient: `sound` if a step along it has the effect that it promises; `hidden` if that holds
+        only once it is let through detaches and roundings; `useless` if not even then; `absent`
+        if the detector offers none.
+    agreement: The effect of that step, as a share of the promised one.
+    logit_scale: 1, or by how much the log-odds are larger than a detector's usually are.
+    defenses: What each transform in front of the detector was found to be.
+    """
+
+    random: bool
+    gradient: Gradient
+    agreement: float | None = None
+    logit_scale: float = 1.0
+    defenses: list[DefenseFindings] = field(default_factory=list)
+
+    def essentials(self) -> list[object]:
+        """All that an attack may act on. The agreement varies with a device's rounding."""
+        return [self.random, self.gradient, self.logit_scale, self.defenses]

@@ -1,0 +1,119 @@
+"""Look before attacking: is the detector random, and can its gradient be trusted?"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mart.attacks.findings import Findings, Gradient
+from mart.attacks.objectives import TrainingLoss
+from mart.attacks.reading import Objective, SharedObjective
+from mart.attacks.requests import Detect, Measure, Search
+from mart.attacks.scene import Scene
+from mart.attacks.unmasked import Unmasked
+from mart.isolation import Draws
+from mart.types import Candidates, DefenseFindings, Examinable, abilities
+
+PROBED_IMAGES = 3
+_STEP = 1 / 255
+# Networks are far from linear even over one level, so much of the promise is always lost.
+_SOUND_AGREEMENT = 0.05
+_CLEARLY_BETTER = 1.5
+_LEADERS = 20
+# The mean size of the leading candidates' log-odds: its ordinary range, and a typical value.
+_USUAL_SIZES, _TYPICAL_SIZE = (0.25, 12), 3
+
+
+@dataclass
+class _Leaders(SharedObjective):
+    """The sum of the best log-odds. It needs no labels, and doesn't saturate."""
+
+    logits: Tensor | None = None
+
+    def of(self, candidates: Candidates, target: Any) -> Tensor:
+        best = candidates.logits.amax(dim=1)
+        best = best.topk(min(_LEADERS, len(best))).values
+        if self.logits is None:
+            self.logits = best.detach()
+        return best.sum()
+
+
+def examine_defenses(detector: Any, image: Tensor) -> list[DefenseFindings]:
+    parts = detector.modules() if isinstance(detector, nn.Module) else ()
+    return [part.examine(image) for part in parts if isinstance(part, Examinable)]
+
+
+def probe(detector: Any, scene: Scene) -> Search[Findings]:
+    """Examine the whole model on one image, for about the cost of three gradients."""
+    image = torch.cat([scene.colours, scene.depth])
+    defenses = examine_defenses(detector, image)
+    draws = [Draws(seed, image.device) for seed in (0, 1)]
+    first = yield Detect(image, draws=draws[0])
+    second = yield Detect(image, draws=draws[1])
+    varies = draws[0].were_used() or not all(
+        first[key].shape == second[key].shape and first[key].allclose(second[key], atol=1e-4)
+        for key in ("scores", "boxes")
+    )
+    findings = Findings(random=varies, gradient="absent", defenses=defenses)
+    gives, leaders = abilities(detector), _Leaders()
+    if not gives & {"candidates", "losses"}:
+        return findings
+
+    objective = leaders if "candidates" in gives else TrainingLoss()
+    unmasked = Unmasked(detector)
+    effect, agreement = yield from _try_a_step(unmasked, objective, image, scene)
+    gradient: Gradient = "sound"
+    if unmasked.mended:
+        plain_effect, plain_agreement = yield from _try_a_step(None, objective, image, scene)
+        if effect > _CLEARLY_BETTER * max(plain_effect, 0):
+            gradient = "hidden"
+        else:
+            agreement = plain_agreement
+    return replace(
+        findings,
+        gradient=gradient if agreement >= _SOUND_AGREEMENT else "useless",
+        agreement=agreement,
+        logit_scale=_logit_scale(leaders.logits),
+    )
+
+
+def agreed(findings: Sequence[Findings]) -> Findings:
+    """The findings of the image whose gradient did middling well, and any image's randomness."""
+    middle = sorted(findings, key=lambda each: each.agreement or 0)[len(findings) // 2]
+    return replace(middle, random=any(each.random for each in findings))
+
+
+def _try_a_step(
+    detector: Any, objective: Objective, image: Tensor, scene: Scene
+) -> Search[tuple[float, float]]:
+    """Give the effect of one level along the gradient, and its share of the promised effect."""
+
+    def at(pixels: Tensor, *, with_gradients: bool) -> Measure:
+        return Measure(
+            objective,
+            scene.target,
+            [pixels],
+            lambda point: point[0],
+            pixels.shape,
+            with_gradients,
+            draws=Draws(0, image.device),
+            detector=detector,
+        )
+
+    before, (slope,), dead = yield at(image, with_gradients=True)
+    stepped = torch.cat([(image + _STEP * slope.sign())[:3].clamp(0, 1), image[3:]])
+    promised = (slope * (stepped - image)).sum().item()
+    if dead or not promised:
+        return 0.0, 0.0
+    effect = (yield at(stepped, with_gradients=False)).value - before
+    return (effect, effect / promised) if math.isfinite(effect) else (0.0, 0.0)
+
+
+def _logit_scale(logits: Tensor | None) -> float:
+    size = math.nan if logits is None else logits.abs().mean().item()
+    if not 0 < size < math.inf or _USUAL_SIZES[0] <= size <= _USUAL_SIZES[1]:
+        return 1.0
+    return float(2 ** round(math.log2(size / _TYPICAL_SIZE)))

@@ -1,0 +1,83 @@
+"""Let gradients through the operations with which a defence hides them."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_FLAT = {"detach", "data", "round", "floor", "ceil", "trunc", "sign", "floor_divide"}
+_FLAT |= {"round_", "floor_", "ceil_", "trunc_", "sign_", "__floordiv__"}
+_LEAVING_TORCH = {"numpy", "__array__", "tolist"}
+
+
+def straight_through(value: Tensor, source: Tensor) -> Tensor:
+    """Give `value`, with the gradient that `source` would have."""
+    return value.detach() + (source - source.detach())
+
+
+class Unmasking(TorchFunctionMode):
+    """Inside the block, what hides the gradient of `image` counts as the identity.
+
+    No value changes. A detach or a rounding of a picture or a feature map passes the gradient on.
+    Where the picture is taken through integers, NumPy or `no_grad`, the first picture that comes
+    back gets the image's gradient. mart's own code is left alone: it detaches with good cause.
+
+    Attributes:
+        mended: How many such places the block has met.
+    """
+
+    def __init__(self, image: Tensor) -> None:
+        super().__init__()
+        self.mended = 0
+        self._image, self._is_cut = image, False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        source, kwargs = args[0] if args else None, kwargs or {}
+        carries = isinstance(source, Tensor) and source.requires_grad
+        if not (carries or self._is_cut) or _called_by_mart():
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        name = getattr(func, "__self__").__name__ if name == "__get__" else name  # noqa: B009
+        if not carries:
+            return self._rejoined(func(*args, **kwargs))
+        assert source is not None
+        if name in _LEAVING_TORCH:
+            self._is_cut |= self._is_picture(source)
+            return func(source.detach(), *args[1:], **kwargs)
+        is_map = source.ndim == 4 or self._is_picture(source)
+        if name in _FLAT and is_map and torch.is_grad_enabled():
+            self.mended += 1
+            result = straight_through(func(source.detach().clone(), *args[1:], **kwargs), source)
+            return source.copy_(result) if name.endswith("_") and name[0] != "_" else result
+        result = func(*args, **kwargs)
+        makes_another = name.endswith("_like") or name.startswith("new_")
+        if self._is_picture(source) and self._is_picture(result) and not makes_another:
+            self._is_cut = not result.requires_grad and result.dtype != torch.bool
+        return result
+
+    def _is_picture(self, value: object) -> bool:
+        """In any order of the axes, as NumPy's pictures have their colours last."""
+        return isinstance(value, Tensor) and {*self._image.shape[1:]} <= {*value.shape}
+
+    def _rejoined(self, result: Any) -> Any:
+        image = self._image
+        if not (isinstance(result, Tensor) and result.is_floating_point()):
+            return result
+        if result.shape[-3:] != image.shape or result.requires_grad or not torch.is_grad_enabled():
+            return result
+        self.mended, self._is_cut = self.mended + 1, False
+        return straight_through(result, image.to(result))
+
+
+def _called_by_mart() -> bool:
+    caller: str = sys._getframe(2).f_globals.get("__name__", "")
+    return caller.startswith("mart.")

@@ -1,0 +1,142 @@
+"""Set `standard`, told nothing but `eps`, against an attack written for each defence.
+
+    python -m scripts.bench_defenses RUN --root IMAGES --annotations FILE --eps 2
+
+RUN holds a Faster R-CNN. A written attack knows its defence: it takes its gradients from a twin of
+the defended detector that hides nothing, and averages them over fresh draws where that is random.
+"""
+
+import argparse
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import mart
+from mart import attacks
+from mart.attacks.base import Effort, SharedAttack
+from mart.attacks.requests import Search, measuring_on
+from mart.attacks.scene import Scene
+from mart.data import CocoDetection
+from mart.detectors import BitDepth, Blur, Defended, Jpeg, Median, Noise, RandomResize
+from mart.files import write_json
+from mart.types import Detector
+
+STEPS, DRAWS = 40, 3
+
+
+@dataclass
+class Case:
+    defended: Any
+    twin: Any
+    random: bool = False
+
+
+class Written(SharedAttack):
+    def __init__(self, case: Case, eps: float) -> None:
+        self._case = case
+        self._attack = attacks.pgd(
+            eps=eps,
+            objective="erode",
+            stepper="annealed",
+            steps=STEPS,
+            draws=DRAWS if case.random else 1,
+            random_start=False,
+            keep="last" if case.random else "damage",
+        )
+        self.threat = self._attack.threat
+
+    @property
+    def gradient_budget(self) -> int:
+        return self._attack.gradient_budget
+
+    def requests(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
+        scene.is_random = self._case.random
+        return measuring_on(self._case.twin, self._attack.requests(detector, scene, effort))
+
+
+class BeforeBackbone(nn.Module):
+    """A defence as users build it into their model, where nothing declares it."""
+
+    def __init__(self, backbone: Any, change: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.backbone, self.change = backbone, change
+
+    def forward(self, pixels: Tensor) -> Any:
+        return self.backbone(self.change(pixels))
+
+
+def _coarse(pixels: Tensor) -> Tensor:
+    """Round the normalised colours to about 4 levels, outside torch."""
+    return torch.from_numpy(np.round(pixels.detach().cpu().numpy() * 14) / 14).to(pixels)
+
+
+def cases(plain: Any) -> dict[str, Case]:
+    def behind(*layers: tuple[Any, str], random: bool = False) -> Case:
+        defended = twin = plain
+        for transform, gradient in reversed(layers):
+            defended, twin = Defended(defended, transform), Defended(twin, transform, gradient)
+        return Case(defended, twin, random)
+
+    def inside(change: Callable[[Tensor], Tensor]) -> Any:
+        model = copy.deepcopy(plain.network)
+        model.backbone = BeforeBackbone(model.backbone, change)
+        return mart.as_detector(model, class_names=plain.class_names)
+
+    saturated = copy.deepcopy(plain)
+    for weight in saturated.network.roi_heads.box_predictor.cls_score.parameters():
+        weight.data *= 30
+    noisy = inside(lambda pixels: pixels + 0.07 * torch.randn_like(pixels))
+    return {
+        "blur": behind((Blur(1), "true")),
+        "median": behind((Median(3), "true")),
+        "jpeg": behind((Jpeg(75), "straight_through")),
+        "bit_depth": behind((BitDepth(5), "straight_through")),
+        "detach_inside": Case(inside(Tensor.detach), plain),
+        "numpy_inside": Case(inside(_coarse), inside(lambda x: x + (_coarse(x) - x).detach())),
+        "saturated_logits": Case(saturated, plain),
+        "noise": behind((Noise(8), "true"), random=True),
+        "random_resize": behind((RandomResize(0.8), "true"), random=True),
+        "noise_jpeg_blur": behind(
+            (Noise(4), "true"), (Jpeg(75), "straight_through"), (Blur(0.7), "true"), random=True
+        ),
+        "noise_inside": Case(noisy, noisy, random=True),
+    }
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--root", type=Path, required=True)
+    parser.add_argument("--annotations", type=Path, required=True)
+    parser.add_argument("--eps", type=float, default=2)
+    parser.add_argument("--precision", default="32")
+    parser.add_argument("--only", nargs="+", help="the defences to run; by default all")
+    parser.add_argument("--output", type=Path, default=Path("logs/bench/defenses.json"))
+    options = parser.parse_args(arguments)
+
+    data, rows = CocoDetection(options.root, options.annotations), {}
+    every_case = cases(mart.load_detector(options.run))
+    print("| defence | clean | written attack | `standard` |\n|---|---|---|---|")
+    for name in options.only or every_case:
+        case = every_case[name]
+        sides = {
+            "written": Written(case, options.eps),
+            "standard": attacks.standard(eps=options.eps),
+        }
+        results = mart.evaluate(case.defended, data, sides, precision=options.precision)
+        maps = [
+            results.metrics[f"test_metrics/{side}map"] for side in ("", "written/", "standard/")
+        ]
+        rows[name] = dict(zip(("clean", *sides), maps, strict=True))
+        print(f"| {name} | " + " | ".join(f"{each:.3f}" for each in maps) + " |", flush=True)
+        write_json(options.output, rows, indent=2)
+
+
+if __name__ == "__main__":
+    main()
