@@ -46,6 +46,10 @@ datamodule:
   val_dataset: { split: null, limit: null, value_range: null }
   test_dataset: { split: null, limit: null, value_range: null, unlabelled: false }
 
+# Not in model/, so that every model has it.
+model:
+  class_map: null # such as {Vehicle: [car, bus, truck]}
+
 attack: {}
 train_attack: {}
 val_attack: {}

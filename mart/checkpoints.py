@@ -1,33 +1,24 @@
 """Read and write checkpoints and weights, without ever running code from a file."""
 
 import hashlib
-import pickle
-import re
-import warnings
-import zipfile
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from mart.errors import UserError, first_few
 from mart.files import atomic_write, require_known_format, require_whole
 from mart.types import Figures, History
+from mart.unpickling import read_inertly, weights_of
 
 CHECKPOINT_FORMAT = 1
 
 # Where other tools keep the detector: Intel's MART, and DistributedDataParallel.
 _PREFIXES = ("model.losses_and_detections.model.", "module.")
-# Training scripts pickle their settings beside the weights. These load as inert placeholders.
-_SETTINGS_CLASSES = re.compile(
-    r"(omegaconf|hydra|typing|pathlib|numpy|argparse|functools|mart|torchmetrics|torchvision"
-    r"|pytorch_lightning|lightning|torch\.optim)\..+|collections\.defaultdict"
-    r"|builtins\.(dict|list|tuple|int|float|bool|str|object)"
-)
 
 
 @dataclass(kw_only=True)
@@ -39,6 +30,7 @@ class Checkpoint:
     class_names: list[str | None] | None = None
     architecture: str | None = None
     model_settings: dict[str, Any] = field(default_factory=dict)
+    blueprint: dict[str, Any] | None = None  # the layers, where no name stands for them
     config: str | None = None  # the run's settings, as YAML
     origin: dict[str, Any] | None = None  # what chose the run's first weights
     recipe: list[dict[str, Any]] | None = None  # the stages of training, of earlier runs too
@@ -59,17 +51,21 @@ class Checkpoint:
 def load_checkpoint(path: Path) -> Checkpoint:
     """Open a checkpoint of ours, a plain state dict, or another tool's checkpoint around one."""
     require_whole(path)
-    content = _read(path)
+    return as_checkpoint(read_inertly(path), path)
+
+
+def as_checkpoint(content: Any, path: Path) -> Checkpoint:
     if isinstance(content, Mapping) and "format" in content:
         require_known_format(path, content["format"], CHECKPOINT_FORMAT)
         if "state_dict" in content:
             known = {item.name for item in fields(Checkpoint)}
             return Checkpoint(**{key: content[key] for key in known & content.keys()})
     for key in ("state_dict", "model", "model_state_dict"):
-        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
-            content = content[key]
-    items = content.items() if isinstance(content, Mapping) else []
-    weights = {str(key): value for key, value in items if isinstance(value, Tensor)}
+        inner = content.get(key) if isinstance(content, Mapping) else None
+        content = inner if isinstance(inner, Mapping) or weights_of(inner) else content
+    items = (content if isinstance(content, Mapping) else weights_of(content)).items()
+    # torch.compile may have wrapped any part of the model.
+    weights = {str(k).replace("_orig_mod.", ""): v for k, v in items if isinstance(v, Tensor)}
     if not weights:
         raise UserError(f"{path} holds no weights. Give a checkpoint or a state dict.")
     for prefix in _PREFIXES:
@@ -78,47 +74,34 @@ def load_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(state_dict=weights)
 
 
-class _Placeholder:
-    def __init__(self, *_arguments: object) -> None:
-        pass
-
-    def __setstate__(self, _state: object) -> None:
-        pass
+def find_weight(weights: Mapping[str, Tensor], name: str) -> Tensor | None:
+    """Give the weight of this name, under any prefix."""
+    return next((value for key, value in weights.items() if f".{key}".endswith(f".{name}")), None)
 
 
-def _plain_dict(*_arguments: object) -> dict[Any, Any]:
-    return {}
-
-
-def _read(path: Path) -> Any:
-    if not path.is_file():
-        raise UserError(f"There is no weights file at {path}.")
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        names = []
-        if zipfile.is_zipfile(path):
-            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        if refused := sorted(name for name in names if not _SETTINGS_CLASSES.fullmatch(name)):
-            raise pickle.UnpicklingError(f"it would run {first_few(refused)}")
-        placeholders: list[Any] = [
-            (_plain_dict if name == "collections.defaultdict" else _Placeholder, name)
-            for name in names
-        ]
-        with torch.serialization.safe_globals(placeholders), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about pickle protocols
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged file raises all kinds
-        cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
+def _without_prefix(weights: Mapping[str, Tensor], expected: Collection[str]) -> dict[str, Tensor]:
+    """Keep what lies under the prefix that gives the most of the `expected` names."""
+    found = Counter(
+        key[:start]
+        for key in weights
+        for start in (0, *(at + 1 for at, letter in enumerate(key) if letter == "."))
+        if key[start:] in expected
+    )
+    most = max(found.values(), default=0)
+    prefixes = sorted(prefix for prefix, count in found.items() if count == most)
+    if len(prefixes) > 1 and prefixes[0] and most == len(expected):
         raise UserError(
-            f"{path} can't be opened as plain weights ({cause}). If it is whole and you trust it, "
-            "open it yourself and save the model's state_dict() alone."
-        ) from error
+            f"The weights hold the model more than once, under {first_few(map(repr, prefixes))}. "
+            "Save the one that you mean as a state dict of its own."
+        )
+    prefix = prefixes[0] if most > len(expected) / 2 else ""
+    return {key.removeprefix(prefix): v for key, v in weights.items() if key.startswith(prefix)}
 
 
 def load_weights(network: nn.Module, weights: Mapping[str, Tensor], *, mismatch: str) -> None:
     """Load every weight, or raise a `UserError` that starts with `mismatch`."""
     expected = network.state_dict()
+    weights = _without_prefix(weights, expected)
     problems = [
         f"{key} is {tuple(value.shape)} there and {tuple(expected[key].shape)} here"
         for key, value in weights.items()
@@ -126,7 +109,7 @@ def load_weights(network: nn.Module, weights: Mapping[str, Tensor], *, mismatch:
     ]
     if not problems:
         # Loading also renames the keys of older torchvision releases, so it judges the rest.
-        missing, unexpected = network.load_state_dict(dict(weights), strict=False)
+        missing, unexpected = network.load_state_dict(weights, strict=False)
         problems = [f"{key} is missing" for key in missing]
         problems += [f"{key} has no place" for key in unexpected]
     if problems:

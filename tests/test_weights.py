@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 
 from mart.checkpoints import Checkpoint, load_checkpoint
 from mart.data import CocoDetection
+from mart.detectors import small_faster_rcnn
 from mart.detectors.backbones import resnet
 from mart.errors import UserError
 from mart.report.results import read_results
@@ -55,10 +56,8 @@ def test_weights_that_do_not_fit_are_refused_with_both_sides(trained, demo, tmp_
     ours = f"weights={trained}/checkpoints/last.ckpt"
     message = refusal(capsys, tmp_path, *demo, ours, "model=torchvision_fcos")
     assert "holds a small_faster_rcnn, but this run has model=torchvision_fcos" in message
-    weights = checkpoint_of(trained)["state_dict"]
-    weights["roi_heads.box_predictor.cls_score.weight"] = torch.zeros(2, 256)
-    torch.save(weights, tmp_path / "one_class.pt")
-    message = refusal(capsys, tmp_path, *demo, f"weights={tmp_path}/one_class.pt")
+    torch.save(small_faster_rcnn(num_classes=2).model.state_dict(), tmp_path / "one_class.pt")
+    message = refusal(capsys, tmp_path, *demo, "fit=false", f"weights={tmp_path}/one_class.pt")
     assert "1 classes" in message
     assert "has 2 classes" in message
 

@@ -5,6 +5,7 @@ trainable_backbone_layers: 3
 min_size: 800
 max_size: 1333
 detections_per_image: 100
+norm_eps: null
 fast_paths: true
 class_names: null
 training_metrics: true

@@ -8,21 +8,22 @@ from omegaconf import OmegaConf
 
 from mart.assembly.detector import rebuild_detector
 from mart.assembly.models import shipped_model
-from mart.checkpoints import Checkpoint, load_checkpoint
-from mart.detectors import Adapter
+from mart.assembly.start import weights_file
+from mart.checkpoints import Checkpoint
+from mart.detectors import Adapter, open_weights
 from mart.errors import UserError
 from mart.isolation import seeded
 
 
 def load_detector(path: str | Path) -> Adapter:
-    """Give the detector of a run folder or a checkpoint, in eval mode, with its `class_names`.
+    """Give the detector of a run folder, a checkpoint or a YOLO's file, in eval mode.
 
     A folder gives its final weights behind its defences, and like `resume=` it imports the classes
     that its config names. A checkpoint alone is only ever built as one of mart's own models.
     """
     path = Path(path).expanduser()
-    file = path / "checkpoints" / "last.ckpt" if path.is_dir() else path
-    checkpoint = load_checkpoint(file)
+    file = weights_file(path)
+    checkpoint = open_weights(file)
     config = _config_of_run(path, checkpoint) if path.is_dir() else _config_of(path, checkpoint)
     # Building draws weights, but not from the caller's stream. Inference tensors take no gradient.
     with seeded(0, torch.device("cpu")), torch.inference_mode(False):
@@ -46,7 +47,7 @@ def _config_of(path: Path, checkpoint: Checkpoint) -> dict[str, Any]:
             "mart.as_detector."
         )
     model = shipped_model(checkpoint.architecture)
-    if model is None:
+    if model is None or "factory" in model:
         raise UserError(
             f"{path} holds a {checkpoint.architecture}, which is none of mart's models, and a "
             "checkpoint alone never runs code. Give its run folder."

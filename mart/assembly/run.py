@@ -56,13 +56,13 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
     attacks = build_attacks("attack", config) if config["test"] else {}
     val_attacks = build_attacks("val_attack", config) if fit else {}
     train_attack = build_training_attack(config) if fit else None
-    optimizer = create("model.optimizer", config["model"]["optimizer"]) if fit else None
     start = find_start(job, folder)
+    optimizer = create("model.optimizer", config["model"]["optimizer"]) if fit else None
     data = build_data(config, fits_attack=any(each.needs_fitting for each in attacks.values()))
 
     first = data.datasets["train" if fit else "test"]
     with seeded(derive_seed(config["seed"], "weights"), torch.device("cpu")):
-        built = build_detector(config, first, start.weights, job.overridden)
+        built = build_detector(config, first, start.weights, job.overridden, resumes=start.resumes)
     for dataset in data.datasets.values():
         dataset.use_class_names(built.class_names)
 
@@ -160,16 +160,15 @@ def _one_label_a_name(class_names: dict[int, str]) -> dict[int, str]:
 
 
 def _metric(config: dict[str, Any], names: dict[int, str], built: BuiltDetector) -> DetectionMetric:
-    limit = max(built.settings.get("detections_per_image", 100), 100)
+    own = built.detector.detection_limit or built.settings.get("detections_per_image")
+    limit = max(own or 0, 100)
     return create("metric", config["metric"], class_names=names, max_detections=limit)
 
 
 def assemble_callbacks(run: Run, signals: Signals) -> list[Callback]:
     """The user's callbacks, among those that every run has. The order matters."""
     config, progress = run.job.config, run.start.progress
-    progress.class_names = run.built.class_names
-    progress.architecture = run.built.architecture
-    progress.model_settings = run.built.travelling_settings
+    run.built.describe_in(progress)
     progress.config = run.job.hydra_files["config.yaml"]
     chooser = next((f"{name}/" for name in run.model.attacks["validation"]), "")
     writer = CheckpointWriter(

@@ -4,7 +4,9 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from mart.assembly.models import choose_model
 from mart.checkpoints import Checkpoint, load_checkpoint
+from mart.detectors import open_weights
 from mart.errors import UserError
 from mart.job import Job
 from mart.report.results import read_results
@@ -16,10 +18,15 @@ class Start:
     progress: Checkpoint  # at step 0 unless resumed
     earlier_run: Path | None = None
 
+    @property
+    def resumes(self) -> bool:
+        return self.weights is not None and self.weights[1] is self.progress
+
 
 def open_start_weights(weights: str) -> tuple[Path, Checkpoint]:
     """Open what `weights=` names."""
-    return Path(weights), load_checkpoint(Path(weights))
+    file = weights_file(Path(weights))
+    return file, open_weights(file)
 
 
 def find_start(job: Job, run_folder: Path) -> Start:
@@ -41,8 +48,22 @@ def find_start(job: Job, run_folder: Path) -> Start:
         branches_off = job.in_sweep and resume != "auto"  # each job is a run of its own
         if branches_off or not checkpoint.run_id:
             checkpoint.run_id = uuid.uuid4().hex[:12]
+        if resume == "auto" and weights:  # they chose the model when the run began
+            choose_model(job, resumed, checkpoint, with_settings=Path(weights).is_dir())
         return Start(weights=(resumed, checkpoint), progress=checkpoint, earlier_run=earlier_run)
-    return Start(
-        weights=open_start_weights(weights) if weights else None,
-        progress=Checkpoint(state_dict={}, run_id=uuid.uuid4().hex[:12]),
-    )
+    start = Start(weights=None, progress=Checkpoint(state_dict={}, run_id=uuid.uuid4().hex[:12]))
+    if weights:
+        start.weights = open_start_weights(weights)
+        choose_model(job, *start.weights, with_settings=Path(weights).is_dir())
+    return start
+
+
+def weights_file(path: Path) -> Path:
+    """A run folder stands for its final weights."""
+    last = path / "checkpoints" / "last.ckpt"
+    if path.is_dir() and not last.is_file():
+        raise UserError(
+            f"{path} is no run folder: it has no checkpoints/last.ckpt. Give a file of weights, "
+            f"or for a Hugging Face model's folder, model=hf model.repo={path}."
+        )
+    return last if path.is_dir() else path

@@ -1,12 +1,19 @@
 """Match a detector's labels to a data set's categories."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from mart.data.annotations import Annotations
+from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
+
+from mart.data.annotations import Annotations, Category
 from mart.errors import UserError, first_few, warn
 
 # The names of labels 1, 2, ...; None where a label stands for no class.
 ClassNames = list[str | None]
+# COCO's ids run up to 90, with gaps.
+_COCO_NAMES: ClassNames = [
+    None if name == "N/A" else name
+    for name in FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"][1:]
+]
 
 
 def labels_by_name(annotations: Annotations, class_names: Sequence[str | None]) -> list[int]:
@@ -25,18 +32,38 @@ def labels_by_name(annotations: Annotations, class_names: Sequence[str | None]) 
         raise UserError(
             f"The detector has {len(exact)} classes ({first_few(exact, 6)}), but "
             f"{annotations.source} has {len(own_names)}, with boxes of {first_few(unknown, 6)}. "
-            "Classes match by name: rename them in the file, or use weights for these classes."
+            "Classes match by name: rename them in the file, use weights for these classes, or say "
+            f"which count as which with model.class_map={{{unknown[0]}:[...]}}."
         )
     return labels
 
 
-def names_for_unnamed_head(annotations: Annotations, outputs: int) -> ClassNames:
+def names_for_unnamed_head(
+    annotations: Annotations,
+    outputs: int,
+    *,
+    may_lack_background: bool = False,
+    mapped: Collection[str] = (),
+) -> ClassNames:
     """Name the labels of weights that carry no names. `outputs` counts the background.
 
-    A label is the category id where that fits the head, else the position in sorted id order.
+    A label is the category id where that fits the head, else the position in sorted id order. A
+    head of COCO's size gets COCO's names, if the data uses any of them under another id.
+
+    Args:
+        may_lack_background: Output 0 may be a class, so there may be a name for every output.
+        mapped: Names that the user expects the weights to have.
     """
     categories = annotations.categories
     real = [category for category in categories if category.number != 0 or category.boxes]
+    if outputs - 1 == len(_COCO_NAMES) != len(real) and _speaks_of_coco(real, mapped):
+        warn(
+            f"The weights have COCO's {outputs} outputs and no names, so they get COCO's. If they "
+            "were trained on other classes, set model.class_names=[...]."
+        )
+        return list(_COCO_NAMES)
+    if not categories:  # pictures without labels
+        return [str(label) for label in range(1, outputs)]
     if all(0 < category.number < outputs for category in real):
         by_id = {category.number: category.name for category in real}
         if len(real) < outputs - 1:
@@ -45,6 +72,8 @@ def names_for_unnamed_head(annotations: Annotations, outputs: int) -> ClassNames
                 "taken to be category ids. If they are not, set model.class_names=[...]."
             )
         return [by_id.get(label) for label in range(1, outputs)]
+    if may_lack_background and len(real) == outputs:
+        return [category.name for category in real]
     for fitting in (categories, real):
         if len(fitting) == outputs - 1:
             return [category.name for category in fitting]
@@ -54,3 +83,9 @@ def names_for_unnamed_head(annotations: Annotations, outputs: int) -> ClassNames
         f"{first_few((category.id for category in categories), 6)}. Give the weights' label order "
         "as model.class_names=[...], or use weights for these classes."
     )
+
+
+def _speaks_of_coco(categories: Sequence[Category], mapped: Collection[str]) -> bool:
+    ids = {name: label for label, name in enumerate(_COCO_NAMES, start=1)}
+    moved = any(ids.get(each.name.casefold(), each.number) != each.number for each in categories)
+    return moved or not categories or any(name in ids for name in mapped)

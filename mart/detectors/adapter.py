@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from mart.errors import UserError, first_few
 from mart.isolation import own_draws
 from mart.types import EVERY_ABILITY, Ability, Candidates, Target
 
+# Of up to 200,000 anchors, objectives get those with the best scores.
+_CANDIDATES = 2000
+
 
 class Adapter(nn.Module):
     """A detector behind the protocols of `mart.types`.
@@ -20,17 +24,25 @@ class Adapter(nn.Module):
         gives: Which of detections, candidates and losses it can give.
         class_names: The names of labels 1, 2, ..., with None where a label has no class. None if
             the detector doesn't know them.
+        may_lack_background: Whether its head may have been trained with label 0 as a real class.
+            It then takes one name more than `class_count`.
         uses_every_weight: Whether each training step gives every trainable weight a gradient.
     """
 
     gives: frozenset[Ability] = EVERY_ABILITY
     class_names: list[str | None] | None = None
+    may_lack_background: bool = False
     uses_every_weight: bool = False
 
     @property
     def network(self) -> nn.Module:
         """The module whose state dict is saved, so that it loads in its own library too."""
         return self.get_submodule("model")
+
+    @property
+    def device(self) -> torch.device:
+        first = next(chain(self.parameters(), self.buffers()), None)
+        return torch.device("cpu") if first is None else first.device
 
     @property
     def class_count(self) -> int | None:
@@ -40,6 +52,11 @@ class Adapter(nn.Module):
     @property
     def detection_limit(self) -> int | None:
         """The most detections that an image gets, where that is known."""
+        return None
+
+    @property
+    def blueprint(self) -> dict[str, Any] | None:
+        """Plain values that a checkpoint needs to build the network again, beside its settings."""
         return None
 
     def settings(self) -> dict[str, Any]:
@@ -79,6 +96,22 @@ def not_finite(*batches: Tensor) -> Tensor:
     """Give (B,) bool: which images have a value that isn't finite in any tensor (B, ...)."""
     sums = [each.detach().flatten(1).sum(dim=1, dtype=torch.float32) for each in batches]
     return ~torch.stack(sums).isfinite().all(dim=0)
+
+
+def likeliest(logits: Tensor) -> Tensor:
+    """Give the rows of (N, K) `logits` that are worth an objective's look."""
+    return logits.detach().amax(dim=1).topk(min(_CANDIDATES, len(logits))).indices
+
+
+def best_pairs(boxes: Tensor, scores: Tensor, limit: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Give the boxes, scores and columns of the best (N, K) `scores`. A box may come twice."""
+    best, places = scores.flatten().topk(min(limit, scores.numel()))
+    return boxes[places // scores.shape[1]], best, places % scores.shape[1]
+
+
+def require_colours(model: str, channels: int) -> None:
+    if channels != 3:
+        raise UserError(f"model={model} takes colours only. Set modalities=[rgb].")
 
 
 def checked_names(given: object) -> list[str | None]:

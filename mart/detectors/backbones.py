@@ -9,7 +9,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 from torchvision.ops import FrozenBatchNorm2d
 
 from mart.checkpoints import load_checkpoint, load_weights
-from mart.errors import UserError, require_int
+from mart.errors import UserError, require_int, require_number
 
 _STAGES_FROM_THE_TOP = ("layer4", "layer3", "layer2", "layer1", "conv1")
 
@@ -39,6 +39,13 @@ def resnet(name: str, *, weights: str | None, trainable_layers: int, channels: i
         with torch.no_grad():
             network.conv1.weight.zero_()[:, :3] = colour_weights
     return network
+
+
+def set_frozen_eps(network: nn.Module, eps: float | None) -> None:
+    """None leaves the frozen norms as they are."""
+    for norm in network.modules():
+        if eps is not None and isinstance(norm, FrozenBatchNorm2d):
+            norm.eps = require_number("norm_eps", eps)
 
 
 def _damp_residual_branches(network: ResNet) -> None:

@@ -11,7 +11,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.ops import MultiScaleRoIAlign
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
-from mart.detectors.backbones import resnet
+from mart.detectors.backbones import resnet, set_frozen_eps
 from mart.detectors.one_stage import OneStageDetector
 from mart.detectors.two_stage import FasterRCNNDetector
 from mart.errors import require_int
@@ -30,6 +30,7 @@ class _Settings:
     min_size: int = 800
     max_size: int = 1333
     detections_per_image: int = 100
+    norm_eps: float | None = None
     fast_paths: bool = True
 
     def __post_init__(self) -> None:
@@ -46,6 +47,7 @@ class _Settings:
             trainable_layers=self.trainable_backbone_layers,
             channels=self.channels,
         )
+        set_frozen_eps(body, self.norm_eps)
         names = {f"layer{stage}": str(level) for level, stage in enumerate(stages)}
         return BackboneWithFPN(body, names, list(stages.values()), width, extra_blocks=top)
 
@@ -72,6 +74,7 @@ class DetectorSettings(TypedDict, total=False):
     min_size: int
     max_size: int
     detections_per_image: int
+    norm_eps: float | None  # of the frozen norms
     fast_paths: bool
 
 

@@ -2,21 +2,31 @@
 
 import copy
 from collections.abc import Sequence
+from pathlib import Path
+from pkgutil import resolve_name
 
-from mart.detectors import torchvision_models
+from mart.checkpoints import Checkpoint, as_checkpoint
+from mart.detectors import (
+    onnx_adapter,
+    torchvision_models,
+    transformers_adapter,
+    ultralytics_models,
+)
 from mart.detectors.adapter import Adapter, checked_names
 from mart.detectors.wrapped import Wrapped
 from mart.errors import UserError
+from mart.files import require_whole
+from mart.unpickling import read_inertly
 
-_FAMILIES = (torchvision_models,)
+_FAMILIES = (torchvision_models, transformers_adapter, ultralytics_models, onnx_adapter)
 
 
 def as_detector(model: object, *, class_names: Sequence[str | None] | None = None) -> Adapter:
     """Put a model behind the `Detector` protocol. It is shared, and left as it was.
 
     Args:
-        model: A detector of mart or torchvision, or a function from a list of images to a list of
-            detections.
+        model: A detector of mart, torchvision, transformers or ultralytics, the path of an ONNX
+            file, or a function from a list of images to a list of detections.
         class_names: The names of labels 1, 2, ..., in place of the model's own.
     """
     detector = model if isinstance(model, Adapter) else _adapt(model)
@@ -26,10 +36,40 @@ def as_detector(model: object, *, class_names: Sequence[str | None] | None = Non
     return detector
 
 
+def from_factory(*, factory: str | None) -> Adapter:
+    """Give what the function with this dotted name returns."""
+    if factory is None:
+        raise UserError("factory= must be set, to a function such as my_package.build.")
+    try:
+        build = resolve_name(str(factory))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"factory={factory} can't be imported ({error}). Name a function as "
+            "my_package.build, with its package installed or on PYTHONPATH."
+        ) from error
+    if not callable(build):
+        raise UserError(f"factory={factory} must be a function that returns the detector.")
+    return as_detector(build())
+
+
+def open_weights(path: Path) -> Checkpoint:
+    """Open the weights of any family, with what the file says of their model. Runs no code."""
+    require_whole(path)
+    if (checkpoint := onnx_adapter.read(path)) is not None:
+        return checkpoint
+    content = read_inertly(path)
+    checkpoint = ultralytics_models.read(content) or as_checkpoint(content, path)
+    if checkpoint.architecture is None:
+        checkpoint.model_settings |= torchvision_models.settings_of_file(path)
+    return checkpoint
+
+
 def _adapt(model: object) -> Adapter:
     for family in _FAMILIES:
         if (detector := family.adapt(model)) is not None:
             return detector
+    if isinstance(model, str | Path):
+        raise UserError(f"{model} is no ONNX file. Open it with mart.load_detector.")
     if not callable(model):
         raise UserError(
             f"A {type(model).__name__} is no detector. Give a model, or a function from a list of "

@@ -1,24 +1,42 @@
 """torchvision's RetinaNet and FCOS as a `Detector`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchvision.models.detection import FCOS
 
-from mart.detectors.adapter import not_finite
+from mart.detectors.adapter import likeliest, not_finite
 from mart.detectors.log_odds import log_odds
+from mart.detectors.prepared import widened
 from mart.detectors.torchvision_base import Encoded, TorchvisionDetector
 from mart.isolation import own_draws
 from mart.types import Candidates, Detections, DetectorOutput, Target
 
-# Of some 200,000 anchors, objectives get those with the best scores.
-_CANDIDATES = 2000
-
 
 class OneStageDetector(TorchvisionDetector):
-    """Losses, detections or both from one pass, in either mode. Boxes are decoded in float32."""
+    """Losses, detections or both from one pass, in either mode. Boxes are decoded in float32.
+
+    These heads have an output for label 0 too. It is no class, unless the detector is given a name
+    for every output; then output i is label i + 1.
+    """
+
+    may_lack_background = True
+    _shift = 0
+
+    @property
+    def class_count(self) -> int | None:
+        count = super().class_count
+        return None if count is None else count + self._shift
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "shift": self._shift}
+
+    def name_classes(self, names: Sequence[str | None]) -> None:
+        self._shift = int(len(names) - 1 == super().class_count)
+        super().name_classes(names)
 
     def forward(
         self,
@@ -54,11 +72,11 @@ class OneStageDetector(TorchvisionDetector):
         is_fcos, coder = isinstance(self.model, FCOS), self.model.box_coder
         found = []
         for index, image_anchors in enumerate(anchors):
-            logits = outputs["cls_logits"][index, :, 1:]
+            logits = outputs["cls_logits"][index, :, 1 - self._shift :]
             if is_fcos:  # its score is the geometric mean of two
                 centred = F.logsigmoid(outputs["bbox_ctrness"][index])
                 logits = log_odds((F.logsigmoid(logits) + centred) / 2)
-            best = logits.detach().amax(dim=1).topk(min(_CANDIDATES, len(logits))).indices
+            best = likeliest(logits)
             decode = coder.decode if is_fcos else coder.decode_single
             boxes = decode(outputs["bbox_regression"][index, best], image_anchors[best])
             boxes = encoded.to_original(boxes, index)[:, None].expand(-1, logits.shape[1], -1)
@@ -67,7 +85,7 @@ class OneStageDetector(TorchvisionDetector):
 
     def _head(self, encoded: Encoded) -> tuple[dict[str, Tensor], list[Tensor], list[int]]:
         features = list(encoded.features.values())
-        outputs = {name: values.float() for name, values in self.model.head(features).items()}
+        outputs = {name: widened(values) for name, values in self.model.head(features).items()}
         generator = self.model.anchor_generator
         shapes = zip(features, generator.num_anchors_per_location(), strict=True)
         per_level = [level[0, 0].numel() * per_cell for level, per_cell in shapes]
@@ -81,7 +99,8 @@ class OneStageDetector(TorchvisionDetector):
         per_level: list[int],
     ) -> dict[str, Tensor]:
         levels = [per_level] if isinstance(self.model, FCOS) else []
-        return dict(self.model.compute_loss(targets, outputs, anchors, *levels))
+        shifted = [{**target, "labels": target["labels"] - self._shift} for target in targets]
+        return dict(self.model.compute_loss(shifted, outputs, anchors, *levels))
 
     @torch.no_grad()
     def _detections(
@@ -98,5 +117,5 @@ class OneStageDetector(TorchvisionDetector):
         )
         for index, detections in enumerate(found):
             detections["boxes"] = encoded.to_original(detections["boxes"], index)
-        # These heads have an output for label 0 too, which is no class.
+            detections["labels"] += self._shift
         return [{key: each[key][each["labels"] > 0] for key in each} for each in found]

@@ -14,13 +14,17 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
+from mart.checkpoints import find_weight
 from mart.detectors.adapter import Adapter, plain_attributes
 from mart.detectors.box_coding import Size, rescaled
 from mart.detectors.folding import can_fold, folded_features
 from mart.detectors.prepared import constant, joined, kept
+from mart.detectors.true_gradients import true_gradients
 from mart.detectors.winograd import is_listened_to
 from mart.types import Target
 
+# Of the heads of RetinaNet and FCOS, of SSD, and of SSDlite.
+_LAST_LAYERS = ("cls_logits", "bbox_reg"), ("module_list.0",) * 2, ("module_list.0.1",) * 2
 # Gives the block in which one image of a batch draws at random.
 Drawing = Callable[[int], AbstractContextManager[None]]
 
@@ -83,7 +87,7 @@ class TorchvisionDetector(Adapter):
     @property
     def class_count(self) -> int | None:
         outputs = count_outputs(self.model.state_dict())
-        return outputs and outputs - 1
+        return None if outputs is None else outputs - 1
 
     @property
     def detection_limit(self) -> int | None:
@@ -105,7 +109,8 @@ class TorchvisionDetector(Adapter):
         if self.fast_paths and can_fold(backbone):
             features = folded_features(backbone, pixels)
         else:
-            features = backbone(pixels)
+            with true_gradients(backbone, pixels):
+                features = backbone(pixels)
         return Encoded(
             images=resized,
             targets=resized_targets or [],
@@ -149,8 +154,11 @@ def _size(image: Tensor) -> Size:
 
 def count_outputs(weights: Mapping[str, Tensor]) -> int | None:
     """Read the number of classes, with the background, from a torchvision state dict."""
-    if (scores := weights.get("roi_heads.box_predictor.cls_score.weight")) is not None:
+    if (scores := find_weight(weights, "roi_heads.box_predictor.cls_score.weight")) is not None:
         return len(scores)
-    scores = weights.get("head.classification_head.cls_logits.weight")
-    boxes = weights.get("head.regression_head.bbox_reg.weight")
-    return None if scores is None or boxes is None else len(scores) // max(len(boxes) // 4, 1)
+    for classes, coordinates in _LAST_LAYERS:
+        scores = find_weight(weights, f"head.classification_head.{classes}.weight")
+        boxes = find_weight(weights, f"head.regression_head.{coordinates}.weight")
+        if scores is not None and boxes is not None:
+            return len(scores) // max(len(boxes) // 4, 1)
+    return None

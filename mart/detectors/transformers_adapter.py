@@ -1,47 +1,64 @@
-"""Hugging Face's DETR as a `Detector`."""
+"""Hugging Face's object detectors, DETR and its descendants, as a `Detector`."""
 
-from collections.abc import Sequence
+import copy
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torchvision.ops import box_convert
-from torchvision.transforms.v2.functional import normalize, resize
 
-from mart.detectors.adapter import Adapter, not_finite
+from mart.detectors.adapter import Adapter, best_pairs, not_finite, require_colours
 from mart.detectors.backbones import resnet
 from mart.detectors.folding import folded_stages
 from mart.detectors.log_odds import softmax_log_odds
+from mart.detectors.prepared import constant, widened
+from mart.detectors.transformers_inputs import OwnPreprocessing, Preprocessing, padded, processor_of
+from mart.detectors.true_gradients import true_gradients
 from mart.errors import UserError, require_int
 from mart.types import Candidates, Detections, DetectorOutput, Target
 
-_MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-
 
 class HuggingFaceDetector(Adapter):
-    """Holds a transformers `DetrForObjectDetection` as `.model`. Its class i is label i + 1.
+    """Holds a transformers `...ForObjectDetection` as `.model`. Its class i is label i + 1.
 
-    Resizing and normalising are done here in torch, so that gradients reach the stored pixels.
+    Args:
+        processor: Its image processor, which then decides in place of `min_size` and `max_size`.
+        detections_per_image: None for as many as the processor would give.
     """
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Any,
         *,
+        processor: Any = None,
         min_size: int = 800,
         max_size: int = 1333,
-        detections_per_image: int = 100,
+        detections_per_image: int | None = 100,
     ) -> None:
         super().__init__()
         self.model: Any = model
-        self.min_size = require_int("min_size", min_size, minimum=1)
-        self.max_size = require_int("max_size", max_size, minimum=1)
-        self.limit = require_int("detections_per_image", detections_per_image, minimum=1)
         self.training = model.training
-        config = self.model.config
+        config, own = model.config, None if processor is None else OwnPreprocessing(processor)
+        if config.model_type.startswith("pp_"):
+            raise UserError(
+                f"A {type(model).__name__} reads documents, and its outputs are not a DETR's. Wrap "
+                "it in a function from a list of images to a list of detections."
+            )
+        self._takes_mask = "pixel_mask" in inspect.signature(model.forward).parameters
+        self.preprocessing = own or Preprocessing(min_size=min_size, max_size=max_size)
+        if detections_per_image is None:
+            queries = getattr(config, "num_queries", None) or config.num_detection_tokens
+            detections_per_image = (own and own.top_k) or queries
+        self.limit = require_int("detections_per_image", detections_per_image, minimum=1)
         names = [config.id2label.get(index) for index in range(config.num_labels)]
-        self.class_names = [None if name == "N/A" else name for name in names]
+        if not all(re.fullmatch(r"LABEL_\d+", str(name)) for name in names):
+            self.class_names = [None if name == "N/A" else name for name in names]
 
     @property
     def class_count(self) -> int:
@@ -52,7 +69,8 @@ class HuggingFaceDetector(Adapter):
         return self.limit
 
     def settings(self) -> dict[str, Any]:
-        return {"min_size": self.min_size, "max_size": self.max_size, "limit": self.limit}
+        config = self.model.config.to_json_string()
+        return {**self.preprocessing.settings(), "limit": self.limit, "config": config}
 
     def forward(
         self,
@@ -61,74 +79,124 @@ class HuggingFaceDetector(Adapter):
         *,
         detect: bool = True,
     ) -> DetectorOutput:
-        logits, boxes = self._predict(images)
+        inputs, extents = self._inputs(images)
+        labels = None if targets is None else list(map(_as_labels, targets, extents))
+        # The inner layers' losses and the denoising queries serve training alone.
+        trains_inner_layers = labels and self.training and self.model.config.auxiliary_loss
+        logits, boxes, outputs = self._predict(inputs, labels if trains_inner_layers else None)
         output = DetectorOutput()
-        if targets is not None:
-            output.losses = self._losses(logits, boxes, images, targets)
+        if trains_inner_layers:
+            output.losses = self._weighted(outputs.loss_dict)
+            output.losses["loss_auxiliary"] = outputs.loss - sum(output.losses.values())
+        elif labels is not None:
+            output.losses = self._losses(logits, boxes, labels)
         if detect:
-            found = _as_candidates(logits.detach(), boxes.detach(), images)
-            output.detections = [self._best_classes(candidates) for candidates in found]
+            output.detections = list(map(self._detect, logits.detach(), boxes.detach(), extents))
             output.overflowed = not_finite(logits, boxes)
         return output
 
-    def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
-        return _as_candidates(*self._predict(images), images)
-
-    def _predict(self, images: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        resized = [normalize(self._resize(image), _MEAN, _STD) for image in images]
-        height, width = (max(image.shape[axis] for image in resized) for axis in (1, 2))
-        paddings = [(0, width - image.shape[2], 0, height - image.shape[1]) for image in resized]
-        pairs = list(zip(resized, paddings, strict=True))
-        outputs = self.model(
-            pixel_values=torch.stack([F.pad(image, pad) for image, pad in pairs]),
-            pixel_mask=torch.stack([F.pad(torch.ones_like(image[0]), pad) for image, pad in pairs]),
-        )
-        return outputs.logits.float(), outputs.pred_boxes.float()
-
-    def _resize(self, image: Tensor) -> Tensor:
-        if self.min_size >= self.max_size:
-            return torch.as_tensor(resize(image, None, max_size=self.max_size))
-        return torch.as_tensor(resize(image, [self.min_size], max_size=self.max_size))
-
-    def _losses(
-        self, logits: Tensor, boxes: Tensor, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> dict[str, Tensor]:
-        labels = [
-            {
-                "class_labels": target["labels"] - 1,
-                "boxes": box_convert(target["boxes"] / _extent(image), "xyxy", "cxcywh"),
-            }
-            for image, target in zip(images, targets, strict=True)
+    def losses_per_image(
+        self, images: Sequence[Tensor], targets: Sequence[Target]
+    ) -> list[dict[str, Tensor]]:
+        inputs, extents = self._inputs(images)
+        logits, boxes, _ = self._predict(inputs)
+        return [
+            self._losses(logits[[index]], boxes[[index]], [labels])
+            for index, labels in enumerate(map(_as_labels, targets, extents))
         ]
+
+    def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
+        inputs, extents = self._inputs(images)
+        logits, boxes, _ = self._predict(inputs)
+        return list(map(self._as_candidates, logits, boxes, extents))
+
+    def _inputs(self, images: Sequence[Tensor]) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """Give the model's arguments, and for each image the pixels that its boxes' 1 means."""
+        resized, canvas = [self.preprocessing(i) for i in images], self.preprocessing.canvas
+        pixels, mask = padded(resized, canvas)
+        extents = []
+        for image, seen in zip(images, resized, strict=True):
+            frame = seen if self._takes_mask and not canvas else pixels
+            sides = tuple(image.shape[n] * frame.shape[n] / seen.shape[n] for n in (-1, -2))
+            extents.append(constant(sides * 2, image.device))
+        masks = {"pixel_mask": mask} if self._takes_mask else {}
+        return {"pixel_values": pixels, **masks}, extents
+
+    def _predict(self, inputs: dict[str, Tensor], labels: Any = None) -> tuple[Tensor, Tensor, Any]:
+        pixels = inputs["pixel_values"]
+        is_halved = torch.is_autocast_enabled(pixels.device.type)
+        with true_gradients(self.model, pixels), _WideBoxes() if is_halved else nullcontext():
+            outputs = self.model(**inputs, labels=labels)
+        denoising = outputs.get("denoising_meta_values")
+        first = denoising["dn_num_split"][0] if denoising else 0
+        return widened(outputs.logits[:, first:]), widened(outputs.pred_boxes[:, first:]), outputs
+
+    def _losses(self, logits: Tensor, boxes: Tensor, labels: Any) -> dict[str, Tensor]:
+        last_layer = copy.copy(self.model.config)
+        last_layer.auxiliary_loss = False
+        # Matching raises on an overflow. A loss that isn't finite gets the step redone instead.
+        overflow = 0 * (logits.sum() + boxes.sum()).detach()
+        with torch.autocast(logits.device.type, enabled=False):
+            _, terms, _ = self.model.loss_function(
+                logits.nan_to_num(0, 0, 0), labels, logits.device, boxes.nan_to_num(), last_layer
+            )
+        return {name: term * (1 + overflow) for name, term in self._weighted(terms).items()}
+
+    def _weighted(self, terms: dict[str, Tensor]) -> dict[str, Tensor]:
+        if "loss_ce" not in terms:  # RT-DETR and its descendants have weighted them
+            return {name: term for name, term in terms.items() if re.fullmatch("loss_[a-z]+", name)}
         config = self.model.config
-        _, terms, _ = self.model.loss_function(logits, labels, logits.device, boxes, config)
         return {
             "loss_ce": terms["loss_ce"],
             "loss_bbox": terms["loss_bbox"] * config.bbox_loss_coefficient,
             "loss_giou": terms["loss_giou"] * config.giou_loss_coefficient,
         }
 
-    def _best_classes(self, candidates: Candidates) -> Detections:
-        logits, columns = candidates.logits.max(dim=1)
-        order = logits.argsort(descending=True, stable=True)[: self.limit]
-        return {
-            "boxes": candidates.boxes[order, 0],
-            "scores": logits[order].sigmoid(),
-            "labels": columns[order] + 1,
-        }
+    def _as_candidates(self, logits: Tensor, boxes: Tensor, extent: Tensor) -> Candidates:
+        if logits.shape[1] > self.class_count:  # a softmax, whose last output is "no object"
+            logits = softmax_log_odds(logits)[:, :-1]
+        pixels = box_convert(boxes, "cxcywh", "xyxy") * extent
+        return Candidates(boxes=pixels[:, None].expand(-1, logits.shape[1], -1), logits=logits)
+
+    def _detect(self, logits: Tensor, boxes: Tensor, extent: Tensor) -> Detections:
+        found = self._as_candidates(logits, boxes, extent)
+        if logits.shape[1] > self.class_count:  # a query has one class
+            best, columns = found.logits.max(dim=1)
+            order = best.argsort(descending=True, stable=True)[: self.limit]
+            boxes, best, columns = found.boxes[order, 0], best[order], columns[order]
+        else:
+            boxes, best, columns = best_pairs(found.boxes[:, 0], logits, self.limit)
+        return {"boxes": boxes, "scores": best.sigmoid(), "labels": columns + 1}
 
 
-def _extent(image: Tensor) -> Tensor:
-    return image.new_tensor([image.shape[-1], image.shape[-2]] * 2, dtype=torch.float32)
+def _as_labels(target: Target, extent: Tensor) -> dict[str, Tensor]:
+    boxes = box_convert(target["boxes"] / extent, "xyxy", "cxcywh")
+    return {"class_labels": target["labels"] - 1, "boxes": boxes}
 
 
-def _as_candidates(logits: Tensor, boxes: Tensor, images: Sequence[Tensor]) -> list[Candidates]:
-    found = []
-    for image_logits, image_boxes, image in zip(logits, boxes, images, strict=True):
-        odds = softmax_log_odds(image_logits)[:, :-1]  # the last output is "no object"
-        pixels = box_convert(image_boxes, "cxcywh", "xyxy") * _extent(image)
-        found.append(Candidates(boxes=pixels[:, None].expand(-1, odds.shape[1], -1), logits=odds))
-    return found
+class _WideBoxes(TorchFunctionMode):
+    """Keeps the layers that give coordinates in float32: bfloat16 would round them by pixels."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear and (args[1].ndim == 1 or len(args[1]) <= 4):
+            with torch.autocast(args[0].device.type, enabled=False):
+                wide = [None if each is None else widened(each) for each in args]
+                return func(*wide, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+def adapt(model: Any) -> Adapter | None:
+    """Take a model, with the processor that was saved beside it, or a pipeline with its own."""
+    kinds = {kind.__name__ for kind in type(model).__mro__ if "transformers." in kind.__module__}
+    if "ObjectDetectionPipeline" in kinds:
+        model, processor = model.model, model.image_processor
+    elif any(name.endswith("ForObjectDetection") for name in kinds):
+        processor = processor_of(model.config, model.name_or_path, offline=True, sizes=[None] * 2)
+    else:
+        return None
+    return HuggingFaceDetector(model, processor=processor, detections_per_image=None)
 
 
 class _FoldedResNet50(nn.Module):
@@ -158,41 +226,65 @@ def hugging_face(
     fast_paths: bool = True,
 ) -> HuggingFaceDetector:
     """Load a DETR from the hub or a folder. Another `num_classes` gives it a new class head."""
+    require_colours("hf_detr", channels)
+    model = _load(repo, num_classes, pretrained, fast_paths)
+    if model.config.model_type != "detr":
+        raise UserError(f"repo={repo} is a {model.config.model_type}, not a DETR. Use model=hf.")
+    model.config.auxiliary_loss = False
+    return HuggingFaceDetector(
+        model, min_size=min_size, max_size=max_size, detections_per_image=detections_per_image
+    )
+
+
+def transformers_model(
+    *,
+    repo: str,
+    num_classes: int | None = None,
+    pretrained: bool = True,
+    channels: int = 3,
+    min_size: int | None = None,
+    max_size: int | None = None,
+    detections_per_image: int | None = None,
+    fast_paths: bool = True,
+) -> HuggingFaceDetector:
+    """Load any `AutoModelForObjectDetection` with its processor. None keeps its own setting."""
+    require_colours("hf", channels)
+    model = _load(repo, num_classes, pretrained, fast_paths)
+    processor = processor_of(model.config, str(repo), offline=False, sizes=[min_size, max_size])
+    return HuggingFaceDetector(
+        model, processor=processor, detections_per_image=detections_per_image
+    )
+
+
+def _load(repo: str | None, num_classes: int | None, pretrained: bool, fast_paths: bool) -> Any:
+    if repo is None:
+        raise UserError("repo= must be set, to a name on the hub or to a folder.")
     try:
         import transformers
     except ImportError as error:
-        raise UserError('model=hf_detr needs an extra: pip install ".[hf]"') from error
-    if channels != 3:
-        raise UserError("model=hf_detr takes colours only. Set modalities=[rgb].")
+        raise UserError('A Hugging Face model needs an extra: pip install ".[hf]"') from error
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    kind: Any = transformers.AutoModelForObjectDetection
     try:
         config = transformers.AutoConfig.from_pretrained(repo, trust_remote_code=False)
-        if config.model_type != "detr":
-            raise ValueError(f"it is a {config.model_type}, not a DETR")
-        config.auxiliary_loss = False
         if num_classes is not None and num_classes - 1 != config.num_labels:
             config.num_labels = num_classes - 1
-        kind: Any = transformers.DetrForObjectDetection
+        common = {"config": config, "trust_remote_code": False, "dtype": torch.float32}
         if pretrained:
-            model = kind.from_pretrained(repo, config=config, ignore_mismatched_sizes=True)
+            model = kind.from_pretrained(repo, **common, ignore_mismatched_sizes=True)
         else:
-            model = kind(config)
+            model = kind.from_config(**common)
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(
-            f"repo={repo} can't be loaded ({cause}). Give a DETR's repo or folder."
+            f"repo={repo} can't be loaded ({cause}). Give an object detector's repo or folder."
         ) from error
-    encoder = model.model.backbone
     if (
         fast_paths
+        and config.model_type == "detr"
         and getattr(config.backbone_config, "backbone", None) == "resnet50"
         and not config.dilation
     ):
-        encoder.model = _FoldedResNet50(encoder.model)
-    return HuggingFaceDetector(
-        model.train(),
-        min_size=min_size,
-        max_size=max_size,
-        detections_per_image=detections_per_image,
-    )
+        model.model.backbone.model = _FoldedResNet50(model.model.backbone.model)
+    return model.train()

@@ -1,7 +1,7 @@
 """A user's own detector class or function as an `Adapter`."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -60,7 +60,9 @@ class Wrapped(Adapter):
             output = self.detector(images, targets, detect=detect)
         else:  # copies, because a function may well normalise in place
             output = self.detector([image.clone() for image in images])
-        return output if isinstance(output, DetectorOutput) else as_output(output, images)
+        if isinstance(output, DetectorOutput):
+            return output
+        return as_output(output, images, self.class_names)
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
         if "candidates" not in self.gives:
@@ -86,7 +88,7 @@ def _binds(call: Any) -> bool:
     return True
 
 
-def as_output(found: object, images: Sequence[Tensor]) -> DetectorOutput:
+def as_output(found: object, images: Sequence[Tensor], names: Sized | None) -> DetectorOutput:
     """Check detections that are tensors, arrays or lists, and sort them by falling score."""
     if not isinstance(found, list | tuple) or len(found) != len(images):
         count = f" of {len(found)}" if isinstance(found, list | tuple) else ""
@@ -95,6 +97,12 @@ def as_output(found: object, images: Sequence[Tensor]) -> DetectorOutput:
             + _EXPECTED
         )
     detections = [_checked(each, image.device) for each, image in zip(found, images, strict=True)]
+    highest = max((label for each in detections for label in each["labels"].tolist()), default=0)
+    if names is not None and highest > len(names):
+        raise UserError(
+            f"The detector gave the label {highest}, but has only {len(names)} class names. Name "
+            "its labels 1, 2, ... with model.class_names=[...] (in Python: class_names=)."
+        )
     flags = [not_finite(each["boxes"][None], each["scores"][None]) for each in detections]
     return DetectorOutput(detections=detections, overflowed=torch.cat(flags))
 
@@ -146,6 +154,10 @@ class InFront(Adapter):
     @property
     def detection_limit(self) -> int | None:
         return self.inner.detection_limit
+
+    @property
+    def blueprint(self) -> dict[str, Any] | None:
+        return self.inner.blueprint
 
     def settings(self) -> dict[str, Any]:
         return {type(self.inner).__name__: self.inner.settings()}

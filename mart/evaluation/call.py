@@ -6,17 +6,17 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mart.attacks import Attack
 from mart.checkpoints import tensors_sha256
 from mart.console import progress_bar, recorded_warnings
-from mart.data import CocoDetection, names_for_unnamed_head
+from mart.data import CocoDetection
 from mart.detectors import Adapter, Defended, as_detector
 from mart.devices import at_precision, device_name, precision_on, require_working, rounding_settings
 from mart.distributed import is_distributed
@@ -24,6 +24,7 @@ from mart.errors import UserError, require_int
 from mart.evaluation.chosen import SAVED_IMAGES, ChosenAttack, require_attack_name
 from mart.evaluation.evaluator import Evaluator
 from mart.evaluation.folder import RunFolder
+from mart.evaluation.naming import name_after_data
 from mart.evaluation.results import Results
 from mart.evaluation.samples import Samples
 from mart.evaluation.scoreboard import Scoreboard
@@ -75,7 +76,7 @@ def evaluate(
     with ExitStack() as stack:
         warnings, stopwatch = stack.enter_context(recorded_warnings()), Stopwatch()
         stack.enter_context(torch.inference_mode(False))
-        bare = as_detector(model, class_names=class_names)
+        bare = copy.copy(as_detector(model, class_names=class_names))  # it may yet be named
         split, names = _split_for(data, bare)
         detector, defenses = _defended(bare, defense)
         device = stack.enter_context(_placed(detector, device))
@@ -185,19 +186,14 @@ def _split_for(data: Any, detector: Adapter) -> tuple[Split, dict[int, str] | No
             f"data must be a data set or a list of (image, target), and not empty. This is a "
             f"{type(data).__name__}. Of a DataLoader, give its .dataset."
         )
-    names = detector.class_names
     if not isinstance(data, CocoDetection):
-        samples = Samples(data, names)
+        samples = Samples(data, detector.class_names)
         return samples, samples.scored_names or None
     data = copy.copy(data)  # the caller's keeps its labels
-    if names is None and (count := detector.class_count) is not None:
-        if data.unlabelled:
-            names = [str(label) for label in range(1, count + 1)]
-        elif data.class_names == [category.name for category in data.annotations.categories]:
-            names = names_for_unnamed_head(data.annotations, count + 1)
-    if not (names := names or data.class_names):
-        raise UserError("Pictures without labels need the detector's class_names=[...].")
-    data.use_class_names(names)
+    in_id_order = data.class_names == [category.name for category in data.annotations.categories]
+    if detector.class_names is None and in_id_order:
+        name_after_data(detector, data)
+    data.use_class_names(detector.class_names or data.class_names)
     return AnnotatedSplit(data), {n: each.name for n, each in data.categories_by_label.items()}
 
 
@@ -215,10 +211,9 @@ def _defended(
 
 
 @contextmanager
-def _placed(detector: nn.Module, asked: str | torch.device | None) -> Iterator[torch.device]:
+def _placed(detector: Adapter, asked: str | torch.device | None) -> Iterator[torch.device]:
     """Keep the detector on the device that is asked for, and afterwards put it back."""
-    first = next(chain(detector.parameters(), detector.buffers()), None)
-    own = torch.device("cpu") if first is None else first.device
+    own = detector.device
     try:
         device = own if asked is None else torch.device(asked)
     except RuntimeError as error:

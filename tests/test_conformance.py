@@ -1,0 +1,154 @@
+"""What must hold for every model of every family."""
+
+import copy
+
+import pytest
+import torch
+
+from mart import attacks
+from mart.detectors import YoloDetector, as_detector
+from mart.detectors.torchvision_models import ARCHITECTURES
+from mart.errors import UserError
+from mart.isolation import Draws, drawing_by_image, frozen, seeded
+from mart.types import candidates_through_proposals
+from tests import families
+from tests.families import assert_same_detections, pictures
+
+CPU = torch.device("cpu")
+WITHOUT_NMS = ["yolov10n without NMS", "yolo26n without NMS"]
+RCNN = "fasterrcnn_mobilenet_v3_large_320_fpn"
+EXPORTED_YOLOS = ["yolov8n as ONNX", "yolov8n as ONNX with NMS", "yolo26n as ONNX without NMS"]
+EXPORTED = [f"{name} as ONNX" for name in (RCNN, "ssdlite320_mobilenet_v3_large")]
+MODELS = [*ARCHITECTURES, *families.YOLOS, *WITHOUT_NMS, *families.TRANSFORMERS]
+MODELS += [*EXPORTED, *EXPORTED_YOLOS, f"{RCNN} as a function"]
+# One for each way through the adapters.
+QUICK = ["ssdlite320_mobilenet_v3_large", RCNN, "yolov8n", "yolo26n without NMS", "detr"]
+QUICK += ["conditional_detr", "rt_detr", EXPORTED[0], *EXPORTED_YOLOS, f"{RCNN} as a function"]
+TRUTH = {
+    "boxes": torch.tensor([[8.0, 8, 48, 40], [50, 20, 90, 60]]),
+    "labels": torch.tensor([1, 3]),
+}
+NO_TRUTH = {key: values[:0] for key, values in TRUTH.items()}
+
+
+def marked(name):
+    marks = [] if name in QUICK else [pytest.mark.slow]
+    return pytest.param(name, marks=marks + [pytest.mark.exports] * (name in EXPORTED_YOLOS))
+
+
+@pytest.fixture(scope="module", params=map(marked, MODELS))
+def case(request, tmp_path_factory):
+    """The user's model as a detector, and what its own library finds on `pictures()`."""
+    (name, _, how), folder = request.param.partition(" "), tmp_path_factory.mktemp("model")
+    if name in families.TRANSFORMERS:
+        model, processor = families.transformers_model(name)
+        processor.save_pretrained(folder)
+        model.name_or_path = str(folder)
+        return as_detector(model), families.transformers_detections(model, processor, pictures())
+    if name in families.YOLOS:
+        model = families.yolo_model(name).half().float()
+        model.end2end = "without NMS" in how
+        path = families.save_as_its_trainer(model, folder / "best.pt")
+        settings = {"nms": not model.end2end} if "NMS" in how else {}
+        if "ONNX" in how:
+            model = path = families.export_yolo(path, conf=0.001, **settings)
+        return as_detector(model), families.yolo_predictor(path, pictures(), **settings)
+    network = families.torchvision_model(name)
+    with torch.no_grad():
+        found = [{k: each[k][each["labels"] > 0] for k in each} for each in network(pictures())]
+    if "ONNX" in how:
+        return as_detector(families.export_torchvision(network, folder / "model.onnx")), found
+    return as_detector((lambda images: network(images)) if how else network), found
+
+
+@pytest.fixture
+def differentiable(case):
+    if "candidates" not in case[0].gives:
+        pytest.skip("it gives detections alone")
+    return case[0]
+
+
+def test_detections_are_those_of_its_own_library_in_a_batch_and_alone(case):
+    detector, expected = case
+    with torch.no_grad():
+        output = detector(pictures())
+        assert_same_detections(output.detections, expected)
+        assert_same_detections(detector(pictures()[1:]).detections, expected[1:])
+    assert output.overflowed.tolist() == [False, False]
+
+
+def test_the_gradient_agrees_with_finite_differences(differentiable):
+    detector, image = copy.deepcopy(differentiable).double(), pictures(1, (60, 100))[0].double()
+
+    def value(picture):
+        with frozen(detector):
+            (found,) = candidates_through_proposals(detector, [picture])
+        return (found.scores * (1 + found.boxes.sum(dim=2) / 100)).sum()
+
+    (gradient,) = torch.autograd.grad(value(image.requires_grad_()), image)
+    # A step along the gradient would miss a part that it lacks, so the steps are random.
+    for step in 1e-9 * torch.randn(2, *image.shape, generator=torch.manual_seed(0)).double():
+        with torch.no_grad():
+            measured = (value(image + step) - value(image - step)) / 2
+        assert abs(measured - (gradient * step).sum()) < 1e-2 * gradient.norm() * 1e-9
+
+
+def test_each_image_gets_the_losses_that_it_would_get_alone(differentiable):
+    images, targets = pictures(), [TRUTH, NO_TRUTH]
+    with torch.no_grad(), drawing_by_image([Draws(0, CPU), Draws(1, CPU)]):
+        together = differentiable.losses_per_image(images, targets)
+    for seed, shared in enumerate(together):
+        with torch.no_grad(), seeded(seed, CPU):
+            alone = differentiable([images[seed]], [targets[seed]], detect=False).losses
+        torch.testing.assert_close(shared, alone, rtol=1e-3, atol=1e-4)
+
+
+def test_attacks_run_or_are_refused_and_leave_the_model_as_it_was(case):
+    (image,), detector = pictures(1), case[0]
+    detector = copy.deepcopy(detector).train() if "losses" in detector.gives else detector.train()
+    before = detector.fingerprint()
+    attributes = [set(vars(part)) for part in detector.modules()]
+    chosen = [attacks.noise(), attacks.random_patch(placement="center"), attacks.square(queries=3)]
+    with_gradients = [
+        attacks.fgsm(),
+        attacks.pgd_l2(steps=1, objective="vanish"),
+        attacks.apgd(steps=1, objective="mislabel"),
+        attacks.mask(steps=1, objective="fabricate"),
+        attacks.patch(steps=1, placement="center"),
+        attacks.standard(max_gradients=3, version=2),
+    ]
+    if "candidates" in detector.gives:
+        chosen += with_gradients
+    else:
+        for attack in with_gradients:
+            with pytest.raises(UserError, match="These work with it"):
+                attack.rehearse(detector, image, TRUTH)
+    for attack in chosen:
+        result = attack.run(detector, image, TRUTH)
+        assert result.image.isfinite().all()
+        assert not result.checks.get("dead_gradient")
+    assert detector.fingerprint() == before
+    assert attributes == [set(vars(part)) for part in detector.modules()]
+    assert all(part.training for part in detector.modules())
+    assert all(weight.grad is None for weight in detector.parameters())
+
+
+def test_training_follows_the_loss(differentiable):
+    detector = copy.deepcopy(differentiable).train()
+    images = [pictures()[0], pictures(1, (80, 70))[0]]
+
+    def loss():
+        with seeded(0, CPU):
+            output = detector(images, [TRUTH, NO_TRUTH])
+        assert len(output.detections[1]["boxes"]) <= detector.detection_limit
+        return sum(output.losses.values())
+
+    (first := loss()).backward()
+    learning = [weight for weight in detector.parameters() if weight.grad is not None]
+    if detector.uses_every_weight:
+        assert len(learning) == sum(weight.requires_grad for weight in detector.parameters())
+    assert 0 < torch.nn.utils.clip_grad_norm_(learning, 1) < torch.inf
+    # A YOLO's targets move with its boxes, so test_yolo.py compares its gradients instead.
+    if not isinstance(detector, YoloDetector):
+        torch.optim.SGD(learning, lr=1e-4).step()
+        assert loss() < first
