@@ -20,6 +20,8 @@ TEXT = "\n".join(page.read_text() for page in PAGES)
 BLOCKS = re.findall(r"^```(python|yaml)\n(.*?)^```", TEXT, re.M | re.S)
 FILES = {named[1]: code for _, code in BLOCKS if (named := re.match(r"# (\S+\.\w+)\n", code))}
 EXAMPLES = [code for kind, code in BLOCKS if kind == "python" and code not in FILES.values()]
+# test_own_detector.py runs these, with the models that they need.
+EXAMPLES = [code for code in EXAMPLES if code not in (CHECKOUT / "docs/detectors.md").read_text()]
 COMMANDS = re.findall(r"-m (mart[.\w]* [^`\n]+)", TEXT.replace("\\\n", " "))
 
 
@@ -39,6 +41,7 @@ def files_of_the_docs(empty_working_folder, scenes, trained, monkeypatch):
 
 
 def arguments_of(command, trained):
+    command = command.replace("$DATA ", "")
     command = re.sub(r"\$(\w+)", r"\1", command)  # a shell's variables
     return shlex.split(re.sub(r"\bRUN\b", str(trained), command), comments=True)
 
