@@ -1,26 +1,35 @@
 """`python -m mart.report`: rebuild one run's report, compare runs, or check their figures."""
 
 import argparse
+import csv
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from mart.errors import UserError
 from mart.files import write_bytes
-from mart.report.comparison import compare, find_runs
+from mart.report.charts import Chart
+from mart.report.comparison import compare, side_by_side
 from mart.report.formats import FORMATS, SUFFIXES
 from mart.report.gate import FAILED, Floor, judge, parse_floor
 from mart.report.page import write_report
+from mart.report.plotting import PICTURE_SUFFIXES, picture_file
 from mart.report.results import read_results
+from mart.report.run_curves import run_plots
+from mart.report.runs import Run, find_runs, load_runs
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_intermixed_args(arguments)
     try:
-        floors, runs = [parse_floor(each) for each in options.at_least], find_runs(options.runs)
-        if options.format or options.output or not floors:
-            _report(runs, options.format, options.output)
-        return _check(runs, floors)
+        floors, folders = [parse_floor(each) for each in options.at_least], find_runs(options.runs)
+        asks_for_a_table = options.format or options.output or _shapes_the_table(options)
+        if asks_for_a_table or (len(folders) > 1 and not floors):
+            _compare(folders, options)
+        elif not floors:
+            print(write_report(folders[0]))
+        return _check(folders, floors)
     except (UserError, OSError) as error:
         print(f"mart.report: {error}", file=sys.stderr)
         return 2
@@ -31,10 +40,21 @@ def build_parser() -> argparse.ArgumentParser:
         prog="python -m mart.report",
         description="Given one run alone, rebuild its report.html. Otherwise, make one table.",
     )
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run or sweep folder")
-    parser.add_argument("--format", choices=FORMATS, help="default: by the suffix, or markdown")
-    parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="default: print it")
-    parser.add_argument(
+    add = parser.add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN", help="a run or sweep folder")
+    add("--names", type=_listed, metavar="A,B", help="the rows' names, in the order of the runs")
+    add("--metrics", type=_listed, metavar="KEY,KEY", help="the figures to show; default: map")
+    add("--baseline", type=Path, metavar="RUN", help="add each run's difference from this one")
+    add("--format", choices=FORMATS, help="of the table; default: by the suffix, or markdown")
+    add(
+        "--output",
+        "-o",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help="write the table there, or to a .pdf, .png or .svg the curves; may be repeated",
+    )
+    add(
         "--at-least",
         nargs="+",
         action="extend",
@@ -45,20 +65,56 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _report(runs: list[Path], kind: str | None, output: Path | None) -> None:
-    if len(runs) == 1 and kind is None and output is None:
-        print(write_report(runs[0]))
-        return
-    kind = kind or SUFFIXES.get(output.suffix.lower() if output else "", "markdown")
-    comparison = compare(runs)
-    text = FORMATS[kind](comparison)
-    if output is None:
-        print(text, end="")
-    else:
-        write_bytes(output, text.encode(errors="replace"))
-    if output is not None or kind == "csv":
-        for note in comparison.notes:
+def _listed(text: str) -> list[str]:
+    """Split at commas. An item that holds one goes in double quotes."""
+    return [item.strip() for item in next(csv.reader([text], skipinitialspace=True))]
+
+
+def _shapes_the_table(options: argparse.Namespace) -> bool:
+    return bool(options.names or options.metrics or options.baseline)
+
+
+def _compare(folders: list[Path], options: argparse.Namespace) -> None:
+    runs, baseline = _with_baseline(folders, options.names, options.baseline)
+    metrics = list(dict.fromkeys(options.metrics or ["map"]))
+    table = side_by_side(runs, metrics, baseline, with_settings=not options.names)
+    plots = run_plots(runs, metrics[0])
+
+    def text(kind: str) -> str:
+        shown = table
+        if kind == "html":
+            shown = replace(table, charts=[Chart.of(plot) for plot in plots])
+        elif kind == "csv" and not _shapes_the_table(options):
+            shown = compare(folders)
+        return FORMATS[kind](shown)
+
+    for path in options.output or ():
+        if (suffix := path.suffix.lower()) in PICTURE_SUFFIXES:
+            write_bytes(path, picture_file(plots, suffix))
+        else:
+            kind = options.format or SUFFIXES.get(suffix, "markdown")
+            write_bytes(path, text(kind).encode(errors="replace"))
+    if not options.output:
+        print(text(options.format or "markdown"), end="")
+    if options.output or options.format == "csv":
+        for note in table.notes:
             print(note, file=sys.stderr)
+
+
+def _with_baseline(
+    folders: list[Path], names: list[str] | None, path: Path | None
+) -> tuple[list[Run], Run | None]:
+    """A baseline that is not among the runs comes first. It needs no place in `names`."""
+    if path is None:
+        return load_runs(folders, names), None
+    own, *others = find_runs([path])
+    if others:
+        raise UserError(f"--baseline {path} holds several runs. Give one of them.")
+    if own not in folders:
+        names = ["baseline", *names] if names and len(names) == len(folders) else names
+        folders = [own, *folders]
+    runs = load_runs(folders, names)
+    return runs, runs[folders.index(own)]
 
 
 def _check(runs: list[Path], floors: list[Floor]) -> int:

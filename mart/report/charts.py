@@ -1,30 +1,11 @@
-"""A report's line charts, as inline SVG that takes the page's text colour."""
+"""What a report's line charts show."""
 
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
-import matplotlib
-import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
-
+from mart.report.plotting import Line, Plot, Points, inline_svg
 from mart.report.results import Results, Row, rows_of
-
-Points = Sequence[Sequence[float | None]]
-# Readable on white and on near-black.
-_COLOURS = ("#3b82f6", "#e8710a", "#12a37f", "#d6409f", "#8b6cf0", "#b08d00", "#e5484d", "#0ea5c0")
-_INK = "#010203"  # stands in for currentColor, which matplotlib can't name
-_STYLE: dict[Any, Any] = {
-    "svg.fonttype": "none",
-    "text.parse_math": False,
-    "font.size": 10,
-    **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor"), _INK),
-    **dict.fromkeys(("xtick.color", "ytick.color", "grid.color"), _INK),
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-}
 
 
 @dataclass
@@ -32,34 +13,46 @@ class Chart:
     title: str
     svg: str
 
+    @classmethod
+    def of(cls, plot: Plot) -> Self:
+        return cls(plot.title, inline_svg(plot))
+
+
+def budget_plots(results: Results, metric: str = "map") -> Iterator[Plot]:
+    """A plot for each threat model, with a line for each attack that starts at the clean figure."""
+    rows = rows_of(results)
+    threats: dict[str, dict[str, dict[float, Row]]] = {}
+    for row in rows[1:]:
+        if row.eps is not None and row.figure(metric) is not None:
+            families = threats.setdefault(row.threat, {})
+            families.setdefault(row.attack["family"], {0: rows[0]})[row.eps] = row
+    for threat, families in threats.items():
+        lines = [_line(*each, metric, colour) for colour, each in enumerate(families.items())]
+        title = f"{_spoken(metric)} against budget ({threat})"
+        yield Plot(title, "eps, in 8-bit levels", metric, lines)
+
+
+def _spoken(metric: str) -> str:
+    return "mAP" if metric == "map" else metric
+
+
+def _line(label: str, rows: Mapping[float, Row], metric: str, colour: int) -> Line:
+    points = [(x, rows[x].figure(metric)) for x in sorted(rows)]
+    return Line(label, points, colour, band=[rows[x].bounds(metric) for x in sorted(rows)])
+
+
+def recall_points(precisions: Sequence[float | None]) -> Points:
+    return [(index / 100, value) for index, value in enumerate(precisions)]
+
 
 def score_charts(results: Results) -> Iterator[Chart]:
-    rows = rows_of(results)
-    curves = {
-        name: [(index / 100, value) for index, value in enumerate(values)]
-        for name, values in results["precision_at_recall"].items()
-    }
-    if rows:
+    if rows_of(results):
+        curves = {name: recall_points(own) for name, own in results["precision_at_recall"].items()}
         title = "Precision against recall, at IoU 0.5, over all classes"
-        yield _chart(title, curves, "recall", "precision", share=True)
-    budgets: dict[str, dict[str, list[Row]]] = {}
-    for row in rows[1:]:
-        if row.eps is not None:
-            budgets.setdefault(row.threat, {}).setdefault(row.attack["family"], []).append(row)
-    for threat, families in budgets.items():
-        if any(len(members) > 1 for members in families.values()):
-            lines = {
-                family: sorted(
-                    {
-                        0: rows[0].figure("map"),
-                        **{r.eps or 0: r.figure("map") for r in members},
-                    }.items()
-                )
-                for family, members in families.items()
-            }
-            yield _chart(
-                f"mAP against budget ({threat})", lines, "eps, in levels", "map", share=True
-            )
+        yield Chart.of(Plot(title, "recall", "precision", _lines(curves)))
+    for plot in budget_plots(results):
+        if any(len(line.points) > 2 for line in plot.lines):
+            yield Chart.of(plot)
 
 
 def progress_charts(results: Results) -> Iterator[Chart]:
@@ -69,42 +62,18 @@ def progress_charts(results: Results) -> Iterator[Chart]:
         if len(attack["progress"]) > 1:
             families.setdefault(attack["family"], {})[name] = list(enumerate(attack["progress"]))
     for family, lines in families.items():
-        yield _chart(f"{family}: the objective over its steps", lines, "step", "mean objective")
+        title = f"{family}: the objective over its steps"
+        yield Chart.of(Plot(title, "step", "mean objective", _lines(lines), from_zero=False))
 
 
 def training_charts(results: Results) -> Iterator[Chart]:
     history = dict(results["history"])
     if losses := history.pop("training/loss", None):
-        yield _chart("Training loss", {"loss": losses}, "step", "loss")
+        yield Chart.of(Plot("Training loss", "step", "loss", [Line("", losses)]))
     if history:
         lines = {key.replace("_metrics", "").removesuffix("/map"): history[key] for key in history}
-        yield _chart("mAP during training", lines, "step", "map", share=True)
+        yield Chart.of(Plot("mAP during training", "step", "map", _lines(lines)))
 
 
-def _chart(
-    title: str, lines: Mapping[str, Points], x_label: str, y_label: str, *, share: bool = False
-) -> Chart:
-    with matplotlib.rc_context({**_STYLE, "svg.hashsalt": title}):
-        figure = Figure(figsize=(4.6, 3.1), layout="constrained")
-        axes = figure.subplots()
-        for index, points in enumerate(lines.values()):
-            axes.plot(
-                *np.array(points, dtype=float).reshape(-1, 2).T,  # None becomes a gap
-                color=_COLOURS[index % len(_COLOURS)],
-                linestyle=("-", "--", ":")[index // len(_COLOURS) % 3],
-                marker="o" if len(points) < 12 else "",
-                markersize=4,
-                clip_on=False,
-            )
-        axes.set(xlabel=x_label, ylabel=y_label, ylim=(0, 1) if share else None)
-        axes.xaxis.set_major_locator(
-            MaxNLocator(6, steps=[1, 2, 5, 10], integer=x_label != "recall")
-        )
-        axes.grid(alpha=0.12)
-        if len(lines) > 1:
-            figure.legend(axes.lines, lines, loc="outside upper center", ncols=3, frameon=False)
-        buffer = io.StringIO()
-        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(buffer, format="svg", transparent=True, metadata=metadata)
-    svg = buffer.getvalue()
-    return Chart(title, svg[svg.index("<svg") :].replace(_INK, "currentColor"))
+def _lines(curves: Mapping[str, Points]) -> list[Line]:
+    return [Line(label, points, colour) for colour, (label, points) in enumerate(curves.items())]

@@ -1,99 +1,150 @@
-"""Several runs' test figures in one table, and the reasons why they may not compare."""
+"""Several runs' test figures in one table."""
 
-import os
-import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mart.errors import UserError, first_few
-from mart.report.results import Results, is_synthetic, read_results, rows_of, training_stages
+from mart.report.charts import Chart
+from mart.report.results import Row, rows_of
+from mart.report.runs import Run, cautions, differing_settings, load_runs, middle_95
+from mart.report.runs import find_runs as find_runs
 
-Cell = str | float | None
-_HEADINGS = ("run", "settings", "attack", "budget", "map", "map 95%", "map_50", "map_50 95%")
+_LONG_KEYS = ("map", "map_50")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure or a difference of two, with its 95% interval."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    is_difference: bool = False
+
+
+@dataclass(frozen=True)
+class Heading:
+    """That of a column of estimates."""
+
+    attack: str
+    detail: str  # the budget, and the version of `standard`
+    metric: str
+
+
+Cell = str | float | Estimate | Heading | None
 
 
 @dataclass
 class Comparison:
     lines: list[Sequence[Cell]]  # the headings first
     notes: list[str]
-
-
-def find_runs(paths: Sequence[Path]) -> list[Path]:
-    """Take run folders, and folders of them such as a sweep's."""
-    runs = []
-    for path in paths:
-        folder = path.parent if path.name == "results.json" else path
-        inside = [file.parent for file in folder.glob("*/results.json")]
-        if (folder / "results.json").is_file():
-            runs.append(folder)
-        elif inside:
-            runs += sorted(inside, key=lambda run: (len(run.name), run.name))
-        else:
-            raise UserError(
-                f"{path} holds no results.json. Give a finished run's or sweep's folder."
-            )
-    return list(dict.fromkeys(run.resolve() for run in runs))
+    caption: str = ""
+    charts: list[Chart] = field(default_factory=list)
 
 
 def compare(folders: Sequence[Path]) -> Comparison:
-    shared = os.path.commonpath([folder.parent for folder in folders])
-    runs = {str(folder.relative_to(shared)): read_results(folder) for folder in folders}
-    differing = _differing_settings(runs)
-    lines: list[Sequence[Cell]] = [_HEADINGS]
-    for name, results in runs.items():
-        for position, row in enumerate(rows_of(results)):
-            cells = [(row.figure(key), row.interval(key)) for key in ("map", "map_50")]
-            settings = "" if position else differing[name]
-            lines.append([name, settings, row.name, row.budget, *cells[0], *cells[1]])
-    return Comparison(lines, list(_notes(runs)))
+    """The long table, for programs: a line for each run and attack."""
+    runs = load_runs(folders)
+    settings = differing_settings(runs)
+    headings = ["run", "settings", "attack", "budget"]
+    headings += [f"{key}{part}" for key in _LONG_KEYS for part in ("", " 95%")]
+    headings += [f"{key} {bound}" for key in _LONG_KEYS for bound in ("low", "high")]
+    lines: list[Sequence[Cell]] = [headings]
+    for run in runs:
+        for position, row in enumerate(rows_of(run.results)):
+            line: list[Cell] = [run.name, "" if position else settings[run.name]]
+            line += [row.name, row.budget]
+            line += [cell for key in _LONG_KEYS for cell in (row.figure(key), row.interval(key))]
+            lines.append([*line, *(bound for key in _LONG_KEYS for bound in row.bounds(key))])
+    return Comparison(lines, list(cautions(runs)))
 
 
-def _differing_settings(runs: Mapping[str, Results]) -> dict[str, str]:
-    """Give each run's own overrides, less those that the table's columns and notes show."""
-    left_out = ["hydra.", "fit=", "attack="]
-    for split in ("train", "val", "test"):
-        used = [results["data"][split] for results in runs.values() if split in results["data"]]
-        if len({(data["root"], data["annotations_sha256"]) for data in used}) == 1:
-            left_out += [f"datamodule.{split}_dataset.{key}=" for key in ("root", "annFile")]
-    words = {name: shlex.split(results["command"]) for name, results in runs.items()}
-    common = set.intersection(*map(set, words.values()))
-    return {
-        name: " ".join(w for w in own if w not in common and not w.startswith(tuple(left_out)))
-        for name, own in words.items()
-    }
+def side_by_side(
+    runs: Sequence[Run],
+    metrics: Sequence[str] = ("map",),
+    baseline: Run | None = None,
+    *,
+    with_settings: bool = True,
+) -> Comparison:
+    """The table for readers: a row for each run, and a column for each attack and metric."""
+    tested = [run for run in runs if rows_of(run.results)]
+    if baseline is not None and not rows_of(baseline.results):
+        raise UserError(f"--baseline {baseline.folder} ran no test.")
+    _require_known(metrics, tested)
+    rows = {run.name: _by_heading(run, metrics) for run in tested}
+    attacks = list(dict.fromkeys((h.attack, h.detail) for own in rows.values() for h in own))
+    headings = [Heading(*attack, metric) for attack in attacks for metric in metrics]
+    headings = [each for each in headings if any(each in own for own in rows.values())]
+    settings = differing_settings(runs)
+    with_settings = with_settings and any(settings.values())
+
+    def line(name: str, own_settings: str, cells: Sequence[Cell]) -> list[Cell]:
+        return [name, *([own_settings] if with_settings else []), *cells]
+
+    lines: list[Sequence[Cell]] = [line("run", "settings", headings)]
+    for name, own in rows.items():
+        cells = [_estimate(own.get(heading), heading.metric) for heading in headings]
+        lines.append(line(name, settings[name], cells))
+    notes, caption = list(cautions(runs)), "Ranges are 95% intervals from resampling the images."
+    if baseline is not None:
+        for run in (run for run in tested if run is not baseline):
+            pairs = [
+                (rows[run.name].get(h), rows[baseline.name].get(h), h.metric) for h in headings
+            ]
+            cells = [_difference(run, baseline, *pair) for pair in pairs]
+            lines.append(line(f"{run.name} minus {baseline.name}", "", cells))
+        notes += _unpaired(tested)
+        caption += " A difference is paired: both runs are scored on each resample."
+    return Comparison(lines, notes, caption)
 
 
-def _notes(runs: Mapping[str, Results]) -> Iterator[str]:
-    tested = {name: results for name, results in runs.items() if rows_of(results)}
-    if untested := runs.keys() - tested.keys():
-        yield f"Left out, having run no test: {first_few(sorted(untested))}."
-    aspects: dict[str, Callable[[Results], object]] = {
-        "test data": lambda r: [
-            r["data"]["test"][f"{k}_sha256"] for k in ("annotations", "pixels")
-        ],
-        "metric": lambda r: [r["metric"], max(r["model"].get("detections_per_image", 100), 100)],
-    }
-    for aspect, read in aspects.items():
-        if groups := _groups({name: read(results) for name, results in tested.items()}):
-            yield f"These runs differ in their {aspect} and can't be compared: {groups}."
-    budgets = {
-        name: sorted({row.budget for row in rows_of(results)[1:]})
-        for name, results in tested.items()
-        if results["attacks"]
-    }
-    if groups := _groups(budgets):
-        yield f"These runs differ in budget; rows of different budgets can't be compared: {groups}."
-    trainings = {n: ", then ".join(training_stages(r, with_data=False)) for n, r in tested.items()}
-    if len(set(trainings.values())) > 1:
-        yield from (f"{name} was trained for {how}." for name, how in trainings.items() if how)
-    if synthetic := [name for name, results in tested.items() if is_synthetic(results)]:
-        yield f"On synthetic images: {first_few(synthetic)}."
+def _require_known(metrics: Sequence[str], runs: Sequence[Run]) -> None:
+    rows = [row for run in runs for row in rows_of(run.results)]
+    for metric in metrics if rows else ():
+        if not any(row.prefix + metric in row.results["metrics"] for row in rows):
+            raise UserError(
+                f"--metrics {metric} is no figure of these runs. Give what follows the attack's "
+                "name in a key, such as map, map_50, map_per_class/NAME or errors/missed."
+            )
 
 
-def _groups(values: Mapping[str, object]) -> str:
-    """Name the runs that share a value; empty if all do."""
-    groups: dict[str, list[str]] = {}
-    for name, value in values.items():
-        groups.setdefault(repr(value), []).append(name)
-    return " against ".join(map(first_few, groups.values())) if len(groups) > 1 else ""
+def _by_heading(run: Run, metrics: Sequence[str]) -> dict[Heading, Row]:
+    """An attack shares its column with those of its family, budget and version in other runs."""
+    found: dict[Heading, Row] = {}
+    rows = rows_of(run.results)
+    kinds = [(row.attack.get("family", row.name), row.budget) for row in rows]
+    for row, kind in zip(rows, kinds, strict=True):
+        name = kind[0] if kinds.count(kind) == 1 else row.name
+        detail = ", ".join(filter(None, [row.budget, row.version and f"version {row.version}"]))
+        for metric in metrics:
+            if row.prefix + metric in run.results["metrics"]:
+                found[Heading(name, detail, metric)] = row
+    return found
+
+
+def _estimate(row: Row | None, metric: str) -> Estimate:
+    return Estimate() if row is None else Estimate(row.figure(metric), *row.bounds(metric))
+
+
+def _difference(run: Run, baseline: Run, row: Row | None, base: Row | None, key: str) -> Estimate:
+    if (
+        not (row and base)
+        or (own := row.figure(key)) is None
+        or (other := base.figure(key)) is None
+    ):
+        return Estimate()
+    mine, theirs = run.resamples(row.prefix + key), baseline.resamples(base.prefix + key)
+    if mine is None or theirs is None or run.test_data != baseline.test_data:
+        return Estimate(own - other, is_difference=True)
+    # The shorter list of resamples is the beginning of the longer one.
+    low, high = middle_95(mine[: len(theirs)] - theirs[: len(mine)])
+    return Estimate(own - other, low, high, is_difference=True)
+
+
+def _unpaired(runs: Sequence[Run]) -> Iterator[str]:
+    if names := [run.name for run in runs if run.resamples("test_metrics/map") is None]:
+        yield (
+            f"These runs stored no resamples, so their differences have no interval: "
+            f"{first_few(names)}. Testing again with resume=RUN fit=false stores them."
+        )

@@ -1,13 +1,12 @@
 """A comparison as Markdown, HTML, LaTeX or CSV. In each of them, users' text stays text."""
 
-import csv
-import io
 import re
 from collections.abc import Callable
 
-from mart.report.comparison import Cell, Comparison
+from mart.report.comparison import Cell, Comparison, Estimate, Heading
 from mart.report.page import render
 from mart.report.results import shown
+from mart.report.spreadsheets import csv_text
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -31,42 +30,64 @@ def to_markdown(comparison: Comparison) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     table = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
-    return "\n".join([*table, *(f"\n{escape(_text(note))}" for note in comparison.notes), ""])
+    return "\n".join([*table, *(f"\n{escape(note)}" for note in _remarks(comparison)), ""])
 
 
 def to_html(comparison: Comparison) -> str:
-    lines = [[_text(cell) for cell in line] for line in comparison.lines]
-    return render("comparison.html", lines=lines, notes=comparison.notes)
+    lines = [[_parts(cell) for cell in line] for line in comparison.lines]
+    return render("comparison.html", **vars(comparison) | {"lines": lines})
 
 
 def to_latex(comparison: Comparison) -> str:
-    def escape(cell: Cell) -> str:
-        return _text(cell).translate(str.maketrans(_LATEX))
+    """A `tabular` that needs no package."""
 
-    head, *body = (" & ".join(map(escape, line)) + r" \\" for line in comparison.lines)
+    def escape(text: str) -> str:
+        return text.translate(str.maketrans(_LATEX))
+
+    def stacked(cell: Cell) -> str:
+        main, small = map(escape, _parts(cell))
+        if isinstance(cell, Estimate):
+            main, small = (re.sub(r"[+-](?=\d)", r"$\g<0>$", each) for each in (main, small))
+        return rf"\shortstack[l]{{\strut {main}\\ \scriptsize {small}}}" if small else main
+
+    head, *body = (" & ".join(map(stacked, line)) + r" \\" for line in comparison.lines)
     begin = r"\begin{tabular}{" + "l" * len(comparison.lines[0]) + "}"
     table = [begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
-    return "\n".join([*table, *(f"\n{escape(note)}" for note in comparison.notes), ""])
+    return "\n".join([*table, *(f"\n{escape(note)}" for note in _remarks(comparison)), ""])
 
 
 def to_csv(comparison: Comparison) -> str:
-    """Figures keep their full precision. The notes have no place here."""
+    """Figures keep their full precision, and each bound has a column. The notes have no place."""
 
-    def defuse(cell: Cell) -> Cell:
-        if not isinstance(cell, str):
-            return cell
-        # Where lists are split at semicolons, a formula could also start after one.
-        return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", _text(cell))
+    def spread(cell: Cell) -> list[object]:
+        if isinstance(cell, Heading):
+            name = " ".join(
+                filter(None, [cell.attack, cell.detail and f"({cell.detail})", cell.metric])
+            )
+            return [name, f"{name} low", f"{name} high"]
+        return [cell.value, cell.low, cell.high] if isinstance(cell, Estimate) else [cell]
 
-    buffer = io.StringIO()
-    csv.writer(buffer, lineterminator="\n").writerows(
-        map(defuse, line) for line in comparison.lines
-    )
-    return buffer.getvalue()
+    return csv_text([each for cell in line for each in spread(cell)] for line in comparison.lines)
+
+
+def _parts(cell: Cell) -> tuple[str, str]:
+    """Give a cell's main text and its small print."""
+    if isinstance(cell, Heading):
+        return _text(f"{cell.attack} {cell.metric}"), _text(cell.detail)
+    if isinstance(cell, Estimate):
+        style = "+.3f" if cell.is_difference else ".3f"
+        bounds = "" if cell.low is None else f"{cell.low:{style}} to {cell.high:{style}}"
+        return "-" if cell.value is None else f"{cell.value:{style}}", bounds
+    return " ".join(cell.split()) if isinstance(cell, str) else shown(cell), ""
 
 
 def _text(cell: Cell) -> str:
-    return " ".join(cell.split()) if isinstance(cell, str) else shown(cell)
+    main, small = _parts(cell)
+    return f"{main} ({small})" if small else main
+
+
+def _remarks(comparison: Comparison) -> list[str]:
+    return [_text(each) for each in (comparison.caption, *comparison.notes) if each]
 
 
 FORMATS: dict[str, Callable[[Comparison], str]] = {

@@ -60,8 +60,12 @@ class Row:
     def figure(self, key: str) -> float | None:
         return self.results["metrics"].get(self.prefix + key)
 
-    def interval(self, key: str) -> str:
+    def bounds(self, key: str) -> tuple[float | None, float | None]:
         low, high = self.results["intervals"].get(self.prefix + key, (None, None))
+        return low, high
+
+    def interval(self, key: str) -> str:
+        low, high = self.bounds(key)
         return "" if low is None else f"{low:.3f} to {high:.3f}"
 
     def drop(self, key: str) -> float | None:

@@ -1,0 +1,36 @@
+"""Several runs' curves, with a panel for each threat model."""
+
+from collections.abc import Sequence
+
+from mart.report.charts import budget_plots, recall_points
+from mart.report.plotting import Line, Plot
+from mart.report.results import rows_of
+from mart.report.runs import Run
+
+
+def run_plots(runs: Sequence[Run], metric: str) -> list[Plot]:
+    """A run keeps its colour, and an attack its dashes. Without budgets, precision is drawn."""
+    tested = [run for run in runs if rows_of(run.results)]
+    plots: dict[str, Plot] = {}
+    dashes: dict[str, int] = {}
+    for colour, run in enumerate(tested):
+        for own in budget_plots(run.results, metric):
+            plot = plots.setdefault(own.title, Plot(own.title, own.x_label, own.y_label, []))
+            for line in own.lines:
+                dash = dashes.setdefault(line.label, len(dashes))
+                plot.lines.append(
+                    Line(f"{run.name}: {line.label}", line.points, colour, dash, line.band)
+                )
+    if plots:
+        return list(plots.values())
+    lines = [
+        Line(
+            f"{run.name}: {name}",
+            recall_points(values),
+            colour,
+            dashes.setdefault(name, len(dashes)),
+        )
+        for colour, run in enumerate(tested)
+        for name, values in run.results["precision_at_recall"].items()
+    ]
+    return [Plot("Precision against recall, at IoU 0.5", "recall", "precision", lines)]

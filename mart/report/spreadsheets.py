@@ -1,0 +1,19 @@
+"""CSV in which numbers are numbers, and text never becomes a formula."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+
+
+def csv_text(lines: Iterable[Iterable[object]]) -> str:
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n").writerows(map(_defused, line) for line in lines)
+    return buffer.getvalue()
+
+
+def _defused(cell: object) -> object:
+    if not isinstance(cell, str):
+        return cell
+    # Where lists are split at semicolons, a formula could also start after one.
+    return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", re.sub(r"[^\S ]+", " ", cell))
