@@ -67,6 +67,7 @@ def test_budgets_eps_zero_and_saved_images_as_a_data_set(evaluate, tmp_path):
 
     def under(figures, prefix):
         own = {k.removeprefix(prefix): v for k, v in figures.items() if k.startswith(prefix)}
+        del own["lost_rate"]  # the one figure that also depends on the run's clean images
         return {key: value for key, value in own.items() if not key.startswith("pgd")}
 
     assert under(figures, "test_metrics/pgd_eps0/") == under(figures, "test_metrics/")

@@ -10,6 +10,8 @@ from mart.attacks.findings import Findings
 from mart.distributed import from_rank_zero, gather_states
 from mart.isolation import image_number
 from mart.metrics import DetectionMetric, Records, armory_figures, flatten_metrics
+from mart.metrics.average_precision import COCO_LIMIT
+from mart.metrics.diagnosis import Diagnosis, diagnose, error_costs
 from mart.types import CLEAN, Detections, Figures, Target
 
 
@@ -33,7 +35,7 @@ class ImageResult:
 
 
 class Scoreboard:
-    """After `close`, rank 0 holds every image's `records` and `attack_logs`, by attack name.
+    """After `close`, rank 0 holds every image's `records`, `attack_logs` and `diagnoses`, by name.
 
     Attributes:
         findings, descriptions: What the probe found, and how each attack describes itself.
@@ -46,6 +48,7 @@ class Scoreboard:
         self.metrics = {name: metric() for name in (CLEAN, *attack_names)}
         self.records: dict[str, Records] = {}
         self.attack_logs: dict[str, list[dict[str, Any]]] = {}
+        self.diagnoses: dict[str, Diagnosis] = {}
         self.findings: Findings | None = None
         self.descriptions: dict[str, dict[str, Any]] = {}
         self._own_logs: list[dict[str, Any]] = []
@@ -75,6 +78,10 @@ class Scoreboard:
         logs = (log for own in self.attack_logs.values() for log in own)
         return sum(log["checks"].get("float32_retries", 0) for log in logs)
 
+    @property
+    def detection_limit(self) -> int:
+        return getattr(self.metrics[CLEAN], "max_detections", COCO_LIMIT)
+
     def close(self) -> Figures:
         """Score what was added on all ranks, give each the flat figures, and start afresh."""
         nested: dict[str, Any] = {}
@@ -85,7 +92,7 @@ class Scoreboard:
             if records is not None:
                 self.records[name] = records
             if self.stage == "test":
-                scores |= from_rank_zero(None if records is None else armory_figures(records))
+                scores |= from_rank_zero(None if records is None else self._examine(name, records))
             nested |= scores if name == CLEAN else {name: scores}
         if self.stage != "training":
             logs = [log for own in gather_states(self._own_logs, rank=0) or [] for log in own]
@@ -95,3 +102,12 @@ class Scoreboard:
             }
             self._own_logs = []
         return flatten_metrics(nested, f"{self.stage}_metrics")
+
+    def _examine(self, name: str, records: Records) -> dict[str, Any]:
+        """The figures that only a test has."""
+        diagnosis = self.diagnoses[name] = diagnose(records, self.detection_limit)
+        return {
+            **armory_figures(records),
+            "errors": error_costs(records, self.detection_limit),
+            "lost_rate": diagnosis.lost_rate(self.diagnoses[CLEAN]),
+        }

@@ -10,6 +10,7 @@ import numpy as np
 
 from mart.attacks.summary import summarize_attack
 from mart.errors import warn
+from mart.evaluation.failures import describe_failures, write_image_table
 from mart.evaluation.folder import RunFolder
 from mart.evaluation.intervals import Bootstrap, intervals_by_key, resample, write_resamples
 from mart.evaluation.scoreboard import Scoreboard
@@ -55,7 +56,7 @@ def describe_run(
     bootstrap: Bootstrap,
 ) -> dict[str, Any]:
     """Call on rank 0, with the test's closed `board`. Findings are raised as warnings."""
-    limit = getattr(board.metrics[CLEAN], "max_detections", COCO_LIMIT)
+    limit = board.detection_limit
     with stopwatch.during("metrics"):
         resampled = resample(board.records, bootstrap, limit)
         curves = {name: precision_at_recalls(each, limit) for name, each in board.records.items()}
@@ -64,6 +65,7 @@ def describe_run(
         data["test"] = folder.split.describe()
         if board.records:
             write_resamples(folder.path, resampled)
+            write_image_table(folder, board)
             data["test"]["scored_images"] = len(board.records[CLEAN])
             data["test"]["pixels_sha256"] = folder.pixels_sha256
             for finding in _baseline_checks(board.records[CLEAN], folder.split.unlabelled, figures):
@@ -93,6 +95,7 @@ def describe_run(
         "attacks": attacks,
         "probe": board.findings and vars(board.findings),
         "recalled_outcomes": folder.recalled if folder else 0,
+        "diagnosis": describe_failures(folder, board) if folder and board.records else None,
         "precision_at_recall": curves,
         "time_budget_seconds": {activity: seconds.get(activity, 0.0) for activity in _ACTIVITIES},
     }

@@ -1,0 +1,98 @@
+"""Why a detector fails: the kinds of error, the confused classes and the objects that are lost."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mart.metrics.average_precision import COCO_LIMIT, coco_evaluation
+from mart.metrics.matches import match
+from mart.metrics.records import Array, Records
+from mart.types import Figures
+
+CONFIDENT = 0.5
+NOTHING = "none"  # in a confusion, in place of a label
+# hotcoco's names for the kinds of Bolya et al. (2020).
+_ERRORS = {
+    "class": "Cls",
+    "localization": "Loc",
+    "both": "Both",
+    "duplicate": "Dupe",
+    "background": "Bkg",
+    "missed": "Miss",
+}
+_AREAS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
+
+
+def error_costs(records: Records, max_detections: int = COCO_LIMIT) -> Figures:
+    """Give the `map_50` that mending each kind of error would bring back; NaN without objects."""
+    if records.truth_crowds.all():
+        return dict.fromkeys(_ERRORS, float("nan"))
+    evaluation = coco_evaluation(records, [max_detections])
+    evaluation.evaluate()
+    gains = evaluation.tide_errors(pos_thr=0.5, bg_thr=0.1)["delta_ap"]
+    gains["Miss"] += _share_of_unseen_classes(records)
+    return {kind: gains[theirs] for kind, theirs in _ERRORS.items()}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What the detections that score 0.5 or more amount to, at an IoU of 0.5.
+
+    Attributes:
+        found: For each row of the truth, whether a detection of its class matches it.
+        false: For each image, the detections that match no object and lie on no crowd.
+        confusion: By an object's label and a detection's, how often they met, whatever the class.
+    """
+
+    found: Array
+    false: Array
+    confusion: dict[str, dict[str, int]]
+
+    def lost(self, clean: "Diagnosis") -> Array:
+        return np.asarray(clean.found & ~self.found)
+
+    def lost_rate(self, clean: "Diagnosis") -> float:
+        """The share of the objects found in `clean` that are not found here."""
+        return float(self.lost(clean)[clean.found].mean()) if clean.found.any() else float("nan")
+
+
+def diagnose(records: Records, max_detections: int = COCO_LIMIT) -> Diagnosis:
+    confident = records.with_detections(records.detection_scores >= CONFIDENT)
+    matches = match(confident, max_detections)
+    found = np.isin(np.arange(len(records.truth_labels)), matches.objects)
+    is_false = ~matches.hits[0] & ~matches.ignored[0]
+    false = np.bincount(confident.detection_images()[is_false], minlength=len(records))
+    return Diagnosis(found, false, _confusion(confident.with_detections(~matches.ignored[0])))
+
+
+def object_counts(records: Records) -> dict[str, dict[str, int]]:
+    """Count the objects by COCO's sizes and by label. As there, a size includes both its ends."""
+    areas, labels = (e[~records.truth_crowds] for e in (records.truth_areas, records.truth_labels))
+    return {
+        "by_size": {k: int(((areas >= a) & (areas <= b)).sum()) for k, (a, b) in _AREAS.items()},
+        "by_label": {str(label): int((labels == label).sum()) for label in np.unique(labels)},
+    }
+
+
+def _share_of_unseen_classes(records: Records) -> float:
+    """Missing is the only fault of a class that is never detected, under any label.
+
+    hotcoco mends a miss by dropping the object, and scores the emptied class 0 instead of 1.
+    """
+    classes = np.unique(records.truth_labels[~records.truth_crowds])
+    undetected = np.setdiff1d(classes, records.detection_labels)
+    confusion = _confusion(records) if undetected.size else {}
+    return sum(confusion[str(label)].keys() == {NOTHING} for label in undetected) / len(classes)
+
+
+def _confusion(records: Records) -> dict[str, dict[str, int]]:
+    names = [*map(str, records.labels()), NOTHING]
+    if len(names) == 1:
+        return {}
+    most = max(int(records.detection_counts.max()), 1)
+    matrix = coco_evaluation(records, [most]).confusion_matrix(iou_thr=0.5, max_det=most)["matrix"]
+    return {
+        true: {names[column]: int(row[column]) for column in np.flatnonzero(row)}
+        for true, row in zip(names, matrix, strict=True)
+        if row.any()
+    }
