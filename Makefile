@@ -47,7 +47,7 @@ carla-attack: $(VENV)/.has-mart ## Attack WEIGHTS=FILE on CARLA's dev split (65 
 	$(RUN) mart $(CARLA) trainer=$(TRAINER) paths.data_dir=$(DATA) fit=false weights=$(WEIGHTS) \
 		model=armory_faster_rcnn "attack=[mask,patch]" $(ARGS)
 
-EXTRAS_dev := dev hf onnx wandb yolo $(if $(filter current,$(STACK)),dev-export)
+EXTRAS_dev := dev corruptions hf onnx wandb yolo $(if $(filter current,$(STACK)),dev-export)
 EXTRAS_bench := bench
 
 $(VENV)/.has-%: pyproject.toml constraints/$(STACK).txt

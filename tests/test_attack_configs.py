@@ -12,6 +12,7 @@ from tests.helpers import CHECKOUT, checkpoint_of, logged, pixels, results_of, r
 CONFIGS = {
     path.stem: yaml.safe_load(path.read_text())[path.stem]
     for path in sorted((CHECKOUT / "configs" / "attack").glob("*.yaml"))
+    if path.stem != "corruptions"  # which has no budget
 }
 
 

@@ -8,6 +8,7 @@ from mart.assembly.objects import create, mistakes_under, without
 from mart.attacks import Attack, TrainingAttack
 from mart.errors import UserError, require_int
 from mart.evaluation.chosen import SAVED_IMAGES, ChosenAttack, require_attack_name
+from mart.evaluation.parts import in_parts
 
 _TRAINING_KEYS = ("clean_share", "warmup_steps")
 
@@ -47,7 +48,7 @@ def build_attacks(group: str, config: Mapping[str, Any]) -> dict[str, ChosenAtta
             )
             if group != "attack" and chosen[name].needs_fitting:
                 raise UserError(f"{key} is only fitted before the test. Give it a file=.")
-    return chosen
+    return in_parts(chosen) if group == "attack" else chosen
 
 
 def build_training_attack(config: Mapping[str, Any]) -> TrainingAttack | None:

@@ -21,6 +21,7 @@ from mart.attacks.builders import (
     universal_perturbation,
 )
 from mart.attacks.cascade import Cascade
+from mart.attacks.corrupting import corruptions
 from mart.attacks.loop import GradientAttack
 from mart.attacks.objectives import (
     Fabricate,
@@ -66,6 +67,7 @@ __all__ = [
     "Vanish",
     "apgd",
     "armory_patch",
+    "corruptions",
     "fgsm",
     "mask",
     "noise",

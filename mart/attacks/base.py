@@ -170,6 +170,10 @@ class Attack(ABC):
         """As a member of a cascade, try to beat the most damaging image so far."""
         yield from contest.enter((yield from self.searching(detector, scene, effort)))
 
+    def parts(self) -> dict[str, "Attack"]:
+        """By name, the attacks that a test scores one by one in place of this one, if any."""
+        return {}
+
     def for_image(self, target: Target) -> "Attack":
         """This attack, with the budgets that the data sets for one image."""
         return self

@@ -25,6 +25,7 @@ from mart.evaluation.chosen import SAVED_IMAGES, ChosenAttack, require_attack_na
 from mart.evaluation.evaluator import Evaluator
 from mart.evaluation.folder import RunFolder
 from mart.evaluation.naming import name_after_data
+from mart.evaluation.parts import in_parts
 from mart.evaluation.results import Results
 from mart.evaluation.samples import Samples
 from mart.evaluation.scoreboard import Scoreboard
@@ -169,14 +170,14 @@ def _choose(attacks: Mapping[str, Attack] | None, save_images: int) -> dict[str,
             attack=attack,
             family=re.sub(r"(?<=.)_eps[\d.]+$", "", name),
             settings={} if eps is None else {"eps": eps},
-            save_images=save_images,
+            save_images=min(save_images, 1) if attack.parts() else save_images,
         )
         if chosen[name].needs_fitting:
             raise UserError(
                 f"attacks[{name!r}] has no picture yet. Give it a file=, or first call its fit() "
                 "on other images than those it is scored on."
             )
-    return chosen
+    return in_parts(chosen)
 
 
 def _split_for(data: Any, detector: Adapter) -> tuple[Split, dict[int, str] | None]:

@@ -18,6 +18,7 @@ class ChosenAttack:
     family: str  # the name that all its budgets share
     settings: dict[str, Any]
     save_images: int
+    whole: Attack | None = None  # what this is a part of
 
     @property
     def needs_fitting(self) -> bool:

@@ -13,6 +13,7 @@ from mart.attacks.requests import Detect, Search
 from mart.attacks.survey import Plans
 from mart.distributed import global_rank, world_size
 from mart.evaluation.folder import RunFolder
+from mart.evaluation.parts import is_part
 from mart.evaluation.scoreboard import ImageResult, Outcome, Scoreboard
 from mart.evaluation.set_survey import SetSurvey
 from mart.evaluation.splits import Split
@@ -143,6 +144,8 @@ class Evaluator:
                 if self.journal:
                     with self._stopwatch.during("saving"):
                         self.journal.record(name, image, target, outcomes[name])
+            if is_part(name):  # so many pictures would fill the memory
+                outcomes[name].attacked = None
             if name == CLEAN and self._split is not None and self._split.unlabelled:
                 target = _labelled(target, outcomes[CLEAN])
             with self._stopwatch.during("metrics"):

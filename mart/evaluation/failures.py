@@ -1,10 +1,12 @@
 """What a test stores of why the detector fails: in `results.json`, and for each image."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from mart.evaluation.folder import RunFolder
+from mart.evaluation.parts import mean_array, pooled
 from mart.evaluation.scoreboard import Scoreboard
 from mart.files import write_bytes
 from mart.metrics.diagnosis import object_counts
@@ -17,6 +19,7 @@ def describe_failures(folder: RunFolder, board: Scoreboard) -> dict[str, Any]:
     split, clean = folder.split, board.records[CLEAN]
     names = {label: name for label, name in enumerate(split.class_names, start=1) if name}
     names |= {label: each["name"] for label, each in split.categories(clean).items()}
+    confusions: dict[str, Any] = {name: each.confusion for name, each in board.diagnoses.items()}
     return {
         "names": {str(label): name for label, name in sorted(names.items())},
         "objects": object_counts(clean),
@@ -24,7 +27,7 @@ def describe_failures(folder: RunFolder, board: Scoreboard) -> dict[str, Any]:
             name: {key: values.sum().item() for key, values in own.items()}
             for name, own in _counts_by_image(board).items()
         },
-        "confusion": {name: each.confusion for name, each in board.diagnoses.items()},
+        "confusion": pooled(confusions, _mean_confusion),
     }
 
 
@@ -53,7 +56,15 @@ def _counts_by_image(board: Scoreboard) -> dict[str, dict[str, Array]]:
         }
         if name != CLEAN:
             counts[name]["lost"] = _by_image(board, diagnosis.lost(board.diagnoses[CLEAN]))
-    return counts
+    return pooled(counts, lambda parts: {k: mean_array([p[k] for p in parts]) for k in parts[0]})
+
+
+def _mean_confusion(parts: list[dict[str, dict[str, int]]]) -> dict[str, dict[str, float]]:
+    sums: dict[str, Counter[str]] = {}
+    for part in parts:
+        for true, row in part.items():
+            sums.setdefault(true, Counter()).update(row)
+    return {true: {k: n / len(parts) for k, n in row.items()} for true, row in sums.items()}
 
 
 def _by_image(board: Scoreboard, objects: Array) -> Array:

@@ -14,11 +14,12 @@ from torch import Tensor
 from mart.attacks.damage import judge_boxes, measure_damage
 from mart.boxes import learnable_target
 from mart.distributed import gather_to_all, global_rank
+from mart.evaluation.parts import by_whole
 from mart.evaluation.scoreboard import ImageResult, Outcome
 from mart.evaluation.splits import Split
 from mart.files import write_json
 from mart.pixels import to_array, to_levels
-from mart.report.results import read_examples
+from mart.report.results import example_files, read_examples
 from mart.types import CLEAN, Detections, Target
 
 _KEPT = 3
@@ -31,6 +32,7 @@ AttackAgain = Callable[[str, Tensor, Target], Outcome]
 class _Entry:
     rank: tuple[float, int]  # the worst harm first, and then the earliest image
     key: str
+    name: str  # of the attack, or of its part that harmed this image most
     example: dict[str, Any] | None
     unpictured: ImageResult | None  # recalled from the journal, which has no pixels
 
@@ -43,29 +45,31 @@ class Gallery:
 
     def __init__(self, run_folder: Path, split: Split, names: Iterable[str]) -> None:
         self._run, self._split = run_folder, split
-        self._leaders: dict[str, list[_Entry]] = {name: [] for name in names}
+        self._parts = by_whole(names)
+        self._leaders: dict[str, list[_Entry]] = {whole: [] for whole in self._parts}
         # Those of release 0.1.0 have no key.
         self._earlier = {
             (name, example.get("key", example["file_name"])): example
-            for name in self._leaders
+            for parts in self._parts.values()
+            for name in parts
             for example in read_examples(run_folder, name)
         }
         gather_to_all(None)  # no rank writes before all have read
 
     def consider(self, result: ImageResult, key: str) -> None:
-        index = result.target["index"]
-        for name, leaders in self._leaders.items():
-            truth, outcome = _truth(result), result.outcomes[name]
-            before, after = (
-                measure_damage(each.detections, truth).total
-                for each in (result.outcomes[CLEAN], outcome)
-            )
-            entry = _Entry((before - after, index), key, None, None)
+        if not self._leaders:
+            return
+        index, truth = result.target["index"], _truth(result)
+        damage = {n: measure_damage(o.detections, truth).total for n, o in result.outcomes.items()}
+        for whole, leaders in self._leaders.items():
+            name = max(self._parts[whole], key=damage.__getitem__)
+            outcome = result.outcomes[name]
+            entry = _Entry((damage[CLEAN] - damage[name], index), key, name, None, None)
             if len(leaders) == _KEPT and entry.rank > leaders[-1].rank:
                 continue
             if outcome.attacked is not None:
                 entry.example = self._example(result, outcome)
-                self._write(name, entry)
+                self._write(entry)
             else:
                 known = (self._earlier.get((name, k)) for k in (key, self._split.file_name(index)))
                 entry.example = next(filter(None, known), None)
@@ -73,31 +77,32 @@ class Gallery:
             leaders[:] = sorted([*leaders, entry], key=lambda each: each.rank)[:_KEPT]
 
     def close(self, attack_again: AttackAgain) -> None:
-        for name, leaders in self._leaders.items():
-            shares = gather_to_all([entry.rank for entry in leaders])
-            kept = sorted(rank for share in shares for rank in share)[:_KEPT]
+        for whole, leaders in self._leaders.items():
+            shares = gather_to_all([(entry.rank, entry.name) for entry in leaders])
+            kept = dict(sorted(each for share in shares for each in share)[:_KEPT])
             for entry in (entry for entry in leaders if entry.rank in kept):
                 if (result := entry.unpictured) is not None:
-                    outcome = attack_again(name, result.image, result.target)
+                    outcome = attack_again(entry.name, result.image, result.target)
                     entry.example = self._example(result, outcome)
-                self._write(name, entry)
+                self._write(entry)
             if global_rank() == 0:
-                paths = {self._path(name, index) for _, index in kept}
-                for path in {*_folder(self._run, name).glob("*.json")} - paths:
+                paths = {self._path(name, index) for (_, index), name in kept.items()}
+                for path in {*example_files(self._run, whole)} - paths:
                     path.unlink()
         gather_to_all(None)
 
     def _path(self, name: str, index: int) -> Path:
-        return _folder(self._run, name) / f"{index:08}.json"
+        return self._run / "attacks" / name / "examples" / f"{index:08}.json"
 
-    def _write(self, name: str, entry: _Entry) -> None:
+    def _write(self, entry: _Entry) -> None:
         negative_harm, index = entry.rank
         about = {
             "file_name": self._split.file_name(index),
             "harm": -negative_harm,
             "key": entry.key,
+            "attack": entry.name,
         }
-        write_json(self._path(name, index), {**(entry.example or {}), **about})
+        write_json(self._path(entry.name, index), {**(entry.example or {}), **about})
 
     def _example(self, result: ImageResult, outcome: Outcome) -> dict[str, Any]:
         assert outcome.attacked is not None
@@ -119,10 +124,6 @@ class Gallery:
             {"verdict": verdict, "box": box, "class": names.get(label) or str(label)}
             for verdict, box, label in judge_boxes(detections, target)
         ]
-
-
-def _folder(run_folder: Path, name: str) -> Path:
-    return run_folder / "attacks" / name / "examples"
 
 
 def _truth(result: ImageResult) -> Target:

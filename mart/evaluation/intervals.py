@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mart.console import say
+from mart.evaluation.parts import mean_array, pooled
 from mart.files import write_json
 from mart.metrics.bootstrap import RESAMPLED, intervals_of, resampled_scores
 from mart.metrics.matches import match
@@ -27,10 +28,11 @@ def resample(records: Mapping[str, Records], bootstrap: Bootstrap, limit: int) -
     if bootstrap.max_images is not None and images > bootstrap.max_images:
         say("For confidence intervals on this many images, add bootstrap.max_images=null.")
         return {}
-    return {
+    scores = {
         name: resampled_scores(each, match(each, limit), bootstrap.resamples)
         for name, each in records.items()
     }
+    return pooled(scores, mean_array)
 
 
 def intervals_by_key(scores: Mapping[str, Array]) -> dict[str, list[float]]:

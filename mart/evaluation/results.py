@@ -43,7 +43,7 @@ class Results:
         examples = self._examples[attack]
         if not -len(examples) <= index < len(examples):
             raise UserError(f"index={index} is too high: {attack} has {len(examples)} examples.")
-        return side_by_side(examples[index], attack)
+        return side_by_side(examples[index], examples[index].get("attack", attack))
 
     def __repr__(self) -> str:
         return closing_table(self.content)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mart.attacks.findings import Findings
 from mart.distributed import from_rank_zero, gather_states
+from mart.evaluation.parts import pooled_figures
 from mart.isolation import image_number
 from mart.metrics import DetectionMetric, Records, armory_figures, flatten_metrics
 from mart.metrics.average_precision import COCO_LIMIT
@@ -84,7 +85,7 @@ class Scoreboard:
 
     def close(self) -> Figures:
         """Score what was added on all ranks, give each the flat figures, and start afresh."""
-        nested: dict[str, Any] = {}
+        figures: dict[str, Figures] = {}
         for name, metric in self.metrics.items():
             records = metric.gather()
             scores = metric.share_score(records)
@@ -93,7 +94,7 @@ class Scoreboard:
                 self.records[name] = records
             if self.stage == "test":
                 scores |= from_rank_zero(None if records is None else self._examine(name, records))
-            nested |= scores if name == CLEAN else {name: scores}
+            figures[name] = flatten_metrics(scores)
         if self.stage != "training":
             logs = [log for own in gather_states(self._own_logs, rank=0) or [] for log in own]
             logs.sort(key=lambda log: log["number"])
@@ -101,7 +102,8 @@ class Scoreboard:
                 n: [log for log in logs if log["attack"] == n] for n in self.metrics
             }
             self._own_logs = []
-        return flatten_metrics(nested, f"{self.stage}_metrics")
+        rows = pooled_figures(figures)
+        return flatten_metrics({**rows.pop(CLEAN), **rows}, f"{self.stage}_metrics")
 
     def _examine(self, name: str, records: Records) -> dict[str, Any]:
         """The figures that only a test has."""

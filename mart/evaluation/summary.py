@@ -10,9 +10,11 @@ import numpy as np
 
 from mart.attacks.summary import summarize_attack
 from mart.errors import warn
+from mart.evaluation.chosen import ChosenAttack
 from mart.evaluation.failures import describe_failures, write_image_table
 from mart.evaluation.folder import RunFolder
 from mart.evaluation.intervals import Bootstrap, intervals_by_key, resample, write_resamples
+from mart.evaluation.parts import by_whole, mean_array, pooled
 from mart.evaluation.scoreboard import Scoreboard
 from mart.metrics import Records, precision_at_recalls
 from mart.metrics.average_precision import COCO_LIMIT, map_and_map_50
@@ -70,14 +72,10 @@ def describe_run(
             data["test"]["pixels_sha256"] = folder.pixels_sha256
             for finding in _baseline_checks(board.records[CLEAN], folder.split.unlabelled, figures):
                 warn(finding)
+    chosen = folder.attacks if folder else {}
     attacks = {
-        name: {
-            "family": chosen.family,
-            "settings": chosen.settings,
-            "threat": board.descriptions.get(name) or chosen.attack.describe(),
-            **summarize_attack(board.attack_logs.get(name, [])),
-        }
-        for name, chosen in (folder.attacks if folder else {}).items()
+        whole: _describe_attack(chosen[names[0]], names, board)
+        for whole, names in by_whole(chosen).items()
     }
     seconds = stopwatch.seconds()
     results = {
@@ -96,12 +94,23 @@ def describe_run(
         "probe": board.findings and vars(board.findings),
         "recalled_outcomes": folder.recalled if folder else 0,
         "diagnosis": describe_failures(folder, board) if folder and board.records else None,
-        "precision_at_recall": curves,
+        "precision_at_recall": pooled(curves, lambda parts: mean_array(parts).tolist()),
         "time_budget_seconds": {activity: seconds.get(activity, 0.0) for activity in _ACTIVITIES},
     }
     for finding in (*self_checks(results), *time_warnings(results)):
         warn(finding)
     return results
+
+
+def _describe_attack(chosen: ChosenAttack, names: list[str], board: Scoreboard) -> dict[str, Any]:
+    """`names` are those of its parts, or its own alone."""
+    threat = chosen.whole.describe() if chosen.whole else board.descriptions.get(names[0])
+    return {
+        "family": chosen.family,
+        "settings": chosen.settings,
+        "threat": threat or chosen.attack.describe(),
+        **summarize_attack([log for name in names for log in board.attack_logs.get(name, [])]),
+    }
 
 
 def _baseline_checks(clean: Records, unlabelled: bool, figures: Figures) -> Iterator[str]:

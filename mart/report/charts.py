@@ -32,6 +32,21 @@ def budget_plots(results: Results, metric: str = "map") -> Iterator[Plot]:
         yield Plot(title, "eps, in 8-bit levels", metric, lines)
 
 
+def severity_plots(results: Results, metric: str = "map") -> Iterator[Plot]:
+    """The mean over the kinds of corruption, against the severity."""
+    rows = rows_of(results)
+    for row in rows[1:]:
+        kinds, severities = row.corruptions
+        points = [(0, rows[0].figure(metric))]
+        for severity in severities:
+            figures = [row.figure(f"{kind}/{severity}/{metric}") for kind in kinds]
+            if defined := [each for each in figures if each is not None]:
+                points.append((severity, sum(defined) / len(defined)))
+        if len(points) > 1:
+            title = f"{_spoken(metric)} against severity ({row.budget.partition(' at ')[0]})"
+            yield Plot(title, "severity", metric, [Line(row.name, points)])
+
+
 def _spoken(metric: str) -> str:
     return "mAP" if metric == "map" else metric
 

@@ -26,10 +26,14 @@ def read_results(run_folder: Path) -> Results:
     return results
 
 
+def example_files(run_folder: Path, name: str) -> list[Path]:
+    """Those of the attack's parts too, such as `corruptions/fog/3`."""
+    return list((run_folder / "attacks" / name).glob("**/examples/*.json"))
+
+
 def read_examples(run_folder: Path, name: str) -> list[dict[str, Any]]:
     """Give an attack's kept examples, the most harmed first."""
-    paths = (run_folder / "attacks" / name).glob("examples/*.json")
-    examples = [json.loads(path.read_bytes()) for path in paths]
+    examples = [json.loads(path.read_bytes()) for path in example_files(run_folder, name)]
     return sorted(examples, key=lambda each: (-each["harm"], each["file_name"]))
 
 
@@ -95,6 +99,11 @@ class Row:
             return version
         is_standard = self.settings.get("_target_") == "mart.attacks.standard"
         return self.settings.get("version", 2) if is_standard else None
+
+    @property
+    def corruptions(self) -> tuple[list[str], list[int]]:
+        """The kinds and the severities, if this is `corruptions`."""
+        return self._described.get("kinds", []), self._described.get("severities", [])
 
     @property
     def is_control(self) -> bool:

@@ -7,6 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from mart.report.headline import corruption_sentences
 from mart.report.results import Results, read_results, rows_of, shown, tested_images
 from mart.report.verdict import verdict
 
@@ -52,5 +53,5 @@ def _print_table(console: Console, results: Results) -> None:
         cells = [(shown(row.figure(key)), row.interval(key)) for key in ("map", "map_50")]
         table.add_row(row.name, *cells[0], *cells[1], change)
     console.print(table)
-    for sentence in verdict(results):
+    for sentence in (*corruption_sentences(results), *verdict(results)):
         console.print(sentence, highlight=False, soft_wrap=True)
