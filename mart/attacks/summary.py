@@ -1,6 +1,7 @@
 """One attack's self-checks over many images."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,6 @@ def summarize_attack(logs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     def images_with(key: str) -> list[int]:
         return [log["image_id"] for log in logs if log["checks"][key]]
 
-    traces = [log["progress"] for log in logs if log["progress"]]
-    length = max(map(len, traces), default=0)
-    padded = [np.pad(trace, (0, length - len(trace)), mode="edge") for trace in traces]
-    finite = [trace for trace in padded if np.isfinite(trace).all()]
     return {
         "checks": {
             "images": len(logs),
@@ -35,5 +32,20 @@ def summarize_attack(logs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             "dead_gradient_images": images_with("dead_gradients"),
             "empty_mask_images": images_with("empty_mask"),
         },
-        "progress": np.mean(finite, axis=0).tolist() if finite else [],
+        "progress": _mean_trace([log["progress"] for log in logs]),
     }
+
+
+def progress_by_member(
+    logs: Sequence[Mapping[str, Any]], steps: Sequence[int]
+) -> list[list[float]]:
+    """Give the progress of each member of a cascade, over the images that reached it."""
+    ends = accumulate(steps, initial=0)
+    return [_mean_trace([log["progress"][a:b] for log in logs]) for a, b in pairwise(ends)]
+
+
+def _mean_trace(traces: Sequence[Sequence[float]]) -> list[float]:
+    length = max(map(len, traces), default=0)
+    padded = [np.pad(trace, (0, length - len(trace)), mode="edge") for trace in traces if trace]
+    finite = [trace for trace in padded if np.isfinite(trace).all()]
+    return np.mean(finite, axis=0).tolist() if finite else []

@@ -120,9 +120,15 @@ class Gallery:
 
     def _boxes(self, detections: Detections, target: Target) -> list[dict[str, Any]]:
         names = dict(enumerate(self._split.class_names, start=1))
-        return [
+        boxes: list[dict[str, Any]] = [
             {"verdict": verdict, "box": box, "class": names.get(label) or str(label)}
             for verdict, box, label in judge_boxes(detections, target)
+        ]
+        # The detections come first, by falling score, and then the missed objects.
+        scores = sorted(detections["scores"].tolist(), reverse=True)
+        return [
+            each if each["verdict"] == "missed" else each | {"score": round(scores[place], 3)}
+            for place, each in enumerate(boxes)
         ]
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from mart.attacks.summary import summarize_attack
+from mart.attacks.summary import progress_by_member, summarize_attack
 from mart.errors import warn
 from mart.evaluation.chosen import ChosenAttack
 from mart.evaluation.failures import describe_failures, write_image_table
@@ -104,12 +104,16 @@ def describe_run(
 
 def _describe_attack(chosen: ChosenAttack, names: list[str], board: Scoreboard) -> dict[str, Any]:
     """`names` are those of its parts, or its own alone."""
-    threat = chosen.whole.describe() if chosen.whole else board.descriptions.get(names[0])
+    own = board.descriptions.get(names[0]) or chosen.attack.describe()
+    threat = chosen.whole.describe() if chosen.whole else own
+    logs = [log for name in names for log in board.attack_logs.get(name, [])]
+    steps = [member["gradients"] for member in threat.get("members", [])]
     return {
         "family": chosen.family,
         "settings": chosen.settings,
-        "threat": threat or chosen.attack.describe(),
-        **summarize_attack([log for name in names for log in board.attack_logs.get(name, [])]),
+        "threat": threat,
+        **summarize_attack(logs),
+        "progress_by_member": progress_by_member(logs, steps),
     }
 
 

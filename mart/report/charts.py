@@ -60,25 +60,41 @@ def recall_points(precisions: Sequence[float | None]) -> Points:
     return [(index / 100, value) for index, value in enumerate(precisions)]
 
 
-def score_charts(results: Results) -> Iterator[Chart]:
-    if rows_of(results):
-        curves = {name: recall_points(own) for name, own in results["precision_at_recall"].items()}
-        title = "Precision against recall, at IoU 0.5, over all classes"
-        yield Chart.of(Plot(title, "recall", "precision", _lines(curves)))
+def budget_charts(results: Results) -> Iterator[Chart]:
+    """A single budget makes no curve."""
     for plot in budget_plots(results):
         if any(len(line.points) > 2 for line in plot.lines):
             yield Chart.of(plot)
 
 
-def progress_charts(results: Results) -> Iterator[Chart]:
-    """One chart for each attack of the config: different objectives share no scale."""
-    families: dict[str, dict[str, Points]] = {}
-    for name, attack in results["attacks"].items():
-        if len(attack["progress"]) > 1:
-            families.setdefault(attack["family"], {})[name] = list(enumerate(attack["progress"]))
-    for family, lines in families.items():
-        title = f"{family}: the objective over its steps"
-        yield Chart.of(Plot(title, "step", "mean objective", _lines(lines), from_zero=False))
+def precision_charts(results: Results) -> Iterator[Chart]:
+    if curves := {name: recall_points(own) for name, own in results["precision_at_recall"].items()}:
+        title = "Precision against recall, at IoU 0.5, over all classes"
+        yield Chart.of(Plot(title, "recall", "precision", _lines(curves)))
+
+
+def progress_plots(results: Results) -> Iterator[Plot]:
+    """One plot for each attack of the config and each objective: objectives share no scale."""
+    plots: dict[str, dict[str, list[tuple[int, float | None]]]] = {}
+    for row in rows_of(results)[1:]:
+        for objective, first_step, values in _stretches(row):
+            title = f"{row.attack['family']}: {objective} over its steps"
+            if len(values) > 1:
+                points = plots.setdefault(title, {}).setdefault(row.name, [])
+                points += [(first_step, None), *enumerate(values, first_step)]
+    for title, lines in plots.items():
+        yield Plot(title, "step", "mean objective", _lines(lines), from_zero=False)
+
+
+def _stretches(row: Row) -> Iterator[tuple[str, int, list[float]]]:
+    """Give each objective with its first step and its values."""
+    members, step = row.attack.get("threat", {}).get("members", []), 0
+    # Runs of release 0.1.0 don't say where a cascade's members begin.
+    for member, values in zip(members, row.attack.get("progress_by_member", []), strict=False):
+        yield member["objective"], step, values
+        step += member["gradients"]
+    if not members and row.version is None:
+        yield "the objective", 0, row.attack["progress"]
 
 
 def training_charts(results: Results) -> Iterator[Chart]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from mart.report.results import Results, rows_of
+from mart.report.results import Results, rows_of, shown
+from mart.report.verdict import strongest_by_budget
 
 
 def corruption_sentences(results: Results) -> Iterator[str]:
@@ -15,3 +16,15 @@ def corruption_sentences(results: Results) -> Iterator[str]:
         left, worst = min((row.figure(f"{kind}/map") or 0, kind) for kind in kinds)
         kind = f" The worst kind is {worst}, with {left:.3f}." if len(kinds) > 1 else ""
         yield f"Under {row.name} ({row.budget}), the mean mAP is {mean:.3f} (mPC){relative}.{kind}"
+
+
+def attack_sentences(results: Results) -> Iterator[str]:
+    """One for each threat model and budget, since attacks compare only within those."""
+    rows = rows_of(results)
+    for row in strongest_by_budget(results):
+        rivals = sum(each.budget == row.budget and not each.is_control for each in rows[1:])
+        who = f"the strongest attack, {row.name}," if row.budget and rivals > 1 else row.name
+        where = f"Under the budget {row.budget}, " if row.budget else "The attack "
+        share = row.figure("lost_rate")
+        lost = "" if share is None else f", and {share:.0%} of the objects found clean are lost"
+        yield f"{where}{who} leaves {shown(row.figure('map'))}{lost}."

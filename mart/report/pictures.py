@@ -6,6 +6,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
+from mart.report.labels import place_labels
+
 _COLOURS = {"found": "#1fd160", "missed": "#ffd60a", "mislabelled": "#38bdf8"}
 _INVENTED = "#ff4d6d"
 _GAP, _TITLE_HEIGHT, _SHORTEST_WIDTH = 8, 20, 480
@@ -32,5 +34,13 @@ def _panel(example: dict[str, Any], key: str) -> Image.Image:
         xs, ys = (sorted(scale * side for side in each["box"][first::2]) for first in (0, 1))
         colour = _COLOURS.get(each["verdict"], _INVENTED)
         pen.rectangle((xs[0], ys[0], xs[1], ys[1]), outline=colour, width=2)
-        pen.text((xs[0], max(ys[0] - 12, 0)), each["class"], fill=colour)
+    for label in place_labels(example[key]["boxes"], example["size"]):
+        pen.text(
+            (scale * label.left, scale * label.top),
+            " ".join(label.text.split()),
+            fill=_COLOURS.get(label.verdict, _INVENTED),
+            font_size=0.9 * scale * label.height,
+            stroke_width=1,
+            stroke_fill="black",
+        )
     return panel
