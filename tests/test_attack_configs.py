@@ -35,7 +35,7 @@ def assert_inside_budget(settings, change, mask, corners):
     "model",
     ["demo_faster_rcnn", "torchvision_faster_rcnn", "torchvision_retinanet", "torchvision_fcos"],
 )
-def test_every_config_keeps_its_budget(model, demo, dev, tmp_path):
+def test_every_config_keeps_its_budget(model, demo, dev, trained, tmp_path):
     short = [
         f"attack.{name}.steps=1" for name, settings in CONFIGS.items() if settings.get("steps")
     ]
@@ -44,7 +44,8 @@ def test_every_config_keeps_its_budget(model, demo, dev, tmp_path):
         tmp_path,
         *(*demo, f"model={model}", *small, "+trainer.limit_test_batches=1"),
         *(f"attack=[{','.join(CONFIGS)}]", *short, "attack.standard.max_gradients=2"),
-        "datamodule.ims_per_batch=1",
+        *("attack.square.queries=3", "attack.transfer.steps=4"),
+        *(f"attack.transfer.surrogate={trained}", "datamodule.ims_per_batch=1"),
     )
     for name, settings in CONFIGS.items():
         (path,) = (tmp_path / "attacks" / name / "images").iterdir()

@@ -118,7 +118,8 @@ def test_attacks_run_or_are_refused_and_leave_the_model_as_it_was(case):
         attacks.standard(max_gradients=3, version=2),
     ]
     if "candidates" in detector.gives:
-        chosen += with_gradients
+        chosen += [*with_gradients, attacks.transfer(surrogate=detector, steps=2)]
+        chosen.append(attacks.standard(max_gradients=2))
     else:
         for attack in with_gradients:
             with pytest.raises(UserError, match="These work with it"):
@@ -126,7 +127,7 @@ def test_attacks_run_or_are_refused_and_leave_the_model_as_it_was(case):
     for attack in chosen:
         result = attack.run(detector, image, TRUTH)
         assert result.image.isfinite().all()
-        assert not result.checks.get("dead_gradient")
+        assert not result.checks["dead_gradients"]
     assert detector.fingerprint() == before
     assert attributes == [set(vars(part)) for part in detector.modules()]
     assert all(part.training for part in detector.modules())

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mart.assembly.objects import create, mistakes_under, without
+from mart.assembly.surrogates import with_surrogates
 from mart.attacks import Attack, TrainingAttack
 from mart.errors import UserError, require_int
 from mart.evaluation.chosen import SAVED_IMAGES, ChosenAttack, require_attack_name
@@ -15,7 +16,7 @@ _TRAINING_KEYS = ("clean_share", "warmup_steps")
 
 def build_attacks(group: str, config: Mapping[str, Any]) -> dict[str, ChosenAttack]:
     """Give each attack by name; a list of `eps` gives one for each budget."""
-    chosen = {}
+    chosen, surrogates = {}, dict[str, Any]()
     for family, given in (config[group] or {}).items():
         if given is None:
             continue
@@ -40,7 +41,7 @@ def build_attacks(group: str, config: Mapping[str, Any]) -> dict[str, ChosenAtta
         for name, variant in variants:
             if name in chosen:
                 raise UserError(f"{group} has two attacks named {name}. Drop or rename one.")
-            attack = create(key, variant)
+            attack = create(key, with_surrogates(key, variant, surrogates))
             if not isinstance(attack, Attack):
                 raise UserError(f"{key}._target_ must give a mart.attacks.Attack, not {attack!r}.")
             chosen[name] = ChosenAttack(

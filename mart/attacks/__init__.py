@@ -17,6 +17,7 @@ from mart.attacks.builders import (
     random_patch,
     square,
     standard,
+    transfer,
     universal_patch,
     universal_perturbation,
 )
@@ -77,6 +78,7 @@ __all__ = [
     "random_patch",
     "square",
     "standard",
+    "transfer",
     "universal_patch",
     "universal_perturbation",
 ]

@@ -1,7 +1,7 @@
 """A builder for each `attack=` name, with its defaults. Budgets and steps count 8-bit levels."""
 
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ from mart.attacks.squares import Square
 from mart.attacks.standard_cascade import STANDARD_VERSION as STANDARD_VERSION
 from mart.attacks.standard_cascade import standard as standard
 from mart.attacks.threats import FreeInMask, LinfBall, ThreatModel
+from mart.attacks.transferring import Transfer
 from mart.attacks.universal import UniversalAttack, UniversalPatch, UniversalPerturbation
 from mart.types import Detector
 
@@ -125,6 +126,11 @@ def noise(*, eps: float = DEFAULT_EPS, norm: str = "linf", masked: bool = False)
 def square(*, eps: float = DEFAULT_EPS, queries: int = 1000) -> Square:
     """A random search within `eps` levels, from at most `queries` detection passes an image."""
     return Square(threat=LinfBall(as_radius(eps)), queries=queries)
+
+
+def transfer(*, surrogate: Any, eps: float = DEFAULT_EPS, steps: int = 40) -> Transfer:
+    """A change within `eps` levels that is made on `surrogate`, a detector with gradients."""
+    return Transfer(threat=LinfBall(as_radius(eps)), surrogate=surrogate, steps=steps)
 
 
 def universal_patch(

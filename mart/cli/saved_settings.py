@@ -24,6 +24,9 @@ def pin_paths(config: DictConfig) -> dict[str, Any]:
             is_ours = str(value.get("_target_")).startswith("mart.")
             keys = {name: f"{key}.{name}".removeprefix(".") for name in value}
             paths = {n for n in value if _OUR_PATHS.fullmatch(keys[n]) or (is_ours and n == "file")}
+            # A surrogate may also be a model's name.
+            if is_ours and Path(str(value.get("surrogate"))).expanduser().exists():
+                paths.add("surrogate")
             return {name: pinned(keys[name], item, name in paths) for name, item in value.items()}
         if not is_path or value in (None, "???") or "${" in str(value):
             return value

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mart.attacks import Attack
+from mart.attacks.transferring import Transfer
 from mart.checkpoints import tensors_sha256
 from mart.console import progress_bar, recorded_warnings
 from mart.data import CocoDetection
@@ -165,6 +167,8 @@ def _choose(attacks: Mapping[str, Attack] | None, save_images: int) -> dict[str,
         require_attack_name(repr(name), name)
         if not isinstance(attack, Attack):
             raise UserError(f"attacks[{name!r}] is no attack. Call its builder, as in {example}.")
+        if isinstance(attack, Transfer) and callable(attack.surrogate):
+            attack = replace(attack, surrogate=as_detector(attack.surrogate))
         eps = attack.describe()["eps"]
         chosen[name] = ChosenAttack(
             attack=attack,

@@ -1,0 +1,44 @@
+"""Open the detectors that transfer attacks name as their `surrogate`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mart.assembly.detector import make_detector
+from mart.assembly.loading import load_detector
+from mart.assembly.models import shipped_model
+from mart.detectors import Adapter, as_detector
+from mart.detectors.torchvision_models import ARCHITECTURES
+from mart.errors import UserError
+from mart.isolation import seeded
+
+
+def with_surrogates(key: str, settings: Any, opened: dict[str, Adapter]) -> Any:
+    """Give an attack's settings with each surrogate opened, once, in a cascade's members too."""
+    if isinstance(settings, list):
+        return [with_surrogates(f"{key}.{n}", each, opened) for n, each in enumerate(settings)]
+    if not isinstance(settings, Mapping):
+        return settings
+    given = settings.get("surrogate")
+    if settings.get("_target_") == "mart.attacks.transfer" and isinstance(given, str):
+        if given not in opened:
+            opened[given] = _open(f"{key}.surrogate", given)
+        return {**settings, "surrogate": opened[given]}
+    return {name: with_surrogates(f"{key}.{name}", each, opened) for name, each in settings.items()}
+
+
+def _open(key: str, given: str) -> Adapter:
+    if Path(given).expanduser().exists():
+        return load_detector(given)
+    model = shipped_model(given) or {}
+    if given in ARCHITECTURES:
+        model = {**(shipped_model("torchvision") or {}), "arch": given}
+    if not model.get("pretrained") or "???" in model.values():
+        raise UserError(
+            f"{key}={given} names no trained detector. Give a run folder, a file of weights, or a "
+            "model that comes with its weights, such as hf_detr or retinanet_resnet50_fpn."
+        )
+    with seeded(0, torch.device("cpu")):
+        return as_detector(make_detector(model, None, None)).eval()
