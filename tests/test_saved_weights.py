@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -116,6 +117,15 @@ def test_torchvision_s_own_coco_files_get_norms_without_an_epsilon(dataset, tmp_
     config = {"model": shipped_model("torchvision_faster_rcnn"), "fit": False, "defense": {}}
     built = build_detector(config, dataset, (path, saved), overridden=())
     assert built.network.backbone.body.bn1.eps == built.travelling_settings["norm_eps"] == 0
+
+
+def test_the_epsilon_that_came_with_pretrained_weights_survives_a_checkpoint():
+    build = partial(torchvision_models.torchvision_model, arch="retinanet_resnet50_fpn")
+    with torch.device("meta"):
+        weights = mart.detectors.retinanet(num_classes=91).model.state_dict()
+        first = build(norm_eps=0.0, saved=Checkpoint(state_dict=weights))
+        again = build(saved=Checkpoint(state_dict=weights, blueprint=first.blueprint))
+    assert again.model.backbone.body.bn1.eps == 0
 
 
 def test_a_state_dict_chooses_its_model_and_the_run_keeps_that(custom, tmp_path, capsys):

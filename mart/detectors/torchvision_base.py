@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
+from torchvision.ops import FrozenBatchNorm2d
 
 from mart.checkpoints import find_weight
 from mart.detectors.adapter import Adapter, plain_attributes
@@ -92,6 +93,12 @@ class TorchvisionDetector(Adapter):
     @property
     def detection_limit(self) -> int | None:
         return int(getattr(self.model, "roi_heads", self.model).detections_per_img)
+
+    @property
+    def blueprint(self) -> dict[str, Any] | None:
+        """torchvision sets the norms' epsilon with some weights, and no state dict holds it."""
+        norms = (each for each in self.model.modules() if isinstance(each, FrozenBatchNorm2d))
+        return next(({"norm_eps": norm.eps} for norm in norms), None)
 
     def settings(self) -> dict[str, Any]:
         return {"fast_paths": self.fast_paths, **plain_attributes(self.model)}

@@ -74,6 +74,8 @@ def torchvision_model(
     require_colours("torchvision", channels)
     model = _pretrained(arch) if pretrained else _shaped_like(arch, num_classes, saved)
     model.requires_grad_(True)  # torchvision would choose by where the weights come from
+    if norm_eps is None and saved is not None and saved.blueprint:
+        norm_eps = saved.blueprint.get("norm_eps")
     set_frozen_eps(model, norm_eps)
     if isinstance(model, SSD) and (min_size, max_size) != (None, None):
         raise UserError(f"arch={arch} has a fixed size. Leave min_size and max_size at null.")
