@@ -139,7 +139,7 @@ def transformers_model(kind):
     config = transformers.AutoConfig.for_model(kind, id2label=dict(enumerate(NAMES)), **settings)
     model = transformers.AutoModelForObjectDetection.from_config(config)
     for weight in model.parameters():  # many start at zero, or so small that nothing gets through
-        if weight.ndim > 1:
+        if weight.ndim > 1 and weight.numel():
             nn.init.normal_(weight, std=weight[0].numel() ** -0.5)
     if "encoder_hidden_dim" in settings:
         processor = transformers.RTDetrImageProcessor(size={"height": 64, "width": 96})

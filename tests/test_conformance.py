@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from mart import attacks
 from mart.detectors import YoloDetector, as_detector
@@ -77,11 +78,21 @@ def test_detections_are_those_of_its_own_library_in_a_batch_and_alone(case):
     assert output.overflowed.tolist() == [False, False]
 
 
+class StayInFloat64(TorchFunctionMode):
+    """Deformable DETR casts to float32 on the way, which would swallow a tiny step."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        narrows = func is torch.Tensor.to and args[-1] is torch.float32
+        if narrows and args[0].dtype == torch.float64:
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
 def test_the_gradient_agrees_with_finite_differences(differentiable):
     detector, image = copy.deepcopy(differentiable).double(), pictures(1, (60, 100))[0].double()
 
     def value(picture):
-        with frozen(detector):
+        with frozen(detector), StayInFloat64():
             (found,) = candidates_through_proposals(detector, [picture])
         return (found.scores * (1 + found.boxes.sum(dim=2) / 100)).sum()
 

@@ -102,6 +102,22 @@ def test_another_onnx_layout_is_shown_with_the_way_out():
         mart.as_detector("a.onnx")
 
 
+@pytest.mark.parametrize(
+    ("extra", "library"), [("yolo", "ultralytics"), ("onnx", "onnxruntime"), ("hf", "transformers")]
+)
+def test_a_missing_library_names_its_extra(extra, library, monkeypatch):
+    monkeypatch.setitem(sys.modules, library, None)
+    monkeypatch.delitem(sys.modules, "ultralytics.nn.tasks", raising=False)
+    monkeypatch.delitem(sys.modules, "ultralytics.nn", raising=False)
+    Path("model.onnx").write_bytes(b"graph")
+    with pytest.raises(UserError, match=re.escape(f'pip install ".[{extra}]"')):
+        {
+            "yolo": lambda: mart.detectors.yolo(arch="yolo11n.yaml"),
+            "onnx": lambda: mart.as_detector("model.onnx"),
+            "hf": lambda: mart.detectors.transformers_model(repo="folder"),
+        }[extra]()
+
+
 def test_pictures_without_labels_are_scored_against_the_clean_detections(trained, tmp_path, capsys):
     data = "datamodule.test_dataset.root=images/val", "datamodule.test_dataset.unlabelled=true"
     given = "experiment=custom", "fit=false", f"weights={trained}", "attack=fgsm", *QUICK

@@ -58,7 +58,8 @@ def choose_model(job: Job, path: Path, checkpoint: Checkpoint, *, with_settings:
     if chosen is None or "factory" in chosen:
         return  # loading the weights will say what is wrong
     if with_settings:
-        _take_plain_values(chosen, yaml.safe_load(checkpoint.config or "{}").get("model", {}))
+        stored = yaml.safe_load(checkpoint.config or "{}").get("model", {})
+        _take_plain_values(chosen, stored | {"name": chosen["name"]})
     chosen |= {"class_names": None, "class_map": None}
     _keep_overrides(chosen, job, path)
     if chosen["name"] != current.get("name") or checkpoint.architecture is None:
@@ -100,10 +101,9 @@ def _fits(model: Mapping[str, Any], weights: Checkpoint, outputs: int) -> bool:
 
 
 def _take_plain_values(settings: dict[str, Any], stored: Mapping[str, Any]) -> None:
-    for key in settings.keys() & stored.keys() - {"_target_", "name"}:
+    for key in settings.keys() & stored.keys() - {"_target_"}:
         if isinstance(settings[key], dict) and isinstance(stored[key], dict):
             _take_plain_values(settings[key], stored[key])
-            settings[key]["name"] = str(stored[key].get("name"))
         elif isinstance(stored[key], int | float | str) and "${" not in str(stored[key]):
             settings[key] = stored[key]
 
