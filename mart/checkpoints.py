@@ -122,5 +122,6 @@ def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
     for name in sorted(tensors):
         digest.update(f"{name}{tuple(tensors[name].shape)}".encode())
         flat = tensors[name].detach().cpu().contiguous().reshape(-1)
+        flat = flat.as_strided(flat.shape, (1,))  # with one value or none, any stride is contiguous
         digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()

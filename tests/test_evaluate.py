@@ -291,6 +291,12 @@ def test_each_attack_has_a_builder_with_the_same_defaults(path):
     assert len({*fingerprints(both, use=lambda: None)[0].values()}) == 1
 
 
+def test_a_tensor_with_an_odd_stride_has_the_plain_ones_fingerprint():
+    for odd in (torch.from_numpy(np.zeros(0, int)), torch.arange(6).reshape(1, 6)[:, 2]):
+        plain = torch.tensor(odd.tolist(), dtype=torch.int64)
+        assert len({*fingerprints({"odd": odd, "plain": plain}, lambda: None)[0].values()}) == 1
+
+
 def test_a_cascade_in_yaml_honours_labels_and_restarts():
     settings = yaml.safe_load("""
         _target_: mart.attacks.Cascade
