@@ -57,6 +57,8 @@ def test_the_page_in_a_browser(attacked):
         assert f"{results['metrics'][f'test_metrics/{key}']:.3f}" in scores
         assert "{:.3f} to {:.3f}".format(*results["intervals"][f"test_metrics/{key}"]) in scores
     assert text.count(SCRIPT) >= 3  # the tag, the class and the command
+    order = "the detector scores", "The probe", "mAP against budget", "Why it fails", "most damaged"
+    assert sorted(order, key=text.index) == list(order)
     for words in ("mAP against budget", "Training loss", "over its steps", "synthetic"):
         assert words in text
 

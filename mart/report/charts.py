@@ -53,7 +53,8 @@ def _spoken(metric: str) -> str:
 
 def _line(label: str, rows: Mapping[float, Row], metric: str, colour: int) -> Line:
     points = [(x, rows[x].figure(metric)) for x in sorted(rows)]
-    return Line(label, points, colour, band=[rows[x].bounds(metric) for x in sorted(rows)])
+    band = [rows[x].bounds(metric) for x in sorted(rows)]
+    return Line(label, points, colour, dash=int(rows[max(rows)].is_control), band=band)
 
 
 def recall_points(precisions: Sequence[float | None]) -> Points:

@@ -36,7 +36,8 @@ class Confusion:
 
     names: list[str]
     counts: list[list[float]]
-    mix_ups: list[tuple[str, str, float]]  # the commonest, where the matrix can't show all classes
+    has_others: bool  # whether the last name stands for several classes
+    mix_ups: list[tuple[str, str, float]]  # the commonest
 
 
 def costliest_errors(rows: Sequence[Row]) -> Iterator[str]:
@@ -56,7 +57,7 @@ def size_groups(results: Results) -> list[Group]:
 
 
 def class_groups(rows: Sequence[Row]) -> list[Group]:
-    """The classes that have objects. Those that lose most to any attack come first."""
+    """The classes that have objects. Those whose objects together lose most come first."""
     results, counts = rows[0].results, Counter[str]()
     if diagnosis := results.get("diagnosis"):
         for label, count in diagnosis["objects"]["by_label"].items():
@@ -68,10 +69,11 @@ def class_groups(rows: Sequence[Row]) -> list[Group]:
     ]
     groups = [Group(name, f"map_per_class/{name}", counts.get(name)) for name in names]
 
-    def rank(group: Group) -> tuple[float, float]:
-        return -max(row.drop(group.key) or 0 for row in rows), rows[0].figure(group.key) or 0
+    def loss(group: Group) -> float:
+        drops = [row.drop(group.key) or 0 for row in rows[1:]]
+        return max(drops, default=1 - (rows[0].figure(group.key) or 0)) * (group.objects or 1)
 
-    return sorted(groups, key=rank)
+    return sorted(groups, key=loss, reverse=True)
 
 
 def confusion_of(row: Row) -> Confusion:
@@ -102,4 +104,4 @@ def confusion_of(row: Row) -> Confusion:
         counts[places.get(true, len(labels))][places.get(seen, len(labels))] += count
     wrong = [(name(a), name(b), n) for a, b, n in pairs if a != b and _NOTHING not in (a, b)]
     commonest = sorted(wrong, key=lambda each: -each[2])[:_MIX_UPS]
-    return Confusion(names, counts, commonest if has_others else [])
+    return Confusion(names, counts, has_others, commonest)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-_LINES_IN_A_WIDTH, _LETTER_WIDTH = 30, 0.56
+_LINES_IN_A_WIDTH, _LETTER_WIDTH = 30, 0.62
 _LONGEST_NAME, _MOST_LABELS = 18, 20
 
 
