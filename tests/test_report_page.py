@@ -22,7 +22,7 @@ NAME = "<i>red"
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     chosen = {
-        "fgsm": attacks.fgsm(eps=4),
+        "idle": attacks.fgsm(eps=4, step_size=0.01),
         "standard": attacks.standard(eps=4, version=2, max_gradients=25),
         "large": attacks.fgsm(eps=32),
         "noise": attacks.noise(eps=4),
@@ -45,7 +45,7 @@ def test_the_headline_has_the_strongest_attack_of_each_budget(folder):
 
 def test_the_gallery_has_scores_and_no_control(folder):
     page = (folder / "report.html").read_text()
-    assert {*re.findall(r"<h3>(\w+) <small>", page)} == {"fgsm", "standard", "large"}
+    assert {*re.findall(r"<h3>(\w+) <small>", page)} == {"idle", "standard", "large"}
     example = read_examples(folder, "standard")[0]
     number = int(example["file_name"][:6]) + 1
     (found,) = Tiny()([picture(number)[0]]).detections
