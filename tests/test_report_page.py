@@ -22,7 +22,7 @@ NAME = "<i>red"
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     chosen = {
-        "idle": attacks.fgsm(eps=4, step_size=0.01),
+        "idle": attacks.fgsm(eps=4, step_size=1),
         "standard": attacks.standard(eps=4, version=2, max_gradients=25),
         "large": attacks.fgsm(eps=32),
         "noise": attacks.noise(eps=4),
