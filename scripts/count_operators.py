@@ -99,6 +99,7 @@ def main() -> None:
         "pgd step, 8 images": partial(attack, attacks.pgd(**two_steps), images=8),
         "erode step": partial(attack, attacks.pgd(objective="erode", **two_steps)),
         "outrank step": partial(attack, attacks.pgd(objective="outrank", **two_steps)),
+        "standard step": partial(attack, attacks.standard(max_gradients=2)),
         "patch step": partial(attack, attacks.patch(**two_steps)),
         "patch step, deterministic": deterministic_patch,
         "detection pass": detect,

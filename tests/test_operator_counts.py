@@ -35,5 +35,6 @@ def test_attacks_and_training_keep_to_few_operators_and_syncs():
 def test_a_deterministic_patch_avoids_the_gpu_kernels_that_would_refuse():
     usual, deterministic = counted("patch step", "patch step, deterministic")
     refusing = {"grid_sampler_2d_backward", "upsample_bilinear2d_backward"}
+    assert usual["syncs"] <= 12, usual  # so its grid stays on the device
     assert refusing <= usual["operators_by_name"].keys()
     assert not refusing & deterministic["operators_by_name"].keys()

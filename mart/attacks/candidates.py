@@ -1,5 +1,6 @@
 """How objectives read a detector's candidates."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import nms
@@ -12,7 +13,8 @@ _BEFORE_NMS = 1000
 
 def distinct_logits(candidates: Candidates, label: int, chosen: Tensor) -> Tensor:
     """Give the logits of the best `chosen` candidates that survive NMS, highest first."""
-    logits, boxes = candidates.logits[chosen, label - 1], candidates.boxes[chosen, label - 1]
+    (rows,) = torch.where(chosen)  # each use of a mask would wait for a GPU, backwards too
+    logits, boxes = candidates.logits[rows, label - 1], candidates.boxes[rows, label - 1]
     best = logits.topk(min(_BEFORE_NMS, len(logits))).indices
     return logits[best[nms(boxes[best].detach(), logits[best].detach(), MATCH_IOU)]]
 

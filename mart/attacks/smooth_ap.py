@@ -43,10 +43,10 @@ class Outrank(SharedObjective):
         fits = (kept * (iou - _NEAR_IOU)).sum(dim=0) / (1 - _NEAR_IOU)
         scores = (kept * logits).sum(dim=0)
         values = []
-        for label in target["labels"].unique():
-            own = target["labels"] == label
-            false = distinct_logits(candidates, int(label), ~near[:, own].any(dim=1))
-            values.append(self._of_class(scores[own], fits[own], false[: 2 * int(own.sum()) + 2]))
+        for label in sorted(set(target["labels"].tolist())):
+            (own,) = torch.where(target["labels"] == label)
+            false = distinct_logits(candidates, label, ~near[:, own].any(dim=1))
+            values.append(self._of_class(scores[own], fits[own], false[: 2 * len(own) + 2]))
         return torch.stack(values).sum()
 
     def _of_class(self, true: Tensor, fits: Tensor, false: Tensor) -> Tensor:
@@ -116,11 +116,11 @@ def _chance_to_be_kept(logits: Tensor, near: Tensor) -> Tensor:
 
 def _false_logits(candidates: Candidates, labels: Tensor, matches: Tensor) -> Tensor:
     """Give the best false detections of the image's own classes, and of the likeliest others."""
-    present = labels.unique().tolist()
+    present = sorted(set(labels.tolist()))
     by_promise = (candidates.logits.logsumexp(dim=0).argsort(descending=True) + 1).tolist()
     absent = [label for label in by_promise if label not in present][:_ABSENT_CLASSES]
     per_class = [
-        distinct_logits(candidates, label, ~matches[:, labels == label].any(dim=1))
+        distinct_logits(candidates, label, ~(matches & (labels == label)).any(dim=1))
         for label in present + absent
     ]
     return torch.cat([logits[:_FALSE_PER_CLASS] for logits in per_class])
