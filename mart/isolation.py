@@ -151,6 +151,10 @@ def frozen(detector: object, kept: dict[Hashable, Any] | None = None) -> Iterato
             parameter.requires_grad_(True)
 
 
+def is_frozen() -> bool:
+    return _kept.get() is not None
+
+
 def once_while_frozen(key: Hashable, make: Callable[[], Value]) -> Value:
     """Give `make()`, which depends on the weights. While they are `frozen`, it is made once."""
     if (kept := _kept.get()) is None:

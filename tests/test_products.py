@@ -5,7 +5,18 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from mart.detectors.products import linear
+from mart.detectors import products
+from mart.detectors.products import linear, paired_products
+
+
+@pytest.fixture(autouse=True)
+def through_onednn_on_any_cpu(monkeypatch):
+    monkeypatch.setattr(products, "ONLY_AVX2", False)
+
+
+def test_paired_products_equal_torch_s():
+    first, second = torch.randn(3, 5, 7), torch.randn(3, 7, 2)
+    torch.testing.assert_close(paired_products(first, second), first @ second)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 37])

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from mart.detectors.products import ONLY_AVX2
 from mart.detectors.winograd import run_layers
 from mart.isolation import frozen
 
@@ -47,6 +48,15 @@ def test_kept_filters_give_the_same_values_and_gradients():
     expected = value_and_gradient()
     with frozen(conv):
         torch.testing.assert_close([value_and_gradient(), value_and_gradient()], [expected] * 2)
+
+
+@pytest.mark.skipif(not ONLY_AVX2, reason="other CPUs have one threshold")
+def test_a_small_map_is_tiled_only_while_its_filters_are_kept():
+    conv, x = nn.Conv2d(128, 128, 3, padding=1), torch.randn(1, 128, 16, 20)
+    assert list(operations(lambda: run_layers(conv, x))) == ["aten.convolution"]
+    with frozen(conv):
+        torch.testing.assert_close(run_layers(conv, x), conv(x), rtol=0, atol=5e-5)
+        assert list(operations(lambda: run_layers(conv, x))) == ["mart.winograd"]
 
 
 def test_flops_do_not_depend_on_the_method():

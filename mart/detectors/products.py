@@ -1,6 +1,7 @@
 """Large float32 matrix products on a CPU, through the library that runs its convolutions.
 
-torch gives products to MKL, which on AMD's CPUs reaches half of oneDNN's rate.
+torch gives products to MKL, which on AMD's CPUs with AVX-512 reaches half of oneDNN's rate. With
+AVX2 the two are level, and MKL starts sooner.
 """
 
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 _HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+ONLY_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -28,9 +30,17 @@ def product(first: Tensor, second: Tensor) -> Tensor:
     return _by_onednn(first, second.T, None)
 
 
+def paired_products(first: Tensor, second: Tensor) -> Tensor:
+    """The same for two stacks of matrices."""
+    if not _suits(first, second):
+        return first @ second
+    return torch.stack(list(map(product, first, second)))
+
+
 def _suits(first: Tensor, second: Tensor) -> bool:
     return (
         _HAS_BOTH
+        and not ONLY_AVX2
         and first.is_cpu
         and first.dtype == second.dtype == torch.float32
         and first.numel() > 0

@@ -15,11 +15,14 @@ from torch.utils.flop_counter import register_flop_formula
 from torchvision.ops import Conv2dNormActivation
 
 from mart.detectors.prepared import kept, prepared
-from mart.detectors.products import product
+from mart.detectors.products import ONLY_AVX2, paired_products, product
+from mart.isolation import is_frozen
 
 _OUT, _IN = 4, 6  # a tile's side
 # Below these, moving the tiles and the kernel costs more than the products save.
 _FEWEST_CHANNELS, _FEWEST_PIXELS = 128, 2000
+# Where products are slow, less is enough, if the kernel is moved only once.
+_FEWEST_PIXELS_WHILE_FROZEN = 300 if ONLY_AVX2 else _FEWEST_PIXELS
 _TILES_AT_ONCE = 256  # so that the work stays in the cache
 
 
@@ -77,7 +80,8 @@ def _suits(x: Tensor, conv: nn.Conv2d) -> bool:
         and (conv.kernel_size, conv.groups, conv.padding_mode) == ((3, 3), 1, "zeros")
         and conv.stride == conv.padding == conv.dilation == (1, 1)
         and min(conv.in_channels, conv.out_channels) >= _FEWEST_CHANNELS
-        and x.shape[2] * x.shape[3] >= _FEWEST_PIXELS
+        and x.shape[2] * x.shape[3]
+        >= (_FEWEST_PIXELS_WHILE_FROZEN if is_frozen() else _FEWEST_PIXELS)
     )
 
 
@@ -110,7 +114,7 @@ def _by_tiles(
         for row in range(0, rows, band):
             tiles = _tiles(x[image], row, min(band, rows - row), columns)
             entries = product(_TILE, tiles).view(_IN**2, -1, channels)
-            products = torch.stack(list(map(product, entries, kernel)))
+            products = paired_products(entries, kernel)
             back = product(_RESULT, products.flatten(1)).view(_OUT, _OUT, -1, columns, outputs)
             back = back.permute(2, 0, 3, 1, 4)
             torch.add(back, 0 if bias is None else bias, out=result[image, row : row + band])
