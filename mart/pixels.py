@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
@@ -74,3 +75,12 @@ def encode_png(levels: Tensor) -> bytes:
     # Perturbed pixels hardly compress, so a higher level only costs time.
     Image.fromarray(to_array(levels)).save(buffer, format="PNG", compress_level=1)
     return buffer.getvalue()
+
+
+def sampled_at(picture: Tensor, grid: Tensor, padding_mode: str = "zeros") -> Tensor:
+    """`grid_sample` for one picture (C, H, W), also where torch must be deterministic."""
+    # Only the CPU has a repeatable backward pass for it.
+    device = "cpu" if torch.are_deterministic_algorithms_enabled() else picture.device
+    pictures, grids = picture[None].to(device), grid[None].to(device)
+    sampled = F.grid_sample(pictures, grids, padding_mode=padding_mode, align_corners=False)
+    return sampled[0].to(picture.device)

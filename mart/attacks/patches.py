@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor
 
 from mart.attacks.scene import Scene
 from mart.attacks.threats import ThreatModel, level_changes
 from mart.errors import UserError, require_choice, require_int, require_number
+from mart.pixels import sampled_at
 
 PLACEMENTS = ("auto", "corners", "center", "objects")
 _UNIT_SQUARE = torch.tensor([[-1.0, -1.0], [1.0, -1.0], [1.0, 1.0], [-1.0, 1.0]])
@@ -152,15 +152,8 @@ def _warps(places: Tensor, image: Tensor) -> list[_Warp]:
 
 def _paste_on(picture: Tensor, image: Tensor, warps: list[_Warp]) -> Tensor:
     image = image.clone()
-    # Only the CPU has a repeatable backward pass for `grid_sample`.
-    device = "cpu" if torch.are_deterministic_algorithms_enabled() else image.device
     for (rows, columns), grid, inside in warps:
-        (warped,) = F.grid_sample(
-            picture[None].to(device),
-            grid[None].to(device),
-            padding_mode="border",
-            align_corners=False,
-        ).to(image.device)
+        warped = sampled_at(picture, grid, padding_mode="border")
         image[:, rows, columns] = torch.where(inside, warped, image[:, rows, columns])
     return image
 

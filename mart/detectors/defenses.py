@@ -13,6 +13,7 @@ from mart.detectors.transforms import BitDepth, Jpeg, Moved
 from mart.detectors.wrapped import InFront
 from mart.errors import UserError, require_choice
 from mart.isolation import Draws, own_draws, seeded
+from mart.pixels import sampled_at
 from mart.types import (
     Candidates,
     DefenseFindings,
@@ -171,7 +172,7 @@ def _moved_alike(colours: Tensor, move: Moved) -> Tensor:
         origins = (places - move.shift[axis]) / move.scale[axis]
         axes.append(2 * origins / colours.shape[2 - axis] - 1)
     grid = torch.stack(torch.meshgrid(*axes, indexing="xy"), dim=-1).to(colours)
-    return F.grid_sample(colours[None], grid[None], align_corners=False)[0]
+    return sampled_at(colours, grid)
 
 
 def _moved_targets(targets: Sequence[Target], moves: Sequence[Moved | None]) -> list[Target]:
