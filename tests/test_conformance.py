@@ -1,6 +1,7 @@
 """What must hold for every model of every family."""
 
 import copy
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from mart.isolation import Draws, drawing_by_image, frozen, seeded
 from mart.types import candidates_through_proposals
 from tests import families
 from tests.families import assert_same_detections, pictures
+from tests.helpers import CHECKOUT
+from tests.tiny import Tiny
 
 CPU = torch.device("cpu")
 WITHOUT_NMS = ["yolov10n without NMS", "yolo26n without NMS"]
@@ -114,31 +117,57 @@ def test_each_image_gets_the_losses_that_it_would_get_alone(differentiable):
         torch.testing.assert_close(shared, alone, rtol=1e-3, atol=1e-4)
 
 
-def test_attacks_run_or_are_refused_and_leave_the_model_as_it_was(case):
+def every_attack():
+    """Each at its shortest, and with objectives that read the detector in each way."""
+    middle = {"placement": "center"}
+    without_gradients = {
+        "noise": {},
+        "random_patch": middle,
+        "square": {"queries": 3},
+        "standard": {"max_gradients": 3},
+        "transfer": {"surrogate": Tiny(), "steps": 1},
+        "corruptions": {"kinds": "contrast", "severities": 1},
+    }
+    with_gradients = {
+        "fgsm": {},
+        "pgd": {"steps": 1, "objective": "erode"},
+        "pgd_l2": {"steps": 1, "objective": "vanish"},
+        "apgd": {"steps": 1, "objective": "mislabel"},
+        "mask": {"steps": 1, "objective": "fabricate"},
+        "patch": {"steps": 1, **middle},
+        "armory_patch": {"steps": 1, **middle},
+        "universal_patch": {"steps": 1, **middle},
+        "universal_perturbation": {"steps": 1},
+    }
+    return without_gradients, with_gradients
+
+
+def test_no_attack_is_left_out():
+    shipped = {path.stem for path in (CHECKOUT / "configs" / "attack").glob("*.yaml")}
+    assert shipped == {name for kind in every_attack() for name in kind}
+
+
+def test_attacks_run_or_are_refused_and_leave_the_model_as_it_was(case, monkeypatch):
+    monkeypatch.setattr("mart.attacks.adaptive._QUERIES", 3)  # `standard` without gradients
     (image,), detector = pictures(1), case[0]
     detector = copy.deepcopy(detector).train() if "losses" in detector.gives else detector.train()
     before = detector.fingerprint()
     attributes = [set(vars(part)) for part in detector.modules()]
-    chosen = [attacks.noise(), attacks.random_patch(placement="center"), attacks.square(queries=3)]
-    with_gradients = [
-        attacks.fgsm(),
-        attacks.pgd_l2(steps=1, objective="vanish"),
-        attacks.apgd(steps=1, objective="mislabel"),
-        attacks.mask(steps=1, objective="fabricate"),
-        attacks.patch(steps=1, placement="center"),
-        attacks.standard(max_gradients=3, version=2),
-    ]
-    if "candidates" in detector.gives:
-        chosen += [*with_gradients, attacks.transfer(surrogate=detector, steps=2)]
-        chosen.append(attacks.standard(max_gradients=2))
-    else:
-        for attack in with_gradients:
-            with pytest.raises(UserError, match="These work with it"):
-                attack.rehearse(detector, image, TRUTH)
-    for attack in chosen:
+    without_gradients, with_gradients = every_attack()
+    for name, settings in (without_gradients | with_gradients).items():
+        attack = getattr(attacks, name)(**settings)
+        if name in with_gradients and "candidates" not in detector.gives:
+            with pytest.raises(UserError, match="attack=square"):
+                attack.require_suitable(detector)
+            continue
+        if name == "corruptions" and not find_spec("imagecorruptions"):
+            continue
+        if name.startswith("universal"):
+            assert not attack.fit(detector, iter([([image], [TRUTH])]), device=CPU).dead_gradients
         result = attack.run(detector, image, TRUTH)
         assert result.image.isfinite().all()
-        assert not result.checks["dead_gradients"]
+        # `mislabel` has nothing to follow where random weights find no object.
+        assert not result.checks["dead_gradients"] or name == "apgd", name
     assert detector.fingerprint() == before
     assert attributes == [set(vars(part)) for part in detector.modules()]
     assert all(part.training for part in detector.modules())
