@@ -127,7 +127,7 @@ def make_detector(
     """
     settings = _builder_settings(model)
     if channels is None:
-        stem = saved and find_weight(saved.state_dict, "backbone.body.conv1.weight")
+        stem = find_weight(saved.state_dict if saved else {}, "backbone.body.conv1.weight")
         channels = 3 if stem is None or "arch" in model else stem.shape[1]
     offered = {"channels": channels} | ({} if outputs is None else {"num_classes": outputs})
     if saved is not None:
