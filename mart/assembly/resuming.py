@@ -38,7 +38,7 @@ def settle_record(
     progress, step = start.progress, start.progress.global_step
     stages = finished_stages(start.weights[1]) if start.weights else []
     origin = chosen_settings(job.config, _ORIGIN_KEYS)
-    if start.weights is None or start.weights[1] is not progress:
+    if start.weights is None or not start.resumes:
         if start.weights:
             origin["sha256"] = tensors_sha256(start.weights[1].state_dict)
         progress.origin = origin

@@ -18,6 +18,7 @@ from mart.assembly.resuming import settle_record
 from mart.assembly.start import Start, find_start
 from mart.assembly.trainer import Hardware, batches_per_step, plan_steps
 from mart.attacks import UniversalAttack
+from mart.attacks.footprint import LARGE_PICTURE, require_room
 from mart.callbacks.checkpoints import CheckpointWriter
 from mart.callbacks.progress import Progress
 from mart.callbacks.schedule import Schedule
@@ -31,6 +32,7 @@ from mart.evaluation.folder import FittingData, RunFolder
 from mart.evaluation.splits import AnnotatedSplit
 from mart.isolation import derive_seed, seeded
 from mart.job import Job
+from mart.memory import keep_freed_memory
 from mart.metrics import DetectionMetric
 from mart.models import LitModular
 from mart.types import CLEAN
@@ -59,6 +61,7 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
     start = find_start(job, folder)
     optimizer = create("model.optimizer", config["model"]["optimizer"]) if fit else None
     data = build_data(config, fits_attack=any(each.needs_fitting for each in attacks.values()))
+    _make_room(data, {"val": val_attacks, "test": attacks}, hardware)
 
     first = data.datasets["train" if fit else "test"]
     with seeded(derive_seed(config["seed"], "weights"), torch.device("cpu")):
@@ -120,6 +123,18 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
     if "test" in data.datasets:
         model.run_folder = _run_folder(run)
     return run
+
+
+def _make_room(
+    data: DetectionDataModule, attacks: dict[str, dict[str, ChosenAttack]], hardware: Hardware
+) -> None:
+    for split, dataset in data.datasets.items():
+        sizes = dataset.annotations.image_sizes.tolist()
+        width, height = max(sizes, key=math.prod, default=(0, 0))
+        chosen = {name: each.attack for name, each in attacks.get(split, {}).items()}
+        require_room(chosen, width, height, hardware.device)
+        if width * height >= LARGE_PICTURE:
+            keep_freed_memory(False)
 
 
 def _settle_record(run: Run) -> None:

@@ -14,6 +14,8 @@ class Stepper:
     Subclasses override those two or `step`, and may keep state between calls.
     """
 
+    held_copies = 0  # of the variable, in that state
+
     def __init__(
         self,
         *,
@@ -34,7 +36,8 @@ class Stepper:
 
     def step(self, variable: Tensor, gradient: Tensor, value: float, index: int) -> Tensor:
         """Give the next variable, from the objective's value and gradient at step `index`."""
-        return self.project(variable + self.size_at(index) * self.direction(self.heading(gradient)))
+        move = self.size_at(index) * self.direction(self.heading(gradient))
+        return self.project(move.add_(variable))
 
     def heading(self, gradient: Tensor) -> Tensor:
         return gradient
@@ -51,6 +54,7 @@ class Momentum(Stepper):
     """Follows a running sum of the gradients, each scaled to the same mean size."""
 
     decay = 0.9
+    held_copies = 1
     _velocity: Tensor | float = 0.0
 
     def heading(self, gradient: Tensor) -> Tensor:
@@ -74,6 +78,7 @@ class Annealed(Momentum):
 class Adam(Stepper):
     """torch's Adam, with `step_size` as its learning rate."""
 
+    held_copies = 3
     _optimizer: torch.optim.Adam | None = None
 
     def step(self, variable: Tensor, gradient: Tensor, value: float, index: int) -> Tensor:
@@ -92,6 +97,8 @@ class Adam(Stepper):
 
 class Apgd(Stepper):
     """Auto-PGD (Croce and Hein, 2020): when progress stalls, halve the step and go back."""
+
+    held_copies = 3
 
     @staticmethod
     def default_step_size(radius: float, steps: int) -> float:

@@ -13,6 +13,7 @@ from mart.errors import UserError
 from mart.pixels import DEPTH_LEVELS, DEPTH_RANGE_M, from_levels, to_levels
 
 _ROUNDING_SLACK = 1e-6  # so that 8 / 255 * 255 counts as 8 levels
+_PIXELS_IN_A_BAND = 2**21
 
 
 class BudgetError(RuntimeError):
@@ -107,8 +108,14 @@ class _Ball(ThreatModel):
     def _masked(self, variable: Tensor, scene: Scene) -> Tensor:
         return variable * scene.mask if self.masked else variable
 
-    def _inside_image(self, variable: Tensor, scene: Scene) -> Tensor:
-        return self._masked(variable, scene).clamp(min=-scene.colours).clamp_(max=1 - scene.colours)
+    def _inside_image(self, own: Tensor, scene: Scene) -> Tensor:
+        """May change `own` in place. Band by band, since a large picture's bounds are as large."""
+        own = self._masked(own, scene)
+        rows = max(_PIXELS_IN_A_BAND // own.shape[-1], 1)
+        for top in range(0, own.shape[-2], rows):
+            band, colours = own[..., top : top + rows, :], scene.colours[:, top : top + rows]
+            band.clamp_(min=-colours, max=1 - colours)
+        return own
 
     def _changes(self, attacked: Tensor, scene: Scene) -> Tensor:
         return level_changes(attacked, scene, scene.mask if self.masked else None)
@@ -153,7 +160,7 @@ class L2Ball(_Ball):
         return gradient / gradient.norm().clamp(min=1)
 
     def project(self, variable: Tensor, scene: Scene) -> Tensor:
-        variable = self._inside_image(variable, scene)
+        variable = self._inside_image(variable.clone(), scene)
         return variable * (self.radius / variable.norm().clamp(min=1e-12)).clamp(max=1)
 
     def quantize(self, variable: Tensor, scene: Scene) -> Tensor:

@@ -142,7 +142,7 @@ def _resized(
     for index, image in enumerate(images):
         mean, std = (constant(v, image.device, image.dtype)[:, None, None] for v in statistics)
         with drawing(index) if transform.training else nullcontext():  # where it draws a size
-            resized.append(transform.resize((image - mean) / std)[0])
+            resized.append(transform.resize((image - mean).div_(std))[0])
     for target, image, new in zip(plain, images, resized, strict=False):
         target["boxes"] = rescaled(target["boxes"].as_subclass(Tensor), _size(image), _size(new))
     sizes, multiple = [_size(image) for image in resized], transform.size_divisible

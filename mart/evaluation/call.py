@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mart.attacks import Attack
+from mart.attacks.footprint import require_room
 from mart.attacks.transferring import Transfer
 from mart.checkpoints import tensors_sha256
 from mart.console import progress_bar, recorded_warnings
@@ -131,7 +132,10 @@ def _score(
 ) -> Evaluator:
     split, attacks = folder.split, {name: each.attack for name, each in folder.attacks.items()}
     # Before the journal is touched, so that a slip costs nothing.
-    require_image(on_device(split[0][0], device))
+    first = split[0][0]
+    require_room(attacks, first.shape[-1], first.shape[-2], device)
+    require_image(on_device(first, device))
+    del first  # it may be large
     with progress_bar("Attacking" if attacks else "Testing", len(split), "image") as bar:
         steps = count(1)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mart.attacks import Attack
 from mart.attacks.contest import as_truth
+from mart.attacks.footprint import require_room
 from mart.attacks.passes import Driver
 from mart.attacks.requests import Detect, Search
 from mart.attacks.survey import Plans
@@ -132,6 +133,7 @@ class Evaluator:
         return image, target
 
     def _score(self, given: Tensor, target: Target) -> Search[ImageResult]:
+        require_room(self._attacks, given.shape[-1], given.shape[-2], self._device)
         image = on_device(given, self._device)
         if given.dtype != torch.uint8:
             require_image(image)
