@@ -6,10 +6,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
+from mart import attacks
 from mart.__main__ import main
+from mart.pixels import decode_depth
 from tests.helpers import CHECKOUT, checkpoint_of, finish, results_of, start
+from tests.tiny import Tiny, picture
 
 EXPERIMENTS = sorted(path.stem for path in (CHECKOUT / "configs" / "experiment").glob("*.yaml"))
 ATTACKS = {
@@ -82,3 +86,27 @@ def test_armorys_weights_run_at_armorys_size(capsys):
         assert main([*shlex.split(command), "--cfg", "job"]) == 0
         model = yaml.safe_load(capsys.readouterr().out)["model"]
         assert (model["min_size"], model["max_size"]) == (960, 1280)
+
+
+def test_armorys_patch_grows_by_3_percent_on_each_side():
+    corners = torch.tensor([[100.0, 100], [300, 100], [300, 200], [100, 200]])
+    scene = attacks.Scene(torch.zeros(3, 300, 400), {"patch_corners": corners})
+    config = yaml.safe_load((CHECKOUT / "configs/attack/armory_patch.yaml").read_text())
+    assert config["armory_patch"]["enlarge"] == attacks.armory_patch().threat.enlarge
+    rows, columns = attacks.armory_patch().threat.region(scene).nonzero().T
+    assert (columns.min(), columns.max() + 1) == (94, 306)
+    assert (rows.min(), rows.max() + 1) == (97, 203)
+
+
+def test_each_image_moves_by_its_own_depth_budget():
+    class SeesDepth(Tiny):
+        def candidates(self, images):
+            return super().candidates([image[:3] + image[3:] for image in images])
+
+    colours, target = picture(1)
+    image = torch.cat([colours, decode_depth(torch.full((3, 24, 32), 9, dtype=torch.uint8))])
+    attack = attacks.pgd(steps=1, random_start=False, keep="last", depth_eps_m="data")
+    targets = [target | {"depth_eps_m": metres} for metres in (3.0, 0.03)]
+    attacked = attack(SeesDepth(), [image, image], targets, batch_size=2)
+    moved = [1000 * (each - image)[3].abs().max().item() for each in attacked]
+    assert moved == pytest.approx([3.0, 0.03], abs=1e-4)

@@ -99,7 +99,8 @@ def _coco_files(top: Path) -> dict[str, Path]:
 
 def _annotations_in(folder: Path, *, own_files: bool) -> Path | None:
     """With `own_files`, the folder itself may be the one that holds a file for each picture."""
-    for each in (child(folder, "annotations"), child(folder, "labels"), own_files and folder):
+    own = folder if own_files else None
+    for each in (child(folder, "annotations"), child(folder, "labels"), own):
         if each and (list_files(each, [".xml"]) or label_files(each)):
             return each
     files = _json_files(folder)
