@@ -151,3 +151,19 @@ def test_notes_among_the_labels(root, tmp_path):
     labels = WRITERS["yolo"](one_box(["a.png", "license.png"]), tmp_path)
     write(labels / "README.txt", "One file for each picture.")
     assert_boxes_are_on_the_bright_area(CocoDetection(root, labels), images=2)
+
+
+def test_a_class_name_that_was_typed_in_two_ways(root, tmp_path):
+    content = one_box(["a.png"])
+    content["annotations"].append(content["annotations"][0] | {"id": 2, "category_id": 2})
+
+    def read(*names):
+        content["categories"] = [{"id": n, "name": name} for n, name in enumerate(names, start=1)]
+        return CocoDetection(root, WRITERS["voc"](content, tmp_path))
+
+    dataset = read("red car", "red\N{NO-BREAK SPACE}car")
+    assert (dataset.class_names, dataset[0][1]["labels"].tolist()) == (["red car"], [1, 1])
+    dataset.use_class_names(["bus", "red\N{NO-BREAK SPACE}car"])
+    assert dataset[0][1]["labels"].tolist() == [2, 2]
+    with pytest.warns(MartWarning, match="look alike.*'Car' and 'car'"):
+        assert read("car", "Car").class_names == ["Car", "car"]

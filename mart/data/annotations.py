@@ -5,7 +5,6 @@ Arrays hold no Python objects, so a loader's forked workers share them instead o
 
 import hashlib
 import json
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 
 from mart.data.limits import limit
 from mart.data.problems import Problems
+from mart.data.text import looks_of, tidy_name
 
 Array = NDArray[Any]
 Id = int | str
@@ -179,7 +179,11 @@ def assemble(table: Table, source: Path, problems: Problems) -> Annotations:
         box_categories=box_categories[order],
         crowds=table.crowds[order],
         areas=areas[order],
-        warnings=[*table.warnings, *_oddities(table, sizes[box_images], areas)],
+        warnings=[
+            *table.warnings,
+            *_oddities(table, sizes[box_images], areas),
+            *_alike(names, used),
+        ],
         root=table.root,
         ids_are_ours=table.ids_are_ours,
         states_sizes=table.states_sizes,
@@ -235,7 +239,7 @@ def _id_key(value: Id) -> tuple[int, int, str]:
 
 def _distinct_names(table: Table, order: Array, used: Array, problems: Problems) -> list[str]:
     """Classes match by name. An unused namesake, such as Roboflow's parent class, steps aside."""
-    names = [unicodedata.normalize("NFC", table.category_names[at].strip()) for at in order]
+    names = [tidy_name(table.category_names[at]) for at in order]
     all_counts = Counter(names)
     used_counts = Counter(name for name, boxes in zip(names, used, strict=True) if boxes)
     for name, count in used_counts.items():
@@ -245,6 +249,14 @@ def _distinct_names(table: Table, order: Array, used: Array, problems: Problems)
         f"{name} ({table.category_ids[at]})" if all_counts[name] > 1 and not boxes else name
         for name, at, boxes in zip(names, order, used, strict=True)
     ]
+
+
+def _alike(names: list[str], used: Array) -> list[str]:
+    found, first = Problems(), dict[str, str]()
+    for name in (name for name, boxes in zip(names, used, strict=True) if boxes):
+        if (other := first.setdefault(looks_of(name), name)) != name:
+            found.add("Classes whose names look alike; they count apart", f"{other!r} and {name!r}")
+    return found.lines()
 
 
 def _oddities(table: Table, sizes: Array, areas: Array) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
 from mart.data.annotations import Annotations, Category
+from mart.data.text import looks_of
 from mart.errors import UserError, first_few, warn
 
 # The names of labels 1, 2, ...; None where a label stands for no class.
@@ -20,11 +21,11 @@ def labels_by_name(annotations: Annotations, class_names: Sequence[str | None]) 
     """Give each category's label. One that has neither boxes nor a label gets one past the head."""
     exact = {name: label for label, name in enumerate(class_names, start=1) if name is not None}
     own_names = {category.name for category in annotations.categories}
-    # Letter case only matters where it tells two classes apart.
-    loose = {name.casefold(): label for name, label in exact.items() if name not in own_names}
+    # Letter case and spacing only matter where they tell two classes apart.
+    loose = {looks_of(name): label for name, label in exact.items() if name not in own_names}
     labels, unknown = [], []
     for position, category in enumerate(annotations.categories, start=1):
-        label = exact.get(category.name) or loose.pop(category.name.casefold(), None)
+        label = exact.get(category.name) or loose.pop(looks_of(category.name), None)
         labels.append(label or len(class_names) + position)
         if label is None and category.boxes:
             unknown.append(category.name)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from pathlib import Path
 
 from mart.data.problems import DataError
@@ -32,6 +33,16 @@ def as_text(content: bytes, path: Path) -> str:
 
 def as_utf8(content: bytes, path: Path) -> bytes:
     return as_text(content, path).encode()
+
+
+def tidy_name(name: str) -> str:
+    """One spelling for a class name's accents and spaces, which nobody can tell apart."""
+    return re.sub(r"\s", " ", unicodedata.normalize("NFC", name.strip()))
+
+
+def looks_of(name: str) -> str:
+    """The same for names that differ only in letter case, letter width or spacing."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def to_number(value: object) -> float:

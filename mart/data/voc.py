@@ -1,7 +1,6 @@
 """Read Pascal VOC: a folder with one XML file for each image."""
 
 import re
-import unicodedata
 from pathlib import Path, PurePosixPath
 from xml.etree.ElementTree import Element, ParseError
 
@@ -13,7 +12,7 @@ from mart.data.listing import Listing
 from mart.data.problems import DataError, Problems, unreadable
 from mart.data.rotation import enclosing_box
 from mart.data.split_lists import listed_stems
-from mart.data.text import as_text, read_bytes, to_number, to_size
+from mart.data.text import as_text, read_bytes, tidy_name, to_number, to_size
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -101,7 +100,7 @@ def _image_name(xml_name: str, stated: str, images: dict[str, list[str]]) -> str
 
 
 def _read_object(thing: Element) -> tuple[str, list[float]]:
-    name, box = unicodedata.normalize("NFC", _text(thing, "name")), _child(thing, "bndbox")
+    name, box = tidy_name(_text(thing, "name")), _child(thing, "bndbox")
     if not name or box is None:
         raise ValueError("it has no <bndbox>" if name else "it has no <name>")
     if missing := [corner for corner in _CORNERS if not _text(box, corner)]:
