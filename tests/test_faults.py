@@ -6,12 +6,14 @@ import resource
 import shutil
 import signal
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from pytorch_lightning import Callback
 
 from mart.__main__ import main
 from mart.files import atomic_write
@@ -58,6 +60,19 @@ def test_no_room_for_a_checkpoint(demo, tmp_path, capsys):
     assert checkpoint_of(tmp_path / "run")["global_step"] == 0
     assert not list(tmp_path.rglob("*.partial"))
     assert run(tmp_path / "run", *command)["weights"]["step"] == 1
+
+
+class DiskFillsUp(Callback):
+    def on_train_batch_start(self, *_, **__):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+        time.sleep(0.2)  # for TensorBoard's thread to fail
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_no_room_for_the_logs(demo, tmp_path, capsys):
+    command = *demo, "trainer.log_every_n_steps=1", f"+callbacks.a._target_={__name__}.DiskFillsUp"
+    with files_limited_to(2**40):  # which also lifts the callback's limit again
+        assert "Make room" in refusal(capsys, tmp_path, *command)
 
 
 @pytest.mark.parametrize("room", [0, 100, 5_000, 39_000, 41_000])

@@ -33,7 +33,7 @@ def is_under(key: str, *parents: str) -> bool:
 
 def chosen_settings(config: Any, keys: tuple[str, ...], prefix: str = "") -> Settings:
     """Flatten the parts of a config that `keys` name."""
-    settings = {}
+    settings: Settings = {}
     for name in config:
         key = f"{prefix}{name}"
         if not any(is_under(key, each) or is_under(each, key) for each in keys):

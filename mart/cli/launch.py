@@ -17,7 +17,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mart.cli.messages import user_message
+from mart.cli.messages import one_word_on_a_full_disk, user_message
 from mart.cli.process import tune_process
 from mart.errors import HANDLED_SIGNALS, Interrupted, RankFailed, UserError, require_int
 from mart.job import Job
@@ -36,6 +36,7 @@ def launch(job: Job) -> float | None:
     return _run(job, ranks or Ranks())
 
 
+@one_word_on_a_full_disk()
 def _run(job: Job, ranks: Ranks) -> float | None:
     tune_process()
     if ranks.world_size > 1:

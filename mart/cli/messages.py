@@ -3,6 +3,9 @@
 import errno
 import re
 import shlex
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
@@ -33,12 +36,29 @@ def user_message(error: BaseException) -> str | None:
         return f"{group or 'config'}={name} is unknown.{choices}"
     if isinstance(error, HydraException | OmegaConfBaseException | YAMLError):
         return _config_message(error)
+    if _is_no_room(error.__cause__) and not isinstance(error, OSError):
+        return user_message(error.__cause__ or error)  # TensorBoard's logger blames the value
     if isinstance(error, OSError) and error.errno in (*_UNWRITABLE, *NO_ROOM):
         fix = "Choose another paths.log_dir."
         if error.errno in NO_ROOM:
             fix = "What was saved before is whole. Make room, and go on with resume=<run folder>."
         return f"{error.filename or 'The run folder'} can't be written: {error.strerror}. {fix}"
     return None
+
+
+def _is_no_room(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in NO_ROOM
+
+
+@contextmanager
+def one_word_on_a_full_disk() -> Iterator[None]:
+    """TensorBoard's thread would print a traceback, and then hand the same error to the run."""
+    usual = threading.excepthook
+    threading.excepthook = lambda failed: None if _is_no_room(failed.exc_value) else usual(failed)
+    try:
+        yield
+    finally:
+        threading.excepthook = usual
 
 
 def _config_message(error: Exception) -> str:

@@ -50,10 +50,10 @@ def find_splits(path: Path, depth: int = 2) -> dict[str, Split]:
     # Archives wrap a data set in a folder or two, and VOCdevkit holds one for each year.
     if not depth or _holds_annotations(path):
         return {}
-    inner = {f.name: found for f in _subfolders(path) if (found := find_splits(f, depth - 1))}
+    inner = {f.name: own for f in _subfolders(path) if (own := find_splits(f, depth - 1))}
     if len(inner) == 1:
         return next(iter(inner.values()))
-    return {f"{name}/{key}": each for name, found in inner.items() for key, each in found.items()}
+    return {f"{name}/{key}": each for name, own in inner.items() for key, each in own.items()}
 
 
 def choose_split(path: Path, name: str | None) -> Split:
