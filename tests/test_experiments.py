@@ -17,10 +17,11 @@ from tests.tiny import Tiny, picture
 
 EXPERIMENTS = sorted(path.stem for path in (CHECKOUT / "configs" / "experiment").glob("*.yaml"))
 ATTACKS = {
-    "demo": ["pgd", "mask"],
+    "demo": ["standard", "noise"],
     "COCO_TorchvisionFasterRCNN_Adv": ["mask"],
     "ArmoryCarlaPatchBaseline": ["armory_patch"],
 }
+SHORT = {"standard": "max_gradients=1", "noise": "eps=8"}
 
 
 def data_overrides(experiment, scenes, tmp_path):
@@ -51,7 +52,7 @@ def test_trains_and_tests(experiment, scenes, tmp_path):
         *("fit=true", "trainer.max_steps=2", "datamodule.ims_per_batch=1", "bootstrap.resamples=5"),
         *("model.backbone_weights=null", "model.min_size=48", "model.max_size=64"),
         *("+trainer.limit_val_batches=1", "+trainer.limit_test_batches=1"),
-        *(f"attack.{name}.steps=1" for name in attacks),
+        *(f"attack.{name}.{SHORT.get(name, 'steps=1')}" for name in attacks),
         cwd=Path.cwd(),
     )
     output = finish(process)
