@@ -1,5 +1,6 @@
 """The commands and Python examples of the README and the docs."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -13,6 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from mart.__main__ import main
 from mart.data.__main__ import build_parser as data_parser
 from mart.report.__main__ import build_parser as report_parser
+from scripts.write_reference import reference
 from tests.helpers import CHECKOUT, run
 
 PAGES = [*CHECKOUT.glob("*.md"), *sorted(CHECKOUT.glob("docs/*.md"))]
@@ -74,6 +76,25 @@ def test_the_extension_runs(command, trained, tmp_path):
     (attack,) = run(tmp_path, *arguments_of(command, trained)[1:], *short)["attacks"].values()
     assert attack["checks"]["max_linf_levels"] == 8
     assert not attack["checks"]["dead_gradient_images"]
+
+
+def test_the_notebook_runs(trained, monkeypatch, capsys):
+    Path("logs/demo/runs").mkdir(parents=True)
+    Path("logs/demo/runs/latest").symlink_to(trained)
+    Path("docs").mkdir()
+    monkeypatch.chdir("docs")
+    names = {}
+    for cell in json.loads((CHECKOUT / "docs/example.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    figures = names["results"].metrics
+    assert figures["test_metrics/standard/map"] < figures["test_metrics/noise/map"]
+    assert "localization" in capsys.readouterr().out
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    written = (CHECKOUT / "docs/reference.md").read_text()
+    assert written == reference(), "Run: python -m scripts.write_reference"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
