@@ -19,7 +19,7 @@ Value = TypeVar("Value")
 
 
 def in_parts(attacks: Mapping[str, ChosenAttack]) -> dict[str, ChosenAttack]:
-    split = {}
+    split: dict[str, ChosenAttack] = {}
     for name, chosen in attacks.items():
         split |= {
             f"{name}/{part}": replace(chosen, attack=attack, whole=chosen.attack)

@@ -116,7 +116,7 @@ def _by_heading(run: Run, metrics: Sequence[str]) -> dict[Heading, Row]:
     kinds = [(row.attack.get("family", row.name), row.budget) for row in rows]
     for row, kind in zip(rows, kinds, strict=True):
         name = kind[0] if kinds.count(kind) == 1 else row.name
-        detail = ", ".join(filter(None, [row.budget, row.version and f"version {row.version}"]))
+        detail = row.budget + (f", version {row.version}" if row.version else "")
         for metric in metrics:
             if row.prefix + metric in run.results["metrics"]:
                 found[Heading(name, detail, metric)] = row
