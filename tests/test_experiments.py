@@ -62,7 +62,8 @@ def test_trains_and_tests(experiment, scenes, tmp_path):
     assert results["metrics"]["training/loss"] > 0
     assert list(results["attacks"]) == attacks
     assert "Training: 100%" in output
-    assert "Warning" not in output
+    # Two steps teach a detector nothing, and the run rightly says so.
+    assert "Warning" not in output.replace("Warning: The clean map is 0.00", "")
     assert [path.name for path in Path.cwd().iterdir()] == ["logs"]
 
 
