@@ -87,7 +87,7 @@ def interval_seconds(images: int, resamples: int = 1000) -> dict[str, float]:
     """One row's intervals, against copying the images and rescoring, which is timed on 5 draws."""
     from mart.metrics import MeanAveragePrecision, bootstrap_intervals
     from mart.metrics.average_precision import map_and_map_50
-    from scripts.speed_sides import detections
+    from scripts.made_detections import detections
 
     metric = MeanAveragePrecision()
     metric.update(*zip(*detections(images, classes=80, objects=7), strict=True))
