@@ -15,6 +15,7 @@ from mart.boxes import inside_crowds
 from mart.types import Candidates, Detections, Target
 
 _NEAR_IOU, _IOU_SOFTNESS = 0.45, 0.04
+_RIVAL_SOFTNESS = 0.6  # in log-odds
 _RIVALS = 8  # the candidates for each object that NMS may keep
 _ABSENT_CLASSES, _BEFORE_NMS, _FALSE_DETECTIONS = 2, 200, 50
 _NEGLIGIBLE = 0.001
@@ -41,7 +42,7 @@ class Demote(SharedObjective):
         logits, iou = against_objects(candidates, target)
         near = iou.detach() > _NEAR_IOU
         rivals, rows = logits.masked_fill(~near, -1e4).topk(min(_RIVALS, len(logits)), dim=0)
-        kept = rivals.softmax(dim=0) * near.gather(0, rows)
+        kept = (rivals / _RIVAL_SOFTNESS).softmax(dim=0) * near.gather(0, rows)
         margins = iou.gather(0, rows).reshape(-1, 1) - THRESHOLDS.to(iou.device, non_blocking=True)
         labels = target["labels"].expand_as(rows).flatten()
         true = self.stakes.worth(labels, rivals.flatten(), torch.sigmoid(margins / _IOU_SOFTNESS))

@@ -9,9 +9,9 @@ from torch import Tensor
 
 THRESHOLDS = torch.linspace(0.5, 0.95, 10)
 _LOWEST, _SPACING, _POINTS = -6.0, 0.5, 37  # the grid of log-odds
-_RANK_SOFTNESS = 0.7
+_RANK_SOFTNESS = 0.35
 # The share that is valued as `Erode` does. It leads on where nothing seems to be at stake.
-_PRIOR_SHARE = 0.15
+_PRIOR_SHARE = 0.03
 _PRIOR_FALSE_WEIGHT, _HARMFUL_LOGIT, _LOGIT_SOFTNESS = 0.05, 2.0, 2.0
 # A class with this many objects in the sample is judged half by them, and half by all classes.
 _TRUSTED_OBJECTS = 5
