@@ -27,7 +27,7 @@ from mart.detectors import BitDepth, Blur, Defended, Jpeg, Median, Noise, Random
 from mart.files import write_json
 from mart.types import Detector
 
-STEPS, DRAWS = 40, 3
+STEPS, DRAWS = 20, 3
 
 
 @dataclass

@@ -31,7 +31,7 @@ from mart.pixels import from_levels, to_levels
 from mart.types import Detections, Detector, Target, abilities
 
 # Each round's steps, and its first step as a share of eps.
-_ROUNDS = ((10, 1.0), (10, 1.0), (20, 1.0), (20, 0.5))
+_ROUNDS = ((10, 1.5), (10, 1.0), (20, 1.0), (20, 0.5))
 _UNDEFENDED_STEPS, _DRAWS, _QUERIES = 10, 4, 1000
 _ORDINARY = Findings(random=False, gradient="sound")
 
@@ -200,11 +200,14 @@ class Adaptive(Cascade):
         findings = self._findings or scene.findings or (yield from probe(detector, scene))
         scene.is_random = findings.random
         seen_through = self._seen_through or _seen_through(detector, findings)
-        rounds = list(self._schedule(findings))[:until]
+        rounds = list(self._schedule(findings))
+        # A single iterate wins without being looked at.
+        has_rivals = len(rounds) > 1 or not 0 < rounds[0].steps <= GradientAttack.check_every
+        rounds, looks = rounds[:until], scene.looks if has_rivals else 0
         while standing.rounds < len(rounds) and not standing.defeated:
             stakes = self._stakes[min(standing.rounds, len(self._stakes) - 1)]
             aim, each = Demote(stakes, scene.crowds, findings.logit_scale), rounds[standing.rounds]
-            contest = Contest(scene.target, seed, judge=aim.judge, looks=scene.looks)
+            contest = Contest(scene.target, seed, judge=aim.judge, looks=looks)
             if standing.levels is not None:
                 colours = from_levels(standing.levels.to(scene.image.device))
                 contest.offer(torch.cat([colours, scene.depth]), standing.looks)

@@ -101,6 +101,7 @@ class Contest:
             return damage.total, damage.defeated
 
         verdicts = [(self.judge or by_damage)(each, self.on_the_host()) for each in looks]
+        verdicts = verdicts or [(0.0, False)]
         harm, defeated = fmean(each[0] for each in verdicts), all(each[1] for each in verdicts)
         self.best.offer(
             variables, harm, defeated=defeated, image=image, threats=threats, looks=looks

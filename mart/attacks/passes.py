@@ -103,7 +103,7 @@ class Driver(Generic[Result]):
             finished[search] = stop.value
 
     def _groups(self) -> list[list[Search[Result]]]:
-        groups: dict[Hashable, list[Search[Result]]] = defaultdict(list)
+        groups: dict[Any, list[Search[Result]]] = defaultdict(list)
         for search, request in self._asking.items():
             kind = self._kind(request) if len(self._asking) > 1 else None
             if kind is None or kind in self._unshared:

@@ -12,7 +12,7 @@ _LOWEST, _SPACING, _POINTS = -6.0, 0.5, 37  # the grid of log-odds
 _RANK_SOFTNESS = 0.35
 # The share that is valued as `Erode` does. It leads on where nothing seems to be at stake.
 _PRIOR_SHARE = 0.03
-_PRIOR_FALSE_WEIGHT, _HARMFUL_LOGIT, _LOGIT_SOFTNESS = 0.05, 2.0, 2.0
+_PRIOR_FALSE_WEIGHT, _HARMFUL_LOGIT, _LOGIT_SOFTNESS = 0.02, 2.0, 2.0
 # A class with this many objects in the sample is judged half by them, and half by all classes.
 _TRUSTED_OBJECTS = 5
 
@@ -57,9 +57,8 @@ class Stakes:
     def of(cls, counts: Sequence[int], samples: Sequence[Sample] = ()) -> Self:
         """Take the set's count of objects by label, and samples of its detections under attack."""
         totals = torch.tensor([*counts, 0], dtype=torch.float32)  # the last is for all others
-        weights = (
-            torch.where(totals > 0, 1 / totals, 0) * totals.sum() / max(totals.count_nonzero(), 1)
-        )
+        mean_count = totals.sum() / totals.count_nonzero().clamp(min=1)
+        weights = torch.where(totals > 0, mean_count / totals, 0)
         if not samples:
             return cls(weights)
         gains, costs = zip(*(_tables(totals, sample) for sample in samples), strict=True)
@@ -85,7 +84,8 @@ class Stakes:
     def _on(self, device: torch.device) -> "Stakes":
         if device not in self._on_device:
             tables = self.weights, self.gains, self.costs
-            self._on_device[device] = Stakes(*(t if t is None else t.to(device) for t in tables))
+            weights, gains, costs = (each if each is None else each.to(device) for each in tables)
+            self._on_device[device] = Stakes(weights, gains, costs)
         return self._on_device[device]
 
 

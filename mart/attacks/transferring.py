@@ -137,8 +137,8 @@ def _resampled(colours: Tensor, origins: Tensor, dim: int) -> Tensor:
     last = colours.shape[dim] - 1
     places = ((origins + 1) * (last + 1) / 2 - 0.5).clamp(0, last)
     below = places.long()
-    ends = (colours.index_select(dim, each) for each in (below, (below + 1).clamp(max=last)))
-    return torch.lerp(*ends, (places - below).reshape(-1, *[1] * (2 - dim)))
+    start, end = (colours.index_select(dim, n) for n in (below, (below + 1).clamp(max=last)))
+    return start.lerp(end, (places - below).reshape(-1, *[1] * (2 - dim)))
 
 
 def _in_its_classes(surrogate: Any, detector: Any, scene: Scene) -> Search[Target]:

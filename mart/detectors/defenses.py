@@ -61,7 +61,9 @@ class Defended(InFront):
         if self._findings is None:
             device = image.device
             with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-                self._findings = self._tried(*_trial_picture(*image.shape[1:], device))
+                self._findings = self._tried(
+                    *_trial_picture(image.shape[1], image.shape[2], device)
+                )
         return self._findings
 
     def forward(

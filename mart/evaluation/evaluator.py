@@ -76,7 +76,7 @@ class Evaluator:
         with self._stopwatch.during("attack"):
             if self._split and any(attack.heeds_findings for attack in attacks.values()):
                 survey = SetSurvey(detector, self._split, self._driver, self._load, on_step)
-            self._findings = scoreboard.findings = survey and survey.findings
+            self._findings = scoreboard.findings = survey.findings if survey else None
         if folder is not None:
             with self._stopwatch.during("saving"):
                 self.journal = folder.open(detector, seed, device, survey)
