@@ -238,6 +238,14 @@ def test_a_detection_on_a_crowd_is_no_harm():
     assert Demote(annotation=annotation).judge(inside, target) == (0, False)
 
 
+def test_the_gallery_calls_no_detection_on_a_crowd_invented(tmp_path):
+    image, target = SAMPLES[0]
+    samples = [(image, {**target, "iscrowd": torch.tensor([0, 1])})]
+    mart.evaluate(Tiny(), samples, {"a": attacks.fgsm(eps=1)}, output_dir=tmp_path)
+    example = json.loads(next(tmp_path.glob("attacks/a/examples/*.json")).read_text())
+    assert [box["verdict"] for box in example["clean"]["boxes"]] == ["found"]
+
+
 @pytest.mark.parametrize("queries", [1, 2, 3, 30, 200])
 def test_square_keeps_to_its_queries(queries):
     calls = []

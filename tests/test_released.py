@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from mart import attacks
+from mart.__main__ import main
 from mart.detectors import small_faster_rcnn
 from mart.pixels import to_levels
 from mart.report.__main__ import main as report
@@ -84,3 +86,9 @@ def test_a_released_runs_report_rebuilds(released_run):
     page = (released_run / "report.html").read_text()
     for words in ("L-inf eps 8", "patch auto 0.25", "The most damaged images"):
         assert words in page
+
+
+def test_the_demo_still_takes_the_keys_of_its_first_attacks(capsys):
+    assert main(["experiment=demo", "attack.pgd.eps=4", "--cfg", "job"]) == 0
+    chosen = yaml.safe_load(capsys.readouterr().out)["attack"]
+    assert (list(chosen), chosen["pgd"]["eps"]) == (["pgd", "mask"], 4)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from mart.boxes import inside_crowds
 from mart.types import Detections, Target
 
 _MATCH_IOU = 0.5
@@ -70,6 +71,15 @@ def passed_thresholds(detections: Detections, target: Target, thresholds: Tensor
         passed[row] = hit = offers.max(axis=1) >= bars
         free[hit, offers.argmax(axis=1)[hit]] = False
     return torch.from_numpy(passed)
+
+
+def outside_crowds(detections: Detections, target: Target, annotation: Target) -> Detections:
+    """Drop the unmatched detections on `annotation`'s crowd regions, which COCO ignores."""
+    if "iscrowd" not in annotation or not annotation["iscrowd"].any():
+        return detections
+    crowded = inside_crowds(detections["boxes"], detections["labels"], annotation)
+    counted = ~crowded | passed_thresholds(detections, target, torch.tensor([_MATCH_IOU]))[:, 0]
+    return {key: each[counted] for key, each in detections.items()}
 
 
 def judge_boxes(detections: Detections, target: Target) -> list[tuple[str, list[float], int]]:

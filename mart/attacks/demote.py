@@ -8,7 +8,7 @@ from torch import Tensor
 from torchvision.ops import batched_nms
 
 from mart.attacks.candidates import MATCH_IOU, against_objects
-from mart.attacks.damage import measure_damage, passed_thresholds
+from mart.attacks.damage import measure_damage, outside_crowds, passed_thresholds
 from mart.attacks.reading import Reading, SharedObjective
 from mart.attacks.stakes import THRESHOLDS, Stakes
 from mart.boxes import inside_crowds
@@ -52,12 +52,9 @@ class Demote(SharedObjective):
 
     def read(self, detections: Detections, target: Target) -> tuple[Detections, Tensor, Tensor]:
         """Give the detections that count, their log-odds, and the thresholds that they pass."""
-        passed = passed_thresholds(detections, target, THRESHOLDS)
         if self.annotation is not None:
-            crowded = inside_crowds(detections["boxes"], detections["labels"], self.annotation)
-            counted = passed.any(dim=1) | ~crowded
-            detections = {key: each[counted] for key, each in detections.items()}
-            passed = passed[counted]
+            detections = outside_crowds(detections, target, self.annotation)
+        passed = passed_thresholds(detections, target, THRESHOLDS)
         logits = detections["scores"].float().logit().clamp(-_SUREST, _SUREST)
         return detections, logits / self.logit_scale, passed
 

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from mart.cli.arguments import CONFIGS, Arguments, key_of, list_experiments
 from mart.cli.launch import launch
-from mart.cli.old_spellings import refuse_old_spellings
+from mart.cli.old_spellings import refuse_old_spellings, with_the_demos_first_attacks
 from mart.cli.saved_settings import pin_paths, register_saved_config
 from mart.errors import UserError
 from mart.job import Job, repeatable
@@ -22,7 +22,7 @@ from mart.ranks import launched_ranks
 
 
 def run_application(given: list[str]) -> None:
-    arguments = Arguments.parse(given)
+    arguments = with_the_demos_first_attacks(Arguments.parse(given))
     refuse_old_spellings(arguments.overrides)
     config_name = "mart"
     if arguments.value_of("resume") not in (None, "auto", "null"):

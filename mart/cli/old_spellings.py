@@ -1,8 +1,8 @@
-"""Point users of Intel's MART to this tool's keys."""
+"""Commands that were written for Intel's MART, or for an earlier release."""
 
 import re
 
-from mart.cli.arguments import key_of
+from mart.cli.arguments import Arguments, key_of
 from mart.errors import UserError
 
 # The first pattern found in an override decides. `{}` is the override's value.
@@ -29,3 +29,18 @@ def refuse_old_spellings(overrides: list[str]) -> None:
             advice.append(f"{key} is a key of Intel's MART. Here, write {matches[0].format(value)}")
     if advice:
         raise UserError("\n".join(advice))
+
+
+def with_the_demos_first_attacks(arguments: Arguments) -> Arguments:
+    """The demo of release 0.1.0 ran `pgd` and `mask`, and a command that names them still does."""
+    names_them = any(
+        re.search(r"(\battack\.|test_metrics/)(pgd|mask)\b", w) for w in arguments.overrides
+    )
+    is_new_demo = arguments.value_of("experiment") == "demo" and arguments.value_of("resume") in (
+        None,
+        "auto",
+        "null",
+    )
+    if is_new_demo and names_them and arguments.value_of("attack") is None:
+        return Arguments(["attack=[pgd,mask]", *arguments.overrides], arguments.flags)
+    return arguments

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mart.attacks.damage import judge_boxes, measure_damage
+from mart.attacks.damage import judge_boxes, measure_damage, outside_crowds
 from mart.boxes import learnable_target
 from mart.distributed import gather_to_all, global_rank
 from mart.evaluation.parts import by_whole
@@ -60,7 +60,10 @@ class Gallery:
         if not self._leaders:
             return
         index, truth = result.target["index"], _truth(result)
-        damage = {n: measure_damage(o.detections, truth).total for n, o in result.outcomes.items()}
+        damage = {
+            name: measure_damage(_counted(outcome, result), truth).total
+            for name, outcome in result.outcomes.items()
+        }
         for whole, leaders in self._leaders.items():
             name = max(self._parts[whole], key=damage.__getitem__)
             outcome = result.outcomes[name]
@@ -109,12 +112,13 @@ class Gallery:
         levels, attacked = (to_levels(each[:3]).cpu() for each in (result.image, outcome.attacked))
         change = attacked.short() - levels
         gain = 127 / max(change.abs().max().item(), 1)
-        truth, clean = _truth(result), result.outcomes[CLEAN]
+        truth = _truth(result)
+        before, after = (_counted(each, result) for each in (result.outcomes[CLEAN], outcome))
         return {
             "size": [levels.shape[2], levels.shape[1]],
             "gain": gain,
-            "clean": {"jpeg": _jpeg(levels), "boxes": self._boxes(clean.detections, truth)},
-            "attacked": {"jpeg": _jpeg(attacked), "boxes": self._boxes(outcome.detections, truth)},
+            "clean": {"jpeg": _jpeg(levels), "boxes": self._boxes(before, truth)},
+            "attacked": {"jpeg": _jpeg(attacked), "boxes": self._boxes(after, truth)},
             "difference": {"jpeg": _jpeg((gain * change).add_(128).byte()), "boxes": []},
         }
 
@@ -130,6 +134,10 @@ class Gallery:
             each if each["verdict"] == "missed" else each | {"score": round(scores[place], 3)}
             for place, each in enumerate(boxes)
         ]
+
+
+def _counted(outcome: Outcome, result: ImageResult) -> Detections:
+    return outside_crowds(outcome.detections, _truth(result), result.target)
 
 
 def _truth(result: ImageResult) -> Target:
