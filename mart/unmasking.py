@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 _FLAT = {"detach", "data", "round", "floor", "ceil", "trunc", "sign", "floor_divide"}
 _FLAT |= {"round_", "floor_", "ceil_", "trunc_", "sign_", "__floordiv__"}
-_LEAVING_TORCH = {"numpy", "__array__", "tolist"}
+LEAVING_TORCH = {"numpy", "__array__", "tolist"}
 
 
 def straight_through(value: Tensor, source: Tensor) -> Tensor:
@@ -32,7 +32,8 @@ class Unmasking(TorchFunctionMode):
     def __init__(self, image: Tensor) -> None:
         super().__init__()
         self.mended = 0
-        self._image, self._is_cut = image, False
+        self._image = image
+        self._cut: Tensor | None = None  # the last picture with a gradient, while that is lost
 
     def __torch_function__(
         self,
@@ -43,15 +44,17 @@ class Unmasking(TorchFunctionMode):
     ) -> Any:
         source, kwargs = args[0] if args else None, kwargs or {}
         carries = isinstance(source, Tensor) and source.requires_grad
-        if not (carries or self._is_cut) or _called_by_mart():
+        if (not carries and self._cut is None) or _called_by_mart():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         name = getattr(func, "__self__").__name__ if name == "__get__" else name  # noqa: B009
         if not carries:
+            # What comes from NumPy shows first as an argument.
+            args = [*map(self._rejoined, args[:1]), *args[1:]]
             return self._rejoined(func(*args, **kwargs))
         assert source is not None
-        if name in _LEAVING_TORCH:
-            self._is_cut |= self._is_picture(source)
+        if name in LEAVING_TORCH:
+            self._cut = source if self._is_picture(source) else self._cut
             return func(source.detach(), *args[1:], **kwargs)
         is_map = source.ndim == 4 or self._is_picture(source)
         if name in _FLAT and is_map and torch.is_grad_enabled():
@@ -61,23 +64,35 @@ class Unmasking(TorchFunctionMode):
         result = func(*args, **kwargs)
         makes_another = name.endswith("_like") or name.startswith("new_")
         if self._is_picture(source) and self._is_picture(result) and not makes_another:
-            self._is_cut = not result.requires_grad and result.dtype != torch.bool
+            is_cut = not result.requires_grad and result.dtype != torch.bool
+            self._cut = source if is_cut else None
         return result
 
     def _is_picture(self, value: object) -> bool:
-        """In any order of the axes, as NumPy's pictures have their colours last."""
-        return isinstance(value, Tensor) and {*self._image.shape[1:]} <= {*value.shape}
+        """In any order of the axes, as NumPy's have their colours last; or a resized batch."""
+        if not isinstance(value, Tensor):
+            return False
+        return {*self._image.shape[1:]} <= {*value.shape} or (value.ndim, *value.shape[1:2]) == (
+            4,
+            3,
+        )
 
-    def _rejoined(self, result: Any) -> Any:
-        image = self._image
-        if not (isinstance(result, Tensor) and result.is_floating_point()):
-            return result
-        if result.shape[-3:] != image.shape or result.requires_grad or not torch.is_grad_enabled():
-            return result
-        self.mended, self._is_cut = self.mended + 1, False
-        return straight_through(result, image.to(result))
+    def _rejoined(self, value: Any) -> Any:
+        if self._cut is None or not (isinstance(value, Tensor) and value.is_floating_point()):
+            return value
+        alike = [each for each in (self._cut, self._image) if each.shape[-3:] == value.shape[-3:]]
+        if not alike or value.requires_grad or not torch.is_grad_enabled():
+            return value
+        self.mended, self._cut = self.mended + 1, None
+        source = alike[0].to(value)
+        # It may have left as levels and come back as shares of 1.
+        gain = (value.std() / source.detach().std()).nan_to_num(1, 1, 1)
+        return straight_through(value, gain * source)
 
 
 def _called_by_mart() -> bool:
-    caller: str = sys._getframe(2).f_globals.get("__name__", "")
+    frame = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # this and other modes
+        frame = frame.f_back
+    caller: str = frame.f_globals.get("__name__", "")
     return caller.startswith("mart.")

@@ -14,6 +14,7 @@ from mart.attacks.stakes import Stakes, joined
 from mart.detectors import BitDepth, Blur, Defended, Jpeg, Median, Moved, Noise, RandomResize
 from mart.errors import UserError
 from mart.types import Candidates
+from scripts.bench_defenses import BeforeBackbone
 from tests.tiny import Tiny, picture
 
 SAMPLES = [picture(number) for number in range(4)]
@@ -95,6 +96,16 @@ def test_no_defence_inside_the_model_fools_it(model, found):
     assert left(results) < 0.02
     uses_queries = results.content["probe"]["gradient"] in ("useless", "absent")
     assert bool(results.content["attacks"]["a"]["checks"]["queries"]) == uses_queries
+
+
+def test_numpy_inside_a_torchvision_backbone_is_seen_through(detector, dataset):
+    detector.model.transform.min_size = (80,)  # so the backbone sees another size
+    detector.model.backbone = BeforeBackbone(detector.model.backbone, through_numpy)
+    chosen = {"a": attacks.standard(max_gradients=2), "plain": attacks.fgsm()}
+    results = mart.evaluate(detector, [dataset[0]], chosen).content
+    assert results["probe"]["gradient"] == "hidden"
+    dead = [results["attacks"][name]["checks"]["dead_gradient_images"] for name in chosen]
+    assert [len(each) for each in dead] == [0, 1]
 
 
 def test_saturated_logits_are_scaled_back():

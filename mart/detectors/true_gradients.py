@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mart.unmasking import LEAVING_TORCH
+
 
 def true_gradients(model: nn.Module, pixels: Tensor) -> AbstractContextManager[object]:
     """Wrap a pass of `model` in this. It acts only while an attack differentiates."""
@@ -23,6 +25,8 @@ class _TrueGradients(TorchFunctionMode):
         # Decoders detach between their layers to steady training, and do so in eval mode too.
         if func is Tensor.detach and torch.is_grad_enabled():
             return args[0]
+        if getattr(func, "__name__", "") in LEAVING_TORCH:  # which counts on such a detach
+            args = args[0].detach(), *args[1:]
         output = func(*args, **(kwargs or {}))
         # On a CPU, BatchNorm in eval mode misreads some strides of a lone image's gradient.
         if func is F.batch_norm and output.requires_grad and output.is_cpu and len(output) == 1:
