@@ -109,7 +109,7 @@ def _draw(figure: FigureBase, plot: Plot, legend_columns: int) -> None:
             axes.fill_between(xs, low, high, color=colour, alpha=0.1, linewidth=0)
     axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
     if plot.from_zero:
-        axes.set_ylim(bottom=min(0, axes.dataLim.ymin))
+        axes.set_ylim(bottom=min(0, axes.dataLim.ymin) if np.isfinite(axes.dataLim.ymin) else 0)
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=axes.dataLim.xmax > 1))
     axes.grid(alpha=0.12)
     if any(labels := _labels(plot)):
