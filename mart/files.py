@@ -79,6 +79,15 @@ def write_json(path: Path, content: Any, *, indent: int | None = None) -> None:
     write_bytes(path, f"{json.dumps(finite, indent=indent)}\n".encode())
 
 
+def write_json_list(path: Path, parts: Iterable[list[Any]]) -> None:
+    """Write one list of finite values, holding only a part of it at a time."""
+    with atomic_write(path) as file:
+        file.write(b"[")
+        for place, part in enumerate(filter(None, parts)):
+            file.write(f"{', ' if place else ''}{json.dumps(part, allow_nan=False)[1:-1]}".encode())
+        file.write(b"]\n")
+
+
 def copy_file(source: Path, destination: Path) -> None:
     with source.open("rb") as reader, atomic_write(destination) as writer:
         shutil.copyfileobj(reader, writer)

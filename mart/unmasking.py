@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 _FLAT = {"detach", "data", "round", "floor", "ceil", "trunc", "sign", "floor_divide"}
 _FLAT |= {"round_", "floor_", "ceil_", "trunc_", "sign_", "__floordiv__"}
-LEAVING_TORCH = {"numpy", "__array__", "tolist"}
+_LEAVING_TORCH = {"numpy", "__array__", "tolist"}
 
 
 def straight_through(value: Tensor, source: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ class Unmasking(TorchFunctionMode):
     ) -> Any:
         source, kwargs = args[0] if args else None, kwargs or {}
         carries = isinstance(source, Tensor) and source.requires_grad
-        if (not carries and self._cut is None) or _called_by_mart():
+        if (not carries and self._cut is None) or calling_package() == "mart":
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         name = getattr(func, "__self__").__name__ if name == "__get__" else name  # noqa: B009
@@ -53,7 +53,7 @@ class Unmasking(TorchFunctionMode):
             args = [*map(self._rejoined, args[:1]), *args[1:]]
             return self._rejoined(func(*args, **kwargs))
         assert source is not None
-        if name in LEAVING_TORCH:
+        if name in _LEAVING_TORCH:
             self._cut = source if self._is_picture(source) else self._cut
             return func(source.detach(), *args[1:], **kwargs)
         is_map = source.ndim == 4 or self._is_picture(source)
@@ -90,9 +90,10 @@ class Unmasking(TorchFunctionMode):
         return straight_through(value, gain * source)
 
 
-def _called_by_mart() -> bool:
+def calling_package() -> str:
+    """For a torch function mode: whose code called the function."""
     frame = sys._getframe(1)
     while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # this and other modes
         frame = frame.f_back
     caller: str = frame.f_globals.get("__name__", "")
-    return caller.startswith("mart.")
+    return caller.partition(".")[0]

@@ -108,6 +108,14 @@ def test_numpy_inside_a_torchvision_backbone_is_seen_through(detector, dataset):
     assert [len(each) for each in dead] == [0, 1]
 
 
+def test_a_users_own_straight_through_estimator_keeps_its_gradient(detector, dataset):
+    def rounded(pixels):
+        return pixels + ((pixels * 16).round() / 16 - pixels).detach()
+
+    detector.model.backbone = BeforeBackbone(detector.model.backbone, rounded)
+    assert attacks.fgsm().run(detector, *dataset[0]).checks["dead_gradients"] == 0
+
+
 def test_saturated_logits_are_scaled_back():
     results = attacked(Inside(sharpness=100))
     assert results.content["probe"]["logit_scale"] >= 32

@@ -1,8 +1,9 @@
 """Decode pictures of any kind that Pillow reads itself to 8-bit RGB."""
 
 import struct
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,7 +103,7 @@ def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
         with (
             warnings.catch_warnings(action="ignore"),
             path.open("rb") as file,  # given a name, Pillow garbles a plain TIFF that lies sideways
-            Image.open(file, formats=_FORMATS) as picture,
+            _pillows_open()(file, formats=_FORMATS) as picture,
         ):
             if picture.width * picture.height > most_pixels:
                 raise UserError(
@@ -179,3 +180,8 @@ def _to_levels(values: NDArray[Any], value_range: ValueRange | None, path: Path)
             f"{values.max():g}. Set value_range=[low,high] to those that become black and white."
         )
     return ((values - float(black)) * (255 / (white - black))).round().clip(0, 255)
+
+
+def _pillows_open() -> Callable[..., ImageFile.ImageFile]:
+    """Importing ultralytics replaces it with one that installs a package on a bad picture."""
+    return getattr(sys.modules.get("ultralytics.utils.patches"), "_image_open", Image.open)

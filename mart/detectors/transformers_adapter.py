@@ -125,7 +125,10 @@ class HuggingFaceDetector(Adapter):
     def _predict(self, inputs: dict[str, Tensor], labels: Any = None) -> tuple[Tensor, Tensor, Any]:
         pixels = inputs["pixel_values"]
         is_halved = torch.is_autocast_enabled(pixels.device.type)
-        with true_gradients(self.model, pixels), _WideBoxes() if is_halved else nullcontext():
+        with (
+            true_gradients(self.model, pixels, "transformers"),
+            _WideBoxes() if is_halved else nullcontext(),
+        ):
             outputs = self.model(**inputs, labels=labels)
         denoising = outputs.get("denoising_meta_values")
         first = denoising["dn_num_split"][0] if denoising else 0

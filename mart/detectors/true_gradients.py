@@ -9,24 +9,32 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mart.unmasking import LEAVING_TORCH
+from mart.unmasking import calling_package
 
 
-def true_gradients(model: nn.Module, pixels: Tensor) -> AbstractContextManager[object]:
-    """Wrap a pass of `model` in this. It acts only while an attack differentiates."""
+def true_gradients(
+    model: nn.Module, pixels: Tensor, detaching_library: str | None = None
+) -> AbstractContextManager[object]:
+    """Wrap a pass of `model` in this. It acts only while an attack differentiates.
+
+    Args:
+        detaching_library: Whose detaches to undo. A user's own may be what makes a gradient work.
+    """
     is_attacked = pixels.requires_grad and torch.is_grad_enabled() and not model.training
-    return _TrueGradients() if is_attacked else nullcontext()
+    return _TrueGradients(detaching_library) if is_attacked else nullcontext()
 
 
 class _TrueGradients(TorchFunctionMode):
+    def __init__(self, detaching_library: str | None) -> None:
+        super().__init__()
+        self._library = detaching_library
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         # Decoders detach between their layers to steady training, and do so in eval mode too.
-        if func is Tensor.detach and torch.is_grad_enabled():
+        if func is Tensor.detach and torch.is_grad_enabled() and calling_package() == self._library:
             return args[0]
-        if getattr(func, "__name__", "") in LEAVING_TORCH:  # which counts on such a detach
-            args = args[0].detach(), *args[1:]
         output = func(*args, **(kwargs or {}))
         # On a CPU, BatchNorm in eval mode misreads some strides of a lone image's gradient.
         if func is F.batch_norm and output.requires_grad and output.is_cpu and len(output) == 1:

@@ -136,7 +136,7 @@ class YoloDetector(Adapter):
         )
         if self.model.yaml.get("channels") == 1:
             pixels = rgb_to_grayscale(pixels)
-        with true_gradients(self.model, pixels):
+        with true_gradients(self.model, pixels, "ultralytics"):
             return frames, self._raw(self._levels(pixels), self.nms)
 
     def _levels(self, pixels: Tensor) -> list[Tensor]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from mart.attacks import UniversalAttack
@@ -25,12 +26,14 @@ from mart.evaluation.saved_images import SavedImages
 from mart.evaluation.scoreboard import ImageResult, Scoreboard
 from mart.evaluation.set_survey import SetSurvey
 from mart.evaluation.splits import Split
-from mart.files import write_bytes, write_json
+from mart.files import write_bytes, write_json, write_json_list
 from mart.fingerprints import fingerprints
 from mart.isolation import seeded
 from mart.pixels import on_device
 from mart.types import CLEAN, Batch
 from mart.version import __version__
+
+_WRITTEN_AT_ONCE = 50  # images
 
 
 @dataclass
@@ -113,7 +116,9 @@ class RunFolder:
         self.recalled = sum(count for _, count in ranks)
         for name, records in scoreboard.records.items():  # which only rank 0 has
             file = "test_prediction.json" if name == CLEAN else f"attacks/{name}/prediction.json"
-            write_json(self.path / file, self.split.coco_results(records))
+            shares = np.array_split(np.arange(len(records)), len(records) // _WRITTEN_AT_ONCE + 1)
+            parts = (self.split.coco_results(records.select(share)) for share in shares)
+            write_json_list(self.path / file, parts)
             self._images.write_annotations(name, records)
             self._images.remove_others(name)
 
