@@ -91,7 +91,6 @@ def cases(plain: Any) -> dict[str, Case]:
     saturated = copy.deepcopy(plain)
     for weight in saturated.network.roi_heads.box_predictor.cls_score.parameters():
         weight.data *= 30
-    noisy = inside(lambda pixels: pixels + 0.07 * torch.randn_like(pixels))
     return {
         "blur": behind((Blur(1), "true")),
         "median": behind((Median(3), "true")),
@@ -105,7 +104,6 @@ def cases(plain: Any) -> dict[str, Case]:
         "noise_jpeg_blur": behind(
             (Noise(4), "true"), (Jpeg(75), "straight_through"), (Blur(0.7), "true"), random=True
         ),
-        "noise_inside": Case(noisy, noisy, random=True),
     }
 
 
