@@ -71,6 +71,8 @@ def test_it_defeats_an_ordinary_detector_and_says_what_it_found(undefended):
     probe = undefended.content["probe"]
     assert (probe["random"], probe["gradient"], probe["logit_scale"]) == (False, "sound", 1)
     assert "version 3" in repr(undefended)
+    members = undefended.content["attacks"]["a"]["threat"]["members"]
+    assert [each["objective"] for each in members] == ["Demote", "Demote", "Outrank", "Demote"]
     assert "deterministic detector with a gradient that agrees" in repr(undefended)
 
 

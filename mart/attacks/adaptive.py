@@ -13,15 +13,16 @@ from mart.attacks.base import Attack, Effort
 from mart.attacks.cascade import Cascade
 from mart.attacks.contest import Best, Contest, draw_seed
 from mart.attacks.demote import Demote
-from mart.attacks.final_choice import choose_rounds
+from mart.attacks.final_choice import choose_rounds, set_map
 from mart.attacks.findings import Findings
 from mart.attacks.loop import GradientAttack
 from mart.attacks.objectives import Objective, TrainingLoss
 from mart.attacks.probe import probe
 from mart.attacks.requests import Search, drawing_from, measuring_on
 from mart.attacks.scene import Scene
+from mart.attacks.smooth_ap import Outrank
 from mart.attacks.squares import Square
-from mart.attacks.stakes import Stakes, joined
+from mart.attacks.stakes import Sample, Stakes, joined
 from mart.attacks.steppers import Annealed
 from mart.attacks.survey import Survey
 from mart.attacks.threats import LinfBall
@@ -33,6 +34,9 @@ from mart.types import Detections, Detector, Target, abilities
 # Each round's steps, and its first step as a share of eps.
 _ROUNDS = ((10, 1.5), (10, 1.0), (20, 1.0), (20, 0.5))
 _UNDEFENDED_STEPS, _DRAWS, _QUERIES = 10, 4, 1000
+# With few objects in each class the stakes are poorly known, and once little `map` is left they
+# lead nowhere. The third round then follows `Outrank`, which needs none.
+_FEW_OBJECTS, _LITTLE_MAP = 10, 0.1
 _ORDINARY = Findings(random=False, gradient="sound")
 
 
@@ -68,6 +72,7 @@ class Adaptive(Cascade):
         self._max_gradients = max_gradients
         self._findings: Findings | None = None
         self._stakes = [Stakes()]
+        self._outranking_round: int | None = None
         self._seen_through: Unmasked | None = None
         self._head_starts: dict[int, _Standing] = {}
         self._chosen_rounds: dict[int, int] | None = None  # both by the image's seed
@@ -87,9 +92,10 @@ class Adaptive(Cascade):
         return sum(each.steps * each.draws for each in self._rounds)
 
     def describe(self) -> dict[str, Any]:
+        names = {self._outranking_round: "Outrank"}
         members = [
-            {"objective": "Demote", "gradients": each.steps * each.draws}
-            for each in self._rounds
+            {"objective": names.get(place, "Demote"), "gradients": each.steps * each.draws}
+            for place, each in enumerate(self._rounds)
             if each.steps
         ]
         return {**super().describe(), "members": members}
@@ -115,6 +121,8 @@ class Adaptive(Cascade):
                 plan.append(survey.pilot(partial(attack._pilot, detector, seed, rounds, survey)))
             recent = [joined(samples) for samples in plan[max(rounds - 2, 0) : rounds]]
             attack._stakes.append(Stakes.of(counts, recent))
+            if rounds == 2 + bool(findings.defenses) and _stakes_lead_nowhere(recent[-1]):
+                attack._outranking_round = rounds
         if chooses:
             seeds = [sample["seed"] for sample in plan[0]]
             attack._chosen_rounds = dict(zip(seeds, choose_rounds(plan), strict=True))
@@ -212,7 +220,9 @@ class Adaptive(Cascade):
                 colours = from_levels(standing.levels.to(scene.image.device))
                 contest.offer(torch.cat([colours, scene.depth]), standing.looks)
             reads_losses = each.steps and "candidates" not in abilities(detector)
-            member = self._member(each, TrainingLoss() if reads_losses else aim)
+            outranks = each.steps and standing.rounds == self._outranking_round
+            objective = TrainingLoss() if reads_losses else Outrank() if outranks else aim
+            member = self._member(each, objective)
             search = member.compete(detector, scene, standing.effort, contest)
             other = getattr(detector, "undefended", None) if each.undefended else seen_through
             draws = Draws(derive_seed(seed, standing.rounds), scene.image.device)
@@ -221,6 +231,11 @@ class Adaptive(Cascade):
             if self._chosen_rounds is not None and standing.levels is not None:
                 standing.results.append(standing.levels)
         return standing
+
+
+def _stakes_lead_nowhere(sample: Sample) -> bool:
+    objects = sample["objects"]
+    return len(objects) < _FEW_OBJECTS * len(set(objects)) and set_map(sample) < _LITTLE_MAP
 
 
 def _settle(standing: _Standing, best: Best) -> None:
