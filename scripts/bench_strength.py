@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from mart import attacks
+from mart.attacks.standard_cascade import STANDARD_VERSION
 from mart.files import write_json
 from mart.types import Target
 from scripts.art_attacks import art_patch, art_pgd
@@ -47,7 +48,9 @@ def rows_of(run: Path, options: argparse.Namespace) -> Iterator[dict[str, object
     for steps in options.gradients:
         contests = {
             f"L-inf eps {eps}": {
-                "mart": partial(ours, attacks.standard(eps=eps, max_gradients=steps)),
+                "mart": partial(
+                    ours, attacks.standard(eps=eps, max_gradients=steps, version=options.version)
+                ),
                 "art": partial(
                     best_of, partial(art_pgd, stock, eps, steps), [eps / 8, eps / 4, eps / 2, eps]
                 ),
@@ -69,6 +72,7 @@ def main() -> None:
     parser.add_argument("--annotations", required=True)
     parser.add_argument("--images", type=int, default=10, help="this many, evenly spread")
     parser.add_argument("--eps", type=int, default=8)
+    parser.add_argument("--version", type=int, default=STANDARD_VERSION, help="of `standard`")
     parser.add_argument("--patch-size", type=float, default=0.25)
     parser.add_argument("--gradients", type=int, nargs="+", default=[10, 40])
     parser.add_argument("--sides", nargs="+", choices=["mart", "art"], default=["mart", "art"])
