@@ -21,6 +21,8 @@ fit: true
 test: true
 weights: null # a checkpoint or a state dict to start from
 resume: null # a run folder, a checkpoint, or auto
+trust_code: false # let a stored run's config name code that isn't mart's
+recall: true # take finished images from the journal
 optimized_metric: null # by default validation_metrics/map, where there is one
 checkpoint_every_minutes: 10
 
