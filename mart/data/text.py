@@ -7,9 +7,10 @@ from pathlib import Path
 
 from mart.data.problems import DataError
 
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.I | re.A)
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.I | re.A)
 # 1,234 is either; 0,234 and 1,23 can only be decimals.
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_LONGEST_NUMBER = 1000
 
 
 def read_bytes(path: Path) -> bytes:
@@ -54,6 +55,8 @@ def to_number(value: object) -> float:
             raise ValueError("a number is too large") from None
     if isinstance(value, str):
         text = value.strip()
+        if len(text) > _LONGEST_NUMBER:
+            raise ValueError(f"a number has over {_LONGEST_NUMBER} characters")
         if _MAYBE_THOUSANDS.fullmatch(text):
             raise ValueError(f"{value!r} may be thousands or a decimal; write it with a point")
         if _NUMBER.fullmatch(text := text.replace(",", ".")):

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import yaml
-
 from mart.data.folders import (
     PICTURE_FOLDERS,
     child,
@@ -21,6 +19,8 @@ from mart.data.folders import (
 from mart.data.problems import DataError, Problems
 from mart.data.split_lists import listed_pictures, locate
 from mart.data.text import read_text
+from mart.errors import UserError
+from mart.yaml_files import load_yaml
 
 NAME_LISTS = ("classes.txt", "obj.names", "classes.names")
 _SETTINGS_FILES = ("data.yaml", "data.yml", "dataset.yaml")
@@ -156,11 +156,11 @@ def _entries(settings: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def _read_settings(path: Path) -> tuple[YoloLayout, dict[str, Any]]:
+    text = read_text(path)
     try:
-        # Every value stays text: a class may be called `no` or `010`.
-        document = yaml.load(read_text(path), Loader=yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise DataError(path, [f"It is not valid YAML: {' '.join(str(error).split())}."]) from error
+        document = load_yaml(text, path, as_text=True)  # a class may be called `no` or `010`
+    except UserError as error:
+        raise DataError(path, [str(error).removeprefix(f"{path}: ")]) from error
     settings = {k.lower(): v for k, v in document.items()} if isinstance(document, dict) else {}
     for key in ("path", *_SPLITS):
         value = settings.get(key, "")
