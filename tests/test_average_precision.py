@@ -117,11 +117,14 @@ def test_half_precision_boxes_score_as_the_same_values_in_float32(dtype):
     assert halved["map_large"] == score([pred], [target])["map_large"] == pytest.approx(0.9)
 
 
-def test_the_detection_limit_warns_and_can_be_raised():
+def test_the_detection_limit_follows_the_data_unless_it_is_given():
     boxes = [[20.0 * i, 0, 20 * i + 10, 10] for i in range(150)]
     preds, targets = [found(*((box, 0.9) for box in boxes))], [truth(*boxes)]
     with pytest.warns(MartWarning, match="caps recall"):
-        assert score(preds, targets)["map"] == pytest.approx(67 / 101)
+        assert score(preds, targets, max_detections=100)["map"] == pytest.approx(67 / 101)
+    assert score(preds, targets)["map"] == pytest.approx(1)
+    with pytest.raises(ValueError, match="metric=average_precision"):
+        score(preds, targets, TorchmetricsMAP)
     assert score(preds, targets, max_detections=300)["map"] == pytest.approx(1)
 
 

@@ -78,6 +78,10 @@ class Annotations:
     def rows(self, index: int) -> slice:
         return slice(self.first_box[index], self.first_box[index + 1])
 
+    def most_objects(self) -> int:
+        """The boxes of the fullest image."""
+        return int(np.diff(self.first_box).max(initial=0))
+
     def sample(self, count: int) -> "Annotations":
         """Keep `count` images, drawn by a hash of their names: a larger sample holds a smaller.
 

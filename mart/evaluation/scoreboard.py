@@ -8,10 +8,11 @@ from torch import Tensor
 
 from mart.attacks.findings import Findings
 from mart.distributed import from_rank_zero, gather_states
+from mart.errors import warn
 from mart.evaluation.parts import pooled_figures
 from mart.isolation import image_number
 from mart.metrics import DetectionMetric, Records, armory_figures, flatten_metrics
-from mart.metrics.average_precision import COCO_LIMIT
+from mart.metrics.average_precision import COCO_LIMIT, MeanAveragePrecision, detection_limit_for
 from mart.metrics.diagnosis import Diagnosis, diagnose, error_costs
 from mart.types import CLEAN, Detections, Figures, Target
 
@@ -40,6 +41,8 @@ class Scoreboard:
 
     Attributes:
         findings, descriptions: What the probe found, and how each attack describes itself.
+        detection_limit: The detections of a class that count in an image. It starts as the
+            metric's own, and `close` raises it on rank 0 to what the scored images need.
     """
 
     def __init__(
@@ -47,6 +50,8 @@ class Scoreboard:
     ) -> None:
         self.stage = stage
         self.metrics = {name: metric() for name in (CLEAN, *attack_names)}
+        self._least_limit: int = getattr(self.metrics[CLEAN], "max_detections", None) or COCO_LIMIT
+        self.detection_limit = self._least_limit
         self.records: dict[str, Records] = {}
         self.attack_logs: dict[str, list[dict[str, Any]]] = {}
         self.diagnoses: dict[str, Diagnosis] = {}
@@ -79,15 +84,13 @@ class Scoreboard:
         logs = (log for own in self.attack_logs.values() for log in own)
         return sum(log["checks"].get("float32_retries", 0) for log in logs)
 
-    @property
-    def detection_limit(self) -> int:
-        return getattr(self.metrics[CLEAN], "max_detections", COCO_LIMIT)
-
     def close(self) -> Figures:
         """Score what was added on all ranks, give each the flat figures, and start afresh."""
         figures: dict[str, Figures] = {}
         for name, metric in self.metrics.items():
             records = metric.gather()
+            if records is not None and name == CLEAN:
+                self._fit_limit_to(records)
             scores = metric.share_score(records)
             metric.reset()
             if records is not None:
@@ -104,6 +107,21 @@ class Scoreboard:
             self._own_logs = []
         rows = pooled_figures(figures)
         return flatten_metrics({**rows.pop(CLEAN), **rows}, f"{self.stage}_metrics")
+
+    def _fit_limit_to(self, clean: Records) -> None:
+        """All rows have the same truth, and so share one limit."""
+        most_objects, most_found = clean.most_objects(), clean.detection_counts.max(initial=0)
+        self.detection_limit = self._least_limit
+        if most_objects > COCO_LIMIT:
+            self.detection_limit = max(self._least_limit, detection_limit_for(most_objects))
+        for metric in self.metrics.values():
+            if isinstance(metric, MeanAveragePrecision):
+                metric.max_detections = self.detection_limit
+        if self.stage == "test" and most_objects > most_found == self._least_limit:
+            warn(
+                f"An image has {most_objects} objects, but the detector gives at most {most_found} "
+                "detections. The figures are this detector's own: its limit caps its recall."
+            )
 
     def _examine(self, name: str, records: Records) -> dict[str, Any]:
         """The figures that only a test has."""

@@ -1,5 +1,6 @@
 """COCO's mean average precision, computed by hotcoco."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,34 +16,48 @@ _SIZES = {"small": 1, "medium": 2, "large": 3}  # positions on hotcoco's area ax
 _IOU_50, _IOU_75 = 0, 5  # positions on its IoU axis
 
 
+def detection_limit_for(most_objects: int) -> int:
+    """The detections to allow in an image, where the fullest image has so many objects.
+
+    That is COCO's 100 wherever it is enough. Above, it is twice the objects, in whole hundreds,
+    so that false detections don't crowd the true ones out.
+    """
+    if most_objects <= COCO_LIMIT:
+        return COCO_LIMIT
+    return 100 * math.ceil(2 * most_objects / 100)
+
+
 class MeanAveragePrecision(DetectionMetric):
     """COCO's twelve box figures and `map_per_class`, equal to pycocotools'.
 
-    A figure with no ground truth is NaN. `max_detections` is the limit per image and class;
-    `mar_1`, `mar_10` and `mar_100` keep their own. `DetectionMetric` has the other arguments.
+    A figure with no ground truth is NaN. `max_detections` is the limit per image and class.
+    By default it is COCO's 100, and more if an image has more objects. `mar_1`, `mar_10` and
+    `mar_100` keep their own. `DetectionMetric` has the other arguments.
     """
 
     def __init__(
         self,
         *,
         class_names: Mapping[int, str] | None = None,
-        max_detections: int = COCO_LIMIT,
+        max_detections: int | None = None,
         process_group: Any = None,
     ) -> None:
         super().__init__(class_names=class_names, process_group=process_group)
-        self.max_detections = require_int("max_detections", max_detections, minimum=1)
+        if max_detections is not None:
+            require_int("max_detections", max_detections, minimum=1)
+        self.max_detections = max_detections
 
     def score(self, records: Records) -> dict[str, Any]:
-        most_objects = records.truth_counts.max(initial=0)
-        if most_objects > self.max_detections:
+        limit = limit_on(records, self.max_detections)
+        if records.most_objects() > limit:
             warn(
-                f"An image has {most_objects} objects, so the limit of {self.max_detections} "
-                "detections caps recall. Raise model.detections_per_image (max_detections=)."
+                f"An image has {records.most_objects()} objects, so max_detections={limit} caps "
+                "recall. Left out, the limit follows the data."
             )
-        limits = sorted({1, 10, COCO_LIMIT, self.max_detections})
+        limits = sorted({1, 10, COCO_LIMIT, limit})
         precision, recall = _evaluate(records, limits)
-        precision = precision[..., limits.index(self.max_detections)]
-        recall_at_limit = recall[..., limits.index(self.max_detections)]
+        precision = precision[..., limits.index(limit)]
+        recall_at_limit = recall[..., limits.index(limit)]
         per_label = {
             int(label): _mean(precision[:, :, index, 0])
             for index, label in enumerate(records.labels())
@@ -58,15 +73,20 @@ class MeanAveragePrecision(DetectionMetric):
         }
 
 
-def map_and_map_50(records: Records, max_detections: int) -> tuple[float, float]:
+def limit_on(records: Records, max_detections: int | None) -> int:
+    """The limit that was asked for, or else the one that these images need."""
+    return max_detections or detection_limit_for(records.most_objects())
+
+
+def map_and_map_50(records: Records, max_detections: int | None = None) -> tuple[float, float]:
     """Just these two figures, at a fraction of the cost of all twelve."""
-    precision, _ = _evaluate(records, [max_detections], by_size=False)
+    precision, _ = _evaluate(records, [limit_on(records, max_detections)], by_size=False)
     return _mean(precision), _mean(precision[_IOU_50])
 
 
-def precision_at_recalls(records: Records, max_detections: int = COCO_LIMIT) -> list[float]:
+def precision_at_recalls(records: Records, max_detections: int | None = None) -> list[float]:
     """The precision at IoU 0.5 for recalls 0, 0.01, ... 1, as a mean over the classes."""
-    precision, _ = _evaluate(records, [max_detections], by_size=False)
+    precision, _ = _evaluate(records, [limit_on(records, max_detections)], by_size=False)
     return [_mean(at_recall) for at_recall in precision[_IOU_50]]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mart.metrics.average_precision import COCO_LIMIT, coco_evaluation
+from mart.metrics.average_precision import coco_evaluation, limit_on
 from mart.metrics.matches import match
 from mart.metrics.records import Array, Records
 from mart.types import Figures
@@ -23,11 +23,11 @@ _ERRORS = {
 _AREAS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 
 
-def error_costs(records: Records, max_detections: int = COCO_LIMIT) -> Figures:
+def error_costs(records: Records, max_detections: int | None = None) -> Figures:
     """Give the `map_50` that mending each kind of error would bring back; NaN without objects."""
     if records.truth_crowds.all():
         return dict.fromkeys(_ERRORS, float("nan"))
-    evaluation = coco_evaluation(records, [max_detections])
+    evaluation = coco_evaluation(records, [limit_on(records, max_detections)])
     evaluation.evaluate()
     gains = evaluation.tide_errors(pos_thr=0.5, bg_thr=0.1)["delta_ap"]
     gains["Miss"] += _share_of_unseen_classes(records)
@@ -56,7 +56,7 @@ class Diagnosis:
         return float(self.lost(clean)[clean.found].mean()) if clean.found.any() else float("nan")
 
 
-def diagnose(records: Records, max_detections: int = COCO_LIMIT) -> Diagnosis:
+def diagnose(records: Records, max_detections: int | None = None) -> Diagnosis:
     confident = records.with_detections(records.detection_scores >= CONFIDENT)
     matches = match(confident, max_detections)
     found = np.isin(np.arange(len(records.truth_labels)), matches.objects)

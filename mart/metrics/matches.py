@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mart.metrics.average_precision import COCO_LIMIT, coco_evaluation
+from mart.metrics.average_precision import coco_evaluation, limit_on
 from mart.metrics.records import Array, Records, rows_of_groups
 
 THRESHOLDS = 10  # IoUs from 0.5 to 0.95
@@ -26,7 +26,8 @@ class Matches:
     objects: Array
 
 
-def match(records: Records, max_detections: int = COCO_LIMIT) -> Matches:
+def match(records: Records, max_detections: int | None = None) -> Matches:
+    max_detections = limit_on(records, max_detections)
     count, asked = len(records.detection_labels), _in_doubt(records, max_detections)
     hits, ignored = np.zeros((THRESHOLDS, count), bool), np.tile(asked, (THRESHOLDS, 1))
     objects, fewer = np.full(count, -1), records.with_detections(asked)

@@ -66,6 +66,10 @@ class Records:
     def truth_images(self) -> Array:
         return np.repeat(np.arange(len(self)), self.truth_counts)
 
+    def most_objects(self) -> int:
+        """The boxes of the fullest image."""
+        return int(self.truth_counts.max(initial=0))
+
     def labels(self) -> Array:
         return np.union1d(self.detection_labels, self.truth_labels)
 

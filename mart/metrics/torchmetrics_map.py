@@ -7,7 +7,7 @@ import torch
 
 from mart.compat import torchmetrics_map
 from mart.errors import UserError, warn
-from mart.metrics.average_precision import COCO_LIMIT, MeanAveragePrecision
+from mart.metrics.average_precision import COCO_LIMIT, MeanAveragePrecision, detection_limit_for
 from mart.metrics.base import DetectionMetric
 from mart.metrics.records import Records, xywh_to_xyxy
 
@@ -23,17 +23,15 @@ class TorchmetricsMAP(DetectionMetric):
     def __init__(
         self, *, class_names: Mapping[int, str] | None = None, max_detections: int = COCO_LIMIT
     ) -> None:
-        if max_detections != COCO_LIMIT:
-            raise UserError(
-                f"metric=torchmetrics_map scores {COCO_LIMIT} detections an image, not "
-                f"model.detections_per_image={max_detections}. Use metric=average_precision."
-            )
+        _require_coco_limit(max_detections)
         super().__init__(class_names=class_names)
 
     def score(self, records: Records) -> dict[str, Any]:
         if len(records.detection_labels) == 0 or len(records.truth_labels) == 0:
             # Nothing can match, and torchmetrics' releases disagree on what to say then.
             return MeanAveragePrecision(class_names=self.class_names).score(records)
+        if records.detection_counts.max() > COCO_LIMIT:
+            _require_coco_limit(detection_limit_for(records.most_objects()))
         if records.truth_crowds.any():
             warn(
                 "The data has crowd regions, which torchmetrics 0.6.0 scores as objects. "
@@ -65,3 +63,11 @@ class TorchmetricsMAP(DetectionMetric):
             **{key: result[key].item() for key in _FIGURES},
             "map_per_class": self.by_class_name(per_label),
         }
+
+
+def _require_coco_limit(limit: int) -> None:
+    if limit != COCO_LIMIT:
+        raise UserError(
+            f"metric=torchmetrics_map scores {COCO_LIMIT} detections an image, but the data or "
+            f"model.detections_per_image needs {limit}. Use metric=average_precision."
+        )
