@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from mart.attacks.base import Attack, Effort
+from mart.attacks.declared import declare
 from mart.attacks.loop import GradientAttack
 from mart.attacks.patches import Patch
 from mart.attacks.scene import Scene
 from mart.attacks.settings import (
     DEFAULT_EPS,
+    SEARCH_DEFAULTS,
     BallSettings,
     ObjectiveSetting,
     PatchSettings,
@@ -43,7 +45,9 @@ def pgd(
     **search: Unpack[SearchSettings],
 ) -> GradientAttack:
     """Projected gradient ascent within `eps` levels, in the `linf` or `l2` norm."""
-    return gradient_attack(ball(eps, norm, masked), search)
+    search = SEARCH_DEFAULTS | search
+    attack = gradient_attack(ball(eps, norm, masked), search)
+    return declare(attack, "pgd", eps=eps, norm=norm, masked=masked, **search)
 
 
 def fgsm(**settings: Unpack[BallSettings]) -> GradientAttack:
@@ -66,7 +70,8 @@ def pgd_l2(**settings: Unpack[BallSettings]) -> GradientAttack:
 
 def mask(**search: Unpack[SearchSettings]) -> GradientAttack:
     """Any colours inside each image's perturbable mask."""
-    return gradient_attack(FreeInMask(), {"steps": 50, "random_start": False, **search})
+    search = {**SEARCH_DEFAULTS, "steps": 50, "random_start": False, **search}
+    return declare(gradient_attack(FreeInMask(), search), "mask", **search)
 
 
 def patch(
@@ -83,7 +88,17 @@ def patch(
         placement=placement, size=size, resolution=resolution, enlarge=enlarge, shade=shade
     )
     defaults: SearchSettings = {"steps": 50, "objective": "flood", "stepper": "annealed"}
-    return gradient_attack(threat, defaults | search)
+    search = SEARCH_DEFAULTS | defaults | search
+    return declare(
+        gradient_attack(threat, search),
+        "patch",
+        placement=placement,
+        size=size,
+        resolution=resolution,
+        enlarge=enlarge,
+        shade=shade,
+        **search,
+    )
 
 
 def random_patch(**settings: Unpack[PatchSettings]) -> GradientAttack:
@@ -120,17 +135,19 @@ class _Noise(Attack):
 
 def noise(*, eps: float = DEFAULT_EPS, norm: str = "linf", masked: bool = False) -> Attack:
     """The control: a random change that uses the whole budget."""
-    return _Noise(ball(eps, norm, masked))
+    return declare(_Noise(ball(eps, norm, masked)), "noise", eps=eps, norm=norm, masked=masked)
 
 
 def square(*, eps: float = DEFAULT_EPS, queries: int = 1000) -> Square:
     """A random search within `eps` levels, from at most `queries` detection passes an image."""
-    return Square(threat=LinfBall(as_radius(eps)), queries=queries)
+    attack = Square(threat=LinfBall(as_radius(eps)), queries=queries)
+    return declare(attack, "square", eps=eps, queries=queries)
 
 
 def transfer(*, surrogate: Any, eps: float = DEFAULT_EPS, steps: int = 40) -> Transfer:
     """A change within `eps` levels that is made on `surrogate`, a detector with gradients."""
-    return Transfer(threat=LinfBall(as_radius(eps)), surrogate=surrogate, steps=steps)
+    attack = Transfer(threat=LinfBall(as_radius(eps)), surrogate=surrogate, steps=steps)
+    return declare(attack, "transfer", surrogate=surrogate, eps=eps, steps=steps)
 
 
 def universal_patch(
@@ -159,7 +176,10 @@ def universal_patch(
         objective=as_objective(objective),
         stepper=as_stepper(stepper),
     )
-    return _loaded(attack, file)
+    view = {"scale": scale, "rotation": rotation, "brightness": brightness}
+    fitting = {"steps": steps, "step_size": step_size, "objective": objective, "stepper": stepper}
+    place = {"placement": placement, "size": size, "resolution": resolution}
+    return _loaded(declare(attack, "universal_patch", **place, **view, **fitting), file)
 
 
 def universal_perturbation(
@@ -181,6 +201,8 @@ def universal_perturbation(
         objective=as_objective(objective),
         stepper=as_stepper(stepper),
     )
+    fitting = {"steps": steps, "step_size": step_size, "objective": objective, "stepper": stepper}
+    declare(attack, "universal_perturbation", eps=eps, resolution=resolution, **fitting)
     return _loaded(attack, file)
 
 

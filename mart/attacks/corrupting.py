@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mart.attacks.base import Attack, Effort
+from mart.attacks.declared import declare
 from mart.attacks.scene import Scene
 from mart.attacks.threats import FreeInMask
 from mart.errors import UserError, require_choice
@@ -66,7 +67,11 @@ class Corruptions(Attack):
         return True
 
     def parts(self) -> dict[str, Attack]:
-        return {f"{k}/{s}": Corruptions([k], [s]) for k in self.kinds for s in self.severities}
+        return {
+            f"{kind}/{severity}": corruptions(kinds=kind, severities=severity)
+            for kind in self.kinds
+            for severity in self.severities
+        }
 
     def describe(self) -> dict[str, Any]:
         kinds = "15 kinds" if len(self.kinds) == len(KINDS) else ", ".join(self.kinds)
@@ -100,7 +105,9 @@ def corruptions(
         require_choice("kinds", kind, KINDS)
     if not all(type(each) is int and each in SEVERITIES for each in severities):
         raise UserError(f"severities={severities} must list whole numbers from 1 to 5.")
-    return Corruptions([kind for kind in KINDS if kind in kinds], sorted(set(severities)))
+    kinds, severities = [kind for kind in KINDS if kind in kinds], sorted(set(severities))
+    attack = Corruptions(kinds, severities)
+    return declare(attack, "corruptions", kinds=kinds, severities=severities)
 
 
 def _listed(key: str, given: Any) -> list[Any]:

@@ -53,8 +53,21 @@ class PatchSettings(SearchSettings, total=False):
     shade: bool
 
 
+SEARCH_DEFAULTS: SearchSettings = {
+    "steps": 10,
+    "step_size": None,
+    "restarts": 1,
+    "draws": 1,
+    "objective": "loss",
+    "stepper": "sign",
+    "random_start": True,
+    "labels": "truth",
+    "keep": "objective",
+    "depth_eps_m": None,
+}
+
+
 def gradient_attack(threat: ThreatModel, search: SearchSettings) -> GradientAttack:
-    """What is not given takes the default of `GradientAttack`."""
     if unknown := search.keys() - SearchSettings.__annotations__.keys():
         known = ", ".join(SearchSettings.__annotations__)
         raise UserError(f"{min(unknown)} is no setting of this attack. It also takes: {known}.")

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from mart.attacks.adaptive import Adaptive
 from mart.attacks.cascade import Cascade
+from mart.attacks.declared import declare
 from mart.attacks.loop import GradientAttack
 from mart.attacks.objectives import Objective, TrainingLoss
 from mart.attacks.settings import DEFAULT_EPS, as_radius
@@ -37,7 +38,13 @@ def standard(
     if max_gradients is not None:
         require_int("max_gradients", max_gradients, minimum=1)
     if version == 3:
-        return Adaptive(threat, max_gradients)
+        attack: Cascade = Adaptive(threat, max_gradients)
+    else:
+        attack = _fixed_cascade(threat, max_gradients, version)
+    return declare(attack, "standard", eps=eps, max_gradients=max_gradients, version=version)
+
+
+def _fixed_cascade(threat: LinfBall, max_gradients: int | None, version: int) -> Cascade:
     members = [
         GradientAttack(
             threat=threat,
