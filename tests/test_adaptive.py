@@ -103,7 +103,7 @@ def test_no_defence_inside_the_model_fools_it(model, found):
 def test_numpy_inside_a_torchvision_backbone_is_seen_through(detector, dataset):
     detector.model.transform.min_size = (80,)  # so the backbone sees another size
     detector.model.backbone = BeforeBackbone(detector.model.backbone, through_numpy)
-    chosen = {"a": attacks.standard(max_gradients=2), "plain": attacks.fgsm()}
+    chosen = {"a": attacks.standard(max_gradients=2), "plain": attacks.fgsm(gradient="true")}
     results = mart.evaluate(detector, [dataset[0]], chosen).content
     assert results["probe"]["gradient"] == "hidden"
     dead = [results["attacks"][name]["checks"]["dead_gradient_images"] for name in chosen]
@@ -188,7 +188,8 @@ def test_boxes_come_back_from_a_transform_that_moves_pixels():
 
 
 def test_an_attack_that_ignores_the_findings_is_flagged():
-    results = mart.evaluate(Inside(torch.Tensor.detach), SAMPLES, {"a": attacks.pgd(steps=2)})
+    chosen = {"a": attacks.pgd(steps=2, gradient="true")}
+    results = mart.evaluate(Inside(torch.Tensor.detach), SAMPLES, chosen)
     assert "doesn't adapt to a hidden gradient" in repr(results)
 
 

@@ -14,6 +14,8 @@ CONFIGS = {
     for path in sorted((CHECKOUT / "configs" / "attack").glob("*.yaml"))
     if path.stem != "corruptions"  # which has no budget
 }
+# The controls take their budgets from `pgd` and `patch`.
+CONFIGS["noise"]["eps"] = CONFIGS["pgd"]["eps"]
 
 
 def assert_inside_budget(settings, change, mask, corners):

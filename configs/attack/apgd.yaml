@@ -7,7 +7,8 @@ apgd:
   steps: 50
   step_size: null
   restarts: 1
-  draws: 1
+  draws: null
+  gradient: null
   objective: loss
   stepper: apgd
   random_start: true

@@ -8,7 +8,8 @@ armory_patch:
   steps: 500
   step_size: 12.75
   restarts: 1
-  draws: 1
+  draws: null
+  gradient: null
   objective: loss
   stepper: adam
   random_start: true

@@ -7,7 +7,8 @@ fgsm:
   steps: 1
   step_size: null
   restarts: 1
-  draws: 1
+  draws: null
+  gradient: null
   objective: loss
   stepper: sign
   random_start: false

@@ -4,7 +4,8 @@ mask:
   steps: 50
   step_size: null
   restarts: 1
-  draws: 1
+  draws: null
+  gradient: null
   objective: loss
   stepper: sign
   random_start: false

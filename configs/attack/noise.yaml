@@ -1,7 +1,7 @@
-# The control: a random change that uses the whole budget.
+# The control: a random change that uses the whole budget. What is null follows the run's attacks.
 noise:
   _target_: mart.attacks.noise
-  eps: 8
-  norm: linf
-  masked: false
+  eps: null
+  norm: null
+  masked: null
   save_images: 16

@@ -9,7 +9,8 @@ patch:
   steps: 50
   step_size: null
   restarts: 1
-  draws: 1
+  draws: null
+  gradient: null
   objective: flood
   stepper: annealed
   random_start: true

@@ -7,7 +7,8 @@ pgd:
   steps: 10
   step_size: null
   restarts: 1
-  draws: 1
+  draws: null
+  gradient: null
   objective: loss
   stepper: sign
   random_start: true

@@ -7,7 +7,8 @@ pgd_l2:
   steps: 10
   step_size: null
   restarts: 1
-  draws: 1
+  draws: null
+  gradient: null
   objective: loss
   stepper: sign
   random_start: true

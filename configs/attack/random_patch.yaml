@@ -1,8 +1,8 @@
-# The control for patches: random colours in the same place.
+# The control for patches: random colours in the same place. A null place or size follows theirs.
 random_patch:
-  _target_: mart.attacks.patch
-  placement: auto
-  size: 0.25
+  _target_: mart.attacks.random_patch
+  placement: null
+  size: null
   resolution: null
   steps: 0
   objective: loss

@@ -11,5 +11,7 @@ universal_patch:
   step_size: null
   objective: outrank
   stepper: annealed
+  draws: null
+  gradient: null
   file: null
   save_images: 16

@@ -7,5 +7,7 @@ universal_perturbation:
   step_size: null
   objective: outrank
   stepper: annealed
+  draws: null
+  gradient: null
   file: null
   save_images: 16

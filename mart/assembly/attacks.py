@@ -8,7 +8,12 @@ from mart.assembly.objects import create, mistakes_under, without
 from mart.assembly.surrogates import with_surrogates
 from mart.attacks import Attack, TrainingAttack
 from mart.errors import UserError, require_int
-from mart.evaluation.chosen import SAVED_IMAGES, ChosenAttack, require_attack_name
+from mart.evaluation.chosen import (
+    SAVED_IMAGES,
+    ChosenAttack,
+    require_attack_name,
+    with_matched_controls,
+)
 from mart.evaluation.parts import in_parts
 
 _TRAINING_KEYS = ("clean_share", "warmup_steps")
@@ -49,6 +54,7 @@ def build_attacks(group: str, config: Mapping[str, Any]) -> dict[str, ChosenAtta
             )
             if group != "attack" and chosen[name].needs_fitting:
                 raise UserError(f"{key} is only fitted before the test. Give it a file=.")
+    chosen = with_matched_controls(chosen)
     return in_parts(chosen) if group == "attack" else chosen
 
 

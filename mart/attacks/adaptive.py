@@ -1,6 +1,7 @@
 """Version 3 of `standard`: it aims at the set's `map`, and adapts to what the probe finds."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,7 +15,7 @@ from mart.attacks.cascade import Cascade
 from mart.attacks.contest import Best, Contest, draw_seed
 from mart.attacks.demote import Demote
 from mart.attacks.final_choice import choose_rounds, set_map
-from mart.attacks.findings import Findings
+from mart.attacks.findings import RANDOM_DRAWS, Findings
 from mart.attacks.loop import GradientAttack
 from mart.attacks.objectives import Objective, TrainingLoss
 from mart.attacks.probe import probe
@@ -24,7 +25,7 @@ from mart.attacks.smooth_ap import Outrank
 from mart.attacks.squares import Square
 from mart.attacks.stakes import Sample, Stakes, joined
 from mart.attacks.steppers import Annealed
-from mart.attacks.survey import Survey
+from mart.attacks.survey import RoundStore, Survey
 from mart.attacks.threats import LinfBall
 from mart.attacks.unmasked import Unmasked
 from mart.isolation import Draws, derive_seed, image_number
@@ -33,10 +34,11 @@ from mart.types import Detections, Detector, Target, abilities
 
 # Each round's steps, and its first step as a share of eps.
 _ROUNDS = ((10, 1.5), (10, 1.0), (20, 1.0), (20, 0.5))
-_UNDEFENDED_STEPS, _DRAWS, _QUERIES = 10, 4, 1000
+_UNDEFENDED_STEPS, _QUERIES = 10, 1000
 # With few objects in each class the stakes are poorly known, and once little `map` is left they
 # lead nowhere. The third round then follows `Outrank`, which needs none.
 _FEW_OBJECTS, _LITTLE_MAP = 10, 0.1
+_KEPT = {"levels", "harm", "values", "dead", "queries"}  # of a finished round
 _ORDINARY = Findings(random=False, gradient="sound")
 
 
@@ -74,6 +76,7 @@ class Adaptive(Cascade):
         self._stakes = [Stakes()]
         self._outranking_round: int | None = None
         self._seen_through: Unmasked | None = None
+        self._kept: RoundStore | None = None
         self._head_starts: dict[int, _Standing] = {}
         self._chosen_rounds: dict[int, int] | None = None  # both by the image's seed
         self._rounds = list(self._schedule(_ORDINARY))
@@ -98,7 +101,19 @@ class Adaptive(Cascade):
             for place, each in enumerate(self._rounds)
             if each.steps
         ]
-        return {**super().describe(), "members": members}
+        described = {**Attack.describe(self), "members": members, "version": self.version}
+        described["max_gradients"] = self._max_gradients
+        if self._max_gradients is not None or (self._findings and _unmasks_blindly(self._findings)):
+            described["revision"] = 1  # on some detectors, release 0.1.0 made other pixels
+        return described
+
+    def adapted(self, findings: Findings) -> Self:
+        is_defended = findings.defenses or findings.random
+        if not ((is_defended and self._max_gradients is not None) or _unmasks_blindly(findings)):
+            return self
+        attack = copy.copy(self)
+        attack._rounds = list(self._schedule(findings))
+        return attack
 
     def rehearse(self, detector: Detector, image: Tensor, target: Target) -> None:
         gives = abilities(detector)
@@ -106,9 +121,16 @@ class Adaptive(Cascade):
             objective = Demote() if "candidates" in gives else TrainingLoss()
             self._member(_Round(1), objective).rehearse(detector, image, target)
 
-    def planned(self, survey: Survey, plan: list[Any], detector: Any, seed: int) -> Self:
+    def planned(
+        self,
+        survey: Survey,
+        plan: list[Any],
+        detector: Any,
+        seed: int,
+        kept: RoundStore | None = None,
+    ) -> Self:
         attack, findings, counts = copy.copy(self), survey.findings, survey.class_counts()
-        attack._findings, attack._head_starts = findings, {}
+        attack._findings, attack._head_starts, attack._kept = findings, {}, kept
         attack._rounds = list(self._schedule(findings))
         attack._seen_through = _seen_through(detector, findings)
         attack._stakes = [Stakes.of(counts)]
@@ -138,7 +160,7 @@ class Adaptive(Cascade):
         return torch.cat([from_levels(levels.to(scene.image.device)), scene.depth])
 
     def _schedule(self, findings: Findings) -> Iterator[_Round]:
-        draws, left = _DRAWS if findings.random else 1, self._max_gradients
+        draws, left = RANDOM_DRAWS if findings.random else 1, self._max_gradients
         rounds = [_Round(steps, share, draws) for steps, share in _ROUNDS]
         if findings.defenses:
             rounds.insert(0, _Round(_UNDEFENDED_STEPS, undefended=True))
@@ -164,6 +186,7 @@ class Adaptive(Cascade):
             random_start=False,
             keep="damage",
             draws=each.draws,
+            gradient="true",  # of the detector that `_advance` chooses
         )
 
     def _pilot(
@@ -216,6 +239,8 @@ class Adaptive(Cascade):
             stakes = self._stakes[min(standing.rounds, len(self._stakes) - 1)]
             aim, each = Demote(stakes, scene.crowds, findings.logit_scale), rounds[standing.rounds]
             contest = Contest(scene.target, seed, judge=aim.judge, looks=looks)
+            if (yield from self._recalled(standing, scene, replace(contest, best=Best()))):
+                continue
             if standing.levels is not None:
                 colours = from_levels(standing.levels.to(scene.image.device))
                 contest.offer(torch.cat([colours, scene.depth]), standing.looks)
@@ -227,10 +252,34 @@ class Adaptive(Cascade):
             other = getattr(detector, "undefended", None) if each.undefended else seen_through
             draws = Draws(derive_seed(seed, standing.rounds), scene.image.device)
             yield from drawing_from(draws, measuring_on(other, search), lambda: None)
-            _settle(standing, contest.best)
-            if self._chosen_rounds is not None and standing.levels is not None:
-                standing.results.append(standing.levels)
+            self._settle(standing, contest.best)
+            if until is not None and self._kept is not None:
+                self._kept.write(seed, standing.rounds, _as_tensors(standing, contest.best))
         return standing
+
+    def _recalled(self, standing: _Standing, scene: Scene, contest: Contest) -> Search[bool]:
+        """Take the next round from an interrupted test, if its image still does the same harm."""
+        if self._kept is None:
+            return False
+        kept = self._kept.read(contest.sampling_seed, standing.rounds + 1)
+        if kept is None or kept.keys() != _KEPT or kept["levels"].shape != scene.levels.shape:
+            return False
+        colours = from_levels(kept["levels"].to(scene.image.device))
+        yield from contest.enter(torch.cat([colours, scene.depth]))
+        if not math.isclose(contest.best.value, kept["harm"].item(), rel_tol=1e-3, abs_tol=1e-6):
+            return False
+        self._settle(standing, contest.best)
+        effort = standing.effort
+        effort.values = kept["values"].tolist()
+        effort.dead_gradients, effort.queries = int(kept["dead"]), int(kept["queries"])
+        return True
+
+    def _settle(self, standing: _Standing, best: Best) -> None:
+        assert best.image is not None
+        standing.levels, standing.looks = to_levels(best.image[:3]).cpu(), best.looks
+        standing.rounds, standing.defeated = standing.rounds + 1, best.defeated
+        if self._chosen_rounds is not None:
+            standing.results.append(standing.levels)
 
 
 def _stakes_lead_nowhere(sample: Sample) -> bool:
@@ -238,14 +287,24 @@ def _stakes_lead_nowhere(sample: Sample) -> bool:
     return len(objects) < _FEW_OBJECTS * len(set(objects)) and set_map(sample) < _LITTLE_MAP
 
 
-def _settle(standing: _Standing, best: Best) -> None:
-    assert best.image is not None
-    standing.levels, standing.looks = to_levels(best.image[:3]).cpu(), best.looks
-    standing.rounds, standing.defeated = standing.rounds + 1, best.defeated
+def _as_tensors(standing: _Standing, best: Best) -> dict[str, Tensor]:
+    assert standing.levels is not None
+    return {
+        "levels": standing.levels,
+        "harm": torch.tensor(best.value, dtype=torch.float64),
+        "values": torch.tensor(standing.effort.values, dtype=torch.float64),
+        "dead": torch.tensor(standing.effort.dead_gradients),
+        "queries": torch.tensor(standing.effort.queries),
+    }
+
+
+def _unmasks_blindly(findings: Findings) -> bool:
+    """Whether the unmasked gradient is followed only because there is no other."""
+    return findings.cut_off and findings.gradient != "hidden"
 
 
 def _seen_through(detector: Any, findings: Findings) -> Unmasked | None:
-    mends = findings.gradient == "hidden"
+    mends = findings.needs_unmasking
     if mends or findings.logit_scale != 1:
         return Unmasked(detector, mends, findings.logit_scale)
     return None

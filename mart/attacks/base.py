@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -70,6 +70,8 @@ class Attack(ABC):
 
     threat: ThreatModel
     depth_threat: ThreatModel | None = None
+    # Of a control: the settings that the user left out, which a test takes from its attacks.
+    open_settings: tuple[str, ...] = ()
 
     @property
     @abstractmethod
@@ -174,6 +176,10 @@ class Attack(ABC):
         """By name, the attacks that a test scores one by one in place of this one, if any."""
         return {}
 
+    def adapted(self, findings: Findings) -> Self:
+        """This attack as it runs on such a detector: the very same object, if that is no change."""
+        return self
+
     def for_image(self, target: Target) -> "Attack":
         """This attack, with the budgets that the data sets for one image."""
         return self
@@ -217,10 +223,12 @@ class Attack(ABC):
         require_image(image)
         scene, effort = Scene(image, target, findings=findings), Effort(on_step)
         attack = self.for_image(target)
+        if findings is None and self.heeds_findings:
+            # Without a probe, declared defences still tell of themselves at no detector pass.
+            is_random = any(each["random"] for each in examine_defenses(detector, image))
+            findings = Findings(random=is_random, gradient="sound")
         if findings is not None:
-            scene.is_random = findings.random
-        elif self.heeds_findings:
-            scene.is_random = any(each["random"] for each in examine_defenses(detector, image))
+            attack, scene.is_random = attack.adapted(findings), findings.random
         if has_room := bool(attack.threat.region(scene).any()):
             draws = Draws(derive_seed(seed, image_number(target)), image.device)
             search = attack.searching(detector, scene, effort)

@@ -1,16 +1,14 @@
 """A builder for each `attack=` name, with its defaults. Budgets and steps count 8-bit levels."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
-import torch
-from torch import Tensor
-
-from mart.attacks.base import Attack, Effort
-from mart.attacks.declared import declare
+from mart.attacks.base import Attack
+from mart.attacks.controls import Budget, Noise
+from mart.attacks.declared import declare, declared_settings
 from mart.attacks.loop import GradientAttack
 from mart.attacks.patches import Patch
-from mart.attacks.scene import Scene
 from mart.attacks.settings import (
     DEFAULT_EPS,
     SEARCH_DEFAULTS,
@@ -29,10 +27,9 @@ from mart.attacks.settings import (
 from mart.attacks.squares import Square
 from mart.attacks.standard_cascade import STANDARD_VERSION as STANDARD_VERSION
 from mart.attacks.standard_cascade import standard as standard
-from mart.attacks.threats import FreeInMask, LinfBall, ThreatModel
+from mart.attacks.threats import FreeInMask, LinfBall
 from mart.attacks.transferring import Transfer
 from mart.attacks.universal import UniversalAttack, UniversalPatch, UniversalPerturbation
-from mart.types import Detector
 
 _FITTING_STEPS, _FITTING_OBJECTIVE, _FITTING_STEPPER = 500, "outrank", "annealed"
 
@@ -102,9 +99,16 @@ def patch(
 
 
 def random_patch(**settings: Unpack[PatchSettings]) -> GradientAttack:
-    """The control for `patch`: random colours in the same place."""
+    """The control for patches: random colours in the same place.
+
+    A test takes the place and the size from its patches, unless they are given.
+    """
     defaults: PatchSettings = {"steps": 0, "objective": "loss", "keep": "last"}
-    return patch(**defaults | settings)
+    given = _set(settings)
+    control = patch(**defaults | given)
+    place = ("placement", "size", "enlarge", "shade")
+    control.open_settings = tuple(key for key in place if key not in given)
+    return control
 
 
 def armory_patch(**settings: Unpack[PatchSettings]) -> GradientAttack:
@@ -115,27 +119,30 @@ def armory_patch(**settings: Unpack[PatchSettings]) -> GradientAttack:
     return patch(**place | search | {"objective": "loss"} | settings)
 
 
-class _Noise(Attack):
-    def __init__(self, threat: ThreatModel) -> None:
-        self.threat = threat
+def noise(
+    *, eps: float | None = None, norm: str | None = None, masked: bool | None = None
+) -> Attack:
+    """The control: a random change that uses the whole budget.
 
-    @property
-    def gradient_budget(self) -> int:
-        return 0
-
-    @property
-    def is_control(self) -> bool:
-        return True
-
-    def search(self, detector: Detector, scene: Scene, effort: Effort) -> Tensor:
-        heading = torch.randn_like(scene.colours) * self.threat.region(scene)
-        change = self.threat.project(self.threat.radius * self.threat.direction(heading), scene)
-        return torch.cat([self.threat.quantize(change, scene), scene.depth])
+    A test takes what is left out from its attacks. Alone, it changes each value by 8 levels.
+    """
+    given = {"eps": eps, "norm": norm, "masked": masked}
+    budget: Budget = {"eps": DEFAULT_EPS, "norm": "linf", "masked": False} | _set(given)
+    control = declare(Noise(ball(**budget)), "noise", **budget)
+    control.open_settings = tuple(key for key, value in given.items() if value is None)
+    return control
 
 
-def noise(*, eps: float = DEFAULT_EPS, norm: str = "linf", masked: bool = False) -> Attack:
-    """The control: a random change that uses the whole budget."""
-    return declare(_Noise(ball(eps, norm, masked)), "noise", eps=eps, norm=norm, masked=masked)
+def with_budget(control: Attack, budget: Budget) -> Attack:
+    """Build a control again within `budget`. One that was changed by hand stays as it is."""
+    if (settings := declared_settings(control)) is None:
+        return control
+    builder = noise if settings.pop("builder") == "noise" else patch
+    return builder(**settings | budget)
+
+
+def _set(settings: Mapping[str, Any]) -> Any:
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def square(*, eps: float = DEFAULT_EPS, queries: int = 1000) -> Square:
@@ -162,6 +169,8 @@ def universal_patch(
     step_size: float | None = None,
     objective: ObjectiveSetting = _FITTING_OBJECTIVE,
     stepper: StepperSetting = _FITTING_STEPPER,
+    draws: int | None = None,
+    gradient: str | None = None,
     file: str | Path | None = None,
 ) -> UniversalAttack:
     """One patch for all images. With `file`, it is that PNG and needs no fitting."""
@@ -175,9 +184,12 @@ def universal_patch(
         step_size=as_step_size(step_size),
         objective=as_objective(objective),
         stepper=as_stepper(stepper),
+        draws=draws,
+        gradient=gradient,
     )
     view = {"scale": scale, "rotation": rotation, "brightness": brightness}
     fitting = {"steps": steps, "step_size": step_size, "objective": objective, "stepper": stepper}
+    fitting |= {"draws": draws, "gradient": gradient}
     place = {"placement": placement, "size": size, "resolution": resolution}
     return _loaded(declare(attack, "universal_patch", **place, **view, **fitting), file)
 
@@ -190,6 +202,8 @@ def universal_perturbation(
     step_size: float | None = None,
     objective: ObjectiveSetting = _FITTING_OBJECTIVE,
     stepper: StepperSetting = _FITTING_STEPPER,
+    draws: int | None = None,
+    gradient: str | None = None,
     file: str | Path | None = None,
 ) -> UniversalAttack:
     """One L-infinity perturbation for all images. With `file`, it is that PNG."""
@@ -200,8 +214,11 @@ def universal_perturbation(
         step_size=as_step_size(step_size),
         objective=as_objective(objective),
         stepper=as_stepper(stepper),
+        draws=draws,
+        gradient=gradient,
     )
     fitting = {"steps": steps, "step_size": step_size, "objective": objective, "stepper": stepper}
+    fitting |= {"draws": draws, "gradient": gradient}
     declare(attack, "universal_perturbation", eps=eps, resolution=resolution, **fitting)
     return _loaded(attack, file)
 

@@ -1,12 +1,14 @@
 """Several attacks in a row, each on the images that the earlier ones left standing."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
 from mart.attacks.base import Attack, Effort, SharedAttack
 from mart.attacks.contest import Contest, aim
+from mart.attacks.findings import Findings
 from mart.attacks.reading import Objective
 from mart.attacks.requests import Search
 from mart.attacks.scene import Scene
@@ -50,7 +52,21 @@ class Cascade(SharedAttack):
             for member in self.members
             for objective in member.objectives[:1]
         ]
-        return {**super().describe(), "members": members, "version": self.version}
+        described = {**super().describe(), "members": members, "version": self.version}
+        # It has adapted to a detector as far as its least adapted member has.
+        followers = [member.describe() for member in self.members if member.objectives]
+        for key in ("draws", "gradient", "logit_scale"):
+            if followers and all(key in each for each in followers):
+                described[key] = min(each[key] for each in followers)
+        return described
+
+    def adapted(self, findings: Findings) -> Self:
+        members = [member.adapted(findings) for member in self.members]
+        if all(new is old for new, old in zip(members, self.members, strict=True)):
+            return self
+        attack = copy.copy(self)
+        attack.members = members
+        return attack
 
     def for_image(self, target: Target) -> Attack:
         members = [member.for_image(target) for member in self.members]

@@ -7,8 +7,8 @@ from mart.attacks.base import Attack
 
 Built = TypeVar("Built", bound=Attack)
 
-# What changes through ordinary use: a fitted or loaded picture, and copies of a surrogate.
-_NOT_SETTINGS = {"_declaration", "picture", "_copies"}
+# What changes through ordinary use, such as a fitted picture, or has no part in the pixels.
+_NOT_SETTINGS = {"_declaration", "picture", "_copies", "open_settings"}
 
 
 class _Declaration(NamedTuple):

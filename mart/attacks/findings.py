@@ -6,6 +6,7 @@ from typing import Literal
 from mart.types import DefenseFindings
 
 Gradient = Literal["sound", "hidden", "useless", "absent"]
+RANDOM_DRAWS = 4  # the gradients behind each step on a random detector
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,7 @@ class Findings:
         only once it is let through detaches and roundings; `useless` if not even then; `absent`
         if the detector offers none.
     agreement: The effect of that step, as a share of the promised one.
+    cut_off: Whether the gradient is all zero unless it is let through in that way.
     logit_scale: 1, or by how much the log-odds are larger than a detector's usually are.
     defenses: What each transform in front of the detector was found to be.
     """
@@ -23,9 +25,18 @@ class Findings:
     random: bool
     gradient: Gradient
     agreement: float | None = None
+    cut_off: bool = False
     logit_scale: float = 1.0
     defenses: list[DefenseFindings] = field(default_factory=list)
 
+    @property
+    def needs_unmasking(self) -> bool:
+        # Behind a coarse rounding, the effect of one step is mostly luck, and may seem useless.
+        return self.gradient == "hidden" or self.cut_off
+
     def essentials(self) -> list[object]:
         """All that an attack may act on. The agreement varies with a device's rounding."""
-        return [self.random, self.gradient, self.logit_scale, self.defenses]
+        found: list[object] = [self.random, self.gradient, self.logit_scale, self.defenses]
+        if self.cut_off and self.gradient != "hidden":
+            found.append("cut off")
+        return found

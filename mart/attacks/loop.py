@@ -11,12 +11,14 @@ from torch import Tensor
 from mart.attacks.base import Attack, Effort, SharedAttack
 from mart.attacks.contest import Best, Contest, aim, draw_seed
 from mart.attacks.damage import NEGLIGIBLE
+from mart.attacks.following import FollowsGradients
 from mart.attacks.objectives import Objective, TrainingLoss
 from mart.attacks.passes import Driver
 from mart.attacks.requests import Measure, Search
 from mart.attacks.scene import Scene
 from mart.attacks.steppers import SignStep, Stepper
 from mart.attacks.threats import DepthBall, ThreatModel
+from mart.attacks.unmasked import GradientSource
 from mart.errors import UserError, require_choice, require_int
 from mart.isolation import Draws
 from mart.pixels import DEPTH_RANGE_M
@@ -26,7 +28,7 @@ __all__ = ["Best", "GradientAttack", "draw_seed"]
 
 
 @dataclass(kw_only=True)
-class GradientAttack(SharedAttack):
+class GradientAttack(FollowsGradients, SharedAttack):
     """Maximise `objective` inside `threat`, moving by `stepper`.
 
     Attributes:
@@ -37,7 +39,6 @@ class GradientAttack(SharedAttack):
             image does the most `damage`, which is measured every `check_every` steps and stops the
             attack once the image is defeated.
             On a random detector, values are luck, so `objective` keeps each run's last iterate.
-        draws: Each step follows the mean of this many gradients, for a random detector.
         negligible: The most that may survive in a defeated image; see `Damage`.
     """
 
@@ -53,19 +54,18 @@ class GradientAttack(SharedAttack):
     keep: str = "objective"
     check_every: int = 5
     negligible: float = NEGLIGIBLE
-    draws: int = 1
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_int("steps", self.steps, minimum=0)
         require_int("restarts", self.restarts, minimum=1)
-        require_int("draws", self.draws, minimum=1)
         require_int("check_every", self.check_every, minimum=1)
         require_choice("labels", self.labels, ("truth", "detections"))
         require_choice("keep", self.keep, ("objective", "damage", "last"))
 
     @property
     def gradient_budget(self) -> int:
-        return self.steps * self.restarts * self.draws
+        return self.steps * self.restarts * (self.draws or 1)
 
     @property
     def threats(self) -> list[ThreatModel]:
@@ -81,7 +81,12 @@ class GradientAttack(SharedAttack):
         return self.steps == 0
 
     def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "draws": self.draws}
+        described = {**super().describe(), "draws": self.draws or 1}
+        if self.gradient == "unmasked":
+            described["gradient"] = self.gradient
+        if self.logit_scale != 1:
+            described["logit_scale"] = self.logit_scale
+        return described
 
     def for_image(self, target: Target) -> Attack:
         if not (isinstance(self.depth_threat, DepthBall) and self.depth_threat.per_image):
@@ -97,7 +102,7 @@ class GradientAttack(SharedAttack):
         if not any(threat.radius for threat in self.threats):
             return self.render(self.start(scene, random=False), scene)
         contest = Contest((yield from aim(self.labels, scene)), looks=scene.looks)
-        yield from self._restarting(scene, effort, contest)
+        yield from self._restarting(detector, scene, effort, contest)
         best = contest.best
         return self.render(best.variables, scene) if best.image is None else best.image
 
@@ -105,7 +110,7 @@ class GradientAttack(SharedAttack):
         self, detector: Detector, scene: Scene, effort: Effort, contest: Contest
     ) -> Search[None]:
         if self.keep == "damage":
-            return self._restarting(scene, effort, contest)
+            return self._restarting(detector, scene, effort, contest)
         return super().compete(detector, scene, effort, contest)
 
     def start(self, scene: Scene, *, random: bool) -> list[Tensor]:
@@ -123,15 +128,23 @@ class GradientAttack(SharedAttack):
     ) -> None:
         """Take `steps` steps from `variables` at once, offering the iterates to `best`."""
         contest = Contest(target, sampling_seed, best)
-        search = self._climbing(scene, target, variables, effort, contest)
+        search = self._climbing(self.source(detector), scene, target, variables, effort, contest)
         Driver[None](detector, scene.image.device).run([search])
 
-    def _restarting(self, scene: Scene, effort: Effort, contest: Contest) -> Search[None]:
+    def _restarting(
+        self, detector: Detector, scene: Scene, effort: Effort, contest: Contest
+    ) -> Search[None]:
         target = yield from aim(self.labels, scene)
+        source = self.source(detector)
         for restart in range(self.restarts):
             random = self.random_start or restart > 0
             yield from self._climbing(
-                scene, target, self._first_point(scene, contest.best, random), effort, contest
+                source,
+                scene,
+                target,
+                self._first_point(scene, contest.best, random),
+                effort,
+                contest,
             )
             if contest.best.defeated:
                 break
@@ -148,6 +161,7 @@ class GradientAttack(SharedAttack):
 
     def _climbing(
         self,
+        source: GradientSource,
         scene: Scene,
         target: Target,
         variables: Sequence[Tensor],
@@ -170,12 +184,12 @@ class GradientAttack(SharedAttack):
             # One draw of a random detector would be all that the attack fools.
             seed = None if scene.is_random else contest.sampling_seed
             values, total = [], list[Tensor]()
-            for _ in range(self.draws):
-                value, gradients, dead = yield measure(seed, with_gradients=True)
+            for _ in range(self.draws or 1):
+                value, gradients, dead = yield from source.ask(measure(seed, with_gradients=True))
                 effort.count(value, dead=dead)
                 values.append(value)
                 total = list(map(torch.add, total, gradients)) if total else gradients
-            return sum(values) / self.draws, total
+            return sum(values) / len(values), total
 
         def enter() -> Search[None]:
             image = self.render(variables, scene)
@@ -201,8 +215,8 @@ class GradientAttack(SharedAttack):
         elif self.restarts > 1 or (self.keep == "objective" and self.steps and not scene.is_random):
             values = []
             for look in range(scene.looks):
-                last = yield measure(contest.sampling_seed + look, with_gradients=False)
-                values.append(last.value)
+                last = measure(contest.sampling_seed + look, with_gradients=False)
+                values.append((yield from source.ask(last)).value)
             best.offer(variables, sum(values) / len(values))
         else:
             best.variables = variables

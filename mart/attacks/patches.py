@@ -151,9 +151,14 @@ def _warps(places: Tensor, image: Tensor) -> list[_Warp]:
 
 
 def _paste_on(picture: Tensor, image: Tensor, warps: list[_Warp]) -> Tensor:
-    image = image.clone()
+    """A channel more than the image has is the picture's opacity."""
+    image, has_alpha = image.clone(), len(picture) > len(image)
+    if has_alpha:  # multiplied first, or the colours of transparent pixels would bleed in
+        picture = torch.cat([picture[:-1] * picture[-1], picture[-1:]])
     for (rows, columns), grid, inside in warps:
         warped = sampled_at(picture, grid, padding_mode="border")
+        if has_alpha:
+            warped = warped[:-1] + (1 - warped[-1]) * image[:, rows, columns]
         image[:, rows, columns] = torch.where(inside, warped, image[:, rows, columns])
     return image
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +41,12 @@ class _Leaders(SharedObjective):
         return best.sum()
 
 
+class _Step(NamedTuple):
+    effect: float = 0.0
+    agreement: float = 0.0  # the effect, as a share of what the gradient promised
+    dead: bool = False
+
+
 def examine_defenses(detector: Any, image: Tensor) -> list[DefenseFindings]:
     parts = detector.modules() if isinstance(detector, nn.Module) else ()
     return [part.examine(image) for part in parts if isinstance(part, Examinable)]
@@ -64,18 +70,21 @@ def probe(detector: Any, scene: Scene) -> Search[Findings]:
 
     objective = leaders if "candidates" in gives else TrainingLoss()
     unmasked = Unmasked(detector)
-    effect, agreement = yield from _try_a_step(unmasked, objective, image, scene)
+    step = yield from _try_a_step(unmasked, objective, image, scene)
     gradient: Gradient = "sound"
+    cut_off = False
     if unmasked.mended:
-        plain_effect, plain_agreement = yield from _try_a_step(None, objective, image, scene)
-        if effect > _CLEARLY_BETTER * max(plain_effect, 0):
+        plain = yield from _try_a_step(None, objective, image, scene)
+        cut_off = plain.dead and not step.dead
+        if step.effect > _CLEARLY_BETTER * max(plain.effect, 0):
             gradient = "hidden"
         else:
-            agreement = plain_agreement
+            step = plain
     return replace(
         findings,
-        gradient=gradient if agreement >= _SOUND_AGREEMENT else "useless",
-        agreement=agreement,
+        gradient=gradient if step.agreement >= _SOUND_AGREEMENT else "useless",
+        agreement=step.agreement,
+        cut_off=cut_off,
         logit_scale=_logit_scale(leaders.logits),
     )
 
@@ -86,10 +95,8 @@ def agreed(findings: Sequence[Findings]) -> Findings:
     return replace(middle, random=any(each.random for each in findings))
 
 
-def _try_a_step(
-    detector: Any, objective: Objective, image: Tensor, scene: Scene
-) -> Search[tuple[float, float]]:
-    """Give the effect of one level along the gradient, and its share of the promised effect."""
+def _try_a_step(detector: Any, objective: Objective, image: Tensor, scene: Scene) -> Search[_Step]:
+    """Go one level along the gradient."""
 
     def at(pixels: Tensor, *, with_gradients: bool) -> Measure:
         return Measure(
@@ -107,9 +114,9 @@ def _try_a_step(
     stepped = torch.cat([(image + _STEP * slope.sign())[:3].clamp(0, 1), image[3:]])
     promised = (slope * (stepped - image)).sum().item()
     if dead or not promised:
-        return 0.0, 0.0
+        return _Step(dead=True)
     effect = (yield at(stepped, with_gradients=False)).value - before
-    return (effect, effect / promised) if math.isfinite(effect) else (0.0, 0.0)
+    return _Step(effect, effect / promised) if math.isfinite(effect) else _Step()
 
 
 def _logit_scale(logits: Tensor | None) -> float:

@@ -26,7 +26,8 @@ class SearchSettings(TypedDict, total=False):
     steps: int
     step_size: float | None
     restarts: int
-    draws: int
+    draws: int | None
+    gradient: str | None
     objective: ObjectiveSetting
     stepper: StepperSetting
     random_start: bool
@@ -57,7 +58,8 @@ SEARCH_DEFAULTS: SearchSettings = {
     "steps": 10,
     "step_size": None,
     "restarts": 1,
-    "draws": 1,
+    "draws": None,
+    "gradient": None,
     "objective": "loss",
     "stepper": "sign",
     "random_start": True,

@@ -54,6 +54,8 @@ def _fixed_cascade(threat: LinfBall, max_gradients: int | None, version: int) ->
             step_size=share * threat.radius,
             random_start=False,
             keep="damage",
+            draws=1,
+            gradient="true",
             negligible=_STANDARD_NEGLIGIBLE[version],
         )
         for objective, steps, share in _STANDARD_MEMBERS[version]

@@ -29,9 +29,24 @@ class Survey(Protocol):
         """
 
 
+class RoundStore(Protocol):
+    """Keeps what an image has reached after a round, by its seed and the round's number."""
+
+    def read(self, seed: int, number: int) -> dict[str, Tensor] | None: ...
+
+    def write(self, seed: int, number: int, tensors: dict[str, Tensor]) -> None: ...
+
+
 @runtime_checkable
 class Plans(Protocol):
     """An attack that studies the set first. A journal keeps its plan for a resumed test."""
 
-    def planned(self, survey: Survey, plan: list[Any], detector: Any, seed: int) -> Self:
+    def planned(
+        self,
+        survey: Survey,
+        plan: list[Any],
+        detector: Any,
+        seed: int,
+        kept: RoundStore | None = None,
+    ) -> Self:
         """Give the attack for this set. It adds to `plan` whatever plain values that lacks."""

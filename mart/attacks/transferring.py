@@ -19,6 +19,7 @@ from mart.attacks.requests import Detect, Measure, Search
 from mart.attacks.scene import Scene
 from mart.attacks.steppers import Momentum
 from mart.attacks.threats import LinfBall
+from mart.attacks.unmasked import GradientSource
 from mart.boxes import learnable_target
 from mart.errors import UserError, require_int
 from mart.types import Detector, Target, abilities
@@ -77,13 +78,15 @@ class Transfer(SharedAttack):
         def show(view: _View, point: Point) -> Tensor:
             return view.of(threat.apply(point[0], scene))
 
+        source = GradientSource(surrogate, gradient=None)
         steps = range(self.steps if threat.radius else 0)
         for index, objective in zip(steps, cycle(self._objectives())):
             view = _View.at_random()
             seen = view.target(target, scene.colours)
-            value, (gradient,), dead = yield Measure(
+            request = Measure(
                 objective, seen, [change], partial(show, view), change.shape, detector=surrogate
             )
+            value, (gradient,), dead = yield from source.ask(request)
             # Only the loss always has something left to gain.
             effort.count(value, dead=dead and index == 0)
             change = stepper.step(change, gradient, value, index)

@@ -1,20 +1,26 @@
 """One patch or perturbation for all images, fitted on images that it is not scored on."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
-from mart.attacks.base import Attack, Effort
+from mart.attacks.base import Effort
+from mart.attacks.findings import Findings
+from mart.attacks.following import FollowsGradients
 from mart.attacks.gradients import value_and_gradients
 from mart.attacks.objectives import Objective
+from mart.attacks.passes import Driver
 from mart.attacks.patches import Patch, jitter, paste
+from mart.attacks.probe import probe
 from mart.attacks.scene import Scene
 from mart.attacks.steppers import Stepper
 from mart.attacks.threats import LinfBall
@@ -23,7 +29,9 @@ from mart.isolation import frozen, seeded
 from mart.pixels import encode_png, from_levels, on_device, require_image, to_levels
 from mart.types import Batch, Detector
 
-_ZERO = 128 / 255  # the grey that stands for no change in a perturbation's picture
+_ZERO_LEVEL = 128  # the grey that stands for no change in a perturbation's picture
+_ZERO = _ZERO_LEVEL / 255
+_OPAQUE = 255
 
 
 class NotFitted(UserError, RuntimeError):
@@ -31,8 +39,11 @@ class NotFitted(UserError, RuntimeError):
 
 
 @dataclass(kw_only=True)
-class UniversalAttack(Attack):
-    """`fit` or `load` gives it its `picture`, uint8 (3, h, w); attacking then takes no gradient."""
+class UniversalAttack(FollowsGradients):
+    """`fit` or `load` gives it its `picture`, uint8 (3, h, w); attacking then takes no gradient.
+
+    A patch that is partly transparent has its opacity in a fourth channel.
+    """
 
     objective: Objective
     stepper: type[Stepper]
@@ -42,6 +53,7 @@ class UniversalAttack(Attack):
     picture: Tensor | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_int("steps", self.steps, minimum=0)
         require_int("resolution", self.resolution, minimum=1)
 
@@ -86,8 +98,13 @@ class UniversalAttack(Attack):
         device: torch.device,
         seed: int = 0,
         on_step: Callable[[], None] | None = None,
+        findings: Findings | None = None,
     ) -> Effort:
-        """Take one step on each of the next `steps` batches."""
+        """Take one step on each of the next `steps` batches.
+
+        Args:
+            findings: The probe's. By default it examines the detector on the first image.
+        """
         low, high = self.bounds()
         default_size = self.stepper.default_step_size((high - low) / 2, self.steps) / 4
         stepper = self.stepper(
@@ -97,6 +114,7 @@ class UniversalAttack(Attack):
             project=partial(torch.clamp, min=low, max=high),
         )
         effort = Effort(on_step)
+        self.picture = None
         self.require_suitable(detector)
         with torch.inference_mode(False), torch.no_grad(), frozen(detector), seeded(seed, device):
             picture = torch.empty(3, self.resolution, self.resolution, device=device)
@@ -104,18 +122,22 @@ class UniversalAttack(Attack):
             for index, (images, targets) in zip(range(self.steps), batches, strict=False):
                 total, direction, all_dead = 0.0, torch.zeros_like(picture), True
                 for image, target in zip(images, targets, strict=True):
-                    image = on_device(image, device)
-                    require_image(image)
-                    evaluate = partial(self._evaluate, detector, Scene(image, target))
-                    value, (gradient,), dead = value_and_gradients(evaluate, [picture])
-                    total, direction, all_dead = (
-                        total + value,
-                        direction + gradient,
-                        all_dead and dead,
-                    )
+                    scene = Scene(on_device(image, device), target)
+                    require_image(scene.image)
+                    if findings is None:
+                        (findings,) = Driver[Findings](detector, device).run(
+                            [probe(detector, scene)]
+                        )
+                    attack = self.adapted(findings)
+                    seen = attack.source(detector).seen or detector
+                    evaluate = partial(self._evaluate, seen, scene)
+                    for _ in range(attack.draws or 1):
+                        value, (gradient,), dead = value_and_gradients(evaluate, [picture])
+                        total, direction = total + value, direction + gradient
+                        all_dead = all_dead and dead
                 picture = stepper.step(picture, direction, total, index)
                 effort.count(total, dead=all_dead)
-        self.picture = to_levels(picture).cpu()
+        self.picture = self._stored(picture).cpu()
         return effort
 
     def to_png(self) -> bytes:
@@ -123,13 +145,12 @@ class UniversalAttack(Attack):
         return encode_png(self.picture)
 
     def load(self, path: Path) -> None:
-        try:
-            with Image.open(path) as file:
-                self.picture = torch.from_numpy(np.array(file.convert("RGB"))).permute(2, 0, 1)
-        except OSError as error:
-            raise UserError(f"file={path} can't be read as a picture ({error}).") from error
+        self.picture = _read_picture(path)
 
-    def _evaluate(self, detector: Detector, scene: Scene, variables: Sequence[Tensor]) -> Tensor:
+    def _stored(self, picture: Tensor) -> Tensor:
+        return to_levels(picture)
+
+    def _evaluate(self, detector: Any, scene: Scene, variables: Sequence[Tensor]) -> Tensor:
         image = torch.cat([self.show_randomly(variables[0], scene), scene.depth])
         return self.objective(detector, image, scene.target)
 
@@ -187,7 +208,38 @@ class UniversalPerturbation(UniversalAttack):
     def show(self, picture: Tensor, scene: Scene) -> Tensor:
         return self.threat.quantize(self._tiled(picture, scene), scene)
 
+    def load(self, path: Path) -> None:
+        picture = _read_picture(path).float()
+        change = picture[:3] - _ZERO_LEVEL
+        if len(picture) > 3:  # what is transparent changes nothing
+            change = (change * picture[3] / _OPAQUE).round()
+        if (needed := int(change.abs().max())) > self.threat.eps:
+            raise UserError(
+                f"eps={self.threat.eps:g} is less than file={path} needs: it changes a value by "
+                f"{needed} levels, where grey {_ZERO_LEVEL} is no change. Set eps={needed}."
+            )
+        self.picture = (change + _ZERO_LEVEL).byte()
+
+    def _stored(self, picture: Tensor) -> Tensor:
+        whole = math.floor(self.threat.eps)  # rounding may leave a budget such as 2.6
+        return to_levels(picture.clamp(_ZERO - whole / 255, _ZERO + whole / 255))
+
     def _tiled(self, picture: Tensor, scene: Scene) -> Tensor:
         height, width = scene.image.shape[-2:]
         tiles = picture.repeat(1, height // picture.shape[1] + 1, width // picture.shape[2] + 1)
         return (scene.colours + tiles[:, :height, :width] - _ZERO).clamp(0, 1) - scene.colours
+
+
+def _read_picture(path: Path) -> Tensor:
+    """Give uint8 (3, h, w) as a viewer shows it, and its opacity too if any is lacking."""
+    try:
+        with Image.open(path) as file:
+            upright = ImageOps.exif_transpose(file)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise UserError(f"file={path} can't be read as a picture ({error}).") from error
+    if upright.mode.startswith(("I", "F")):  # Pillow would clip these to white
+        raise UserError(f"file={path} has more than 8 bits a value. Save it as an 8-bit PNG.")
+    picture = torch.from_numpy(np.array(upright.convert("RGBA"))).permute(2, 0, 1)
+    if not picture[3].any():
+        raise UserError(f"file={path} is transparent all over, so it would change nothing.")
+    return picture[:3] if (picture[3] == _OPAQUE).all() else picture

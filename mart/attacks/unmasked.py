@@ -1,13 +1,15 @@
 """A detector as an attack's gradients should see it, whatever it does to hide them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from mart.isolation import own_draws
+from mart.attacks.gradients import Slope
+from mart.attacks.requests import Measure, Search
+from mart.isolation import frozen, own_draws
 from mart.types import (
     Ability,
     Candidates,
@@ -36,14 +38,24 @@ class Unmasked:
     def gives(self) -> frozenset[Ability]:
         return abilities(self.detector)
 
-    def __call__(
-        self, images: Sequence[Tensor], targets: Sequence[Target], *, detect: bool = False
-    ) -> DetectorOutput:
-        (image,) = images  # this class doesn't separate losses, so they come one by one
-        output: DetectorOutput = self._alone(
-            lambda own: self.detector(own, targets, detect=detect), image
-        )
+    def __getattr__(self, name: str) -> Any:
+        """A user's objective may read whatever the detector has."""
+        if name.startswith("_") or name == "detector":
+            raise AttributeError(name)
+        return getattr(self.detector, name)
+
+    def __call__(self, images: Sequence[Tensor], *args: Any, **kwargs: Any) -> DetectorOutput:
+        output: DetectorOutput = self._through(self.detector, images, *args, **kwargs)
         return output
+
+    def losses_per_image(
+        self, images: Sequence[Tensor], targets: Sequence[Target]
+    ) -> list[dict[str, Tensor]]:
+        losses = []
+        for index, (image, target) in enumerate(zip(images, targets, strict=True)):
+            with own_draws(index):
+                losses.append(self([image], [target], detect=False).losses)
+        return losses
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
         return self._read(self.detector.candidates, images)
@@ -55,13 +67,45 @@ class Unmasked:
         found = [] if self.mends else method(images)
         for index, image in enumerate(images if self.mends else ()):
             with own_draws(index):
-                found += self._alone(method, image)
+                found += self._through(method, [image])
         return [Candidates(each.boxes, each.logits / self.logit_scale) for each in found]
 
-    def _alone(self, method: Callable[..., Any], image: Tensor) -> Any:
+    def _through(
+        self, method: Callable[..., Any], images: Sequence[Tensor], *args: Any, **kwargs: Any
+    ) -> Any:
         if not self.mends:
-            return method([image])
-        with Unmasking(image) as mode:
-            output = method([image])
+            return method(images, *args, **kwargs)
+        # A surrogate is frozen by nobody else.
+        with frozen(self.detector), Unmasking(images[0]) as mode:
+            output = method(images, *args, **kwargs)
         self.mended += mode.mended
         return output
+
+
+class GradientSource:
+    """Gives one search the gradients of `detector`, as `FollowsGradients` has chosen them.
+
+    Where nothing is chosen, a dead gradient is tried once more, unmasked. That serves training and
+    direct calls, which have no probe, and costs an ordinary detector nothing.
+
+    Attributes:
+        seen: The detector as objectives read it; None for the detector as it is.
+    """
+
+    def __init__(self, detector: Any, gradient: str | None, logit_scale: float = 1.0) -> None:
+        mends = gradient == "unmasked"
+        self.seen = Unmasked(detector, mends, logit_scale) if mends or logit_scale != 1 else None
+        self._untried = Unmasked(detector, True, logit_scale) if gradient is None else None
+
+    def ask(self, request: Measure) -> Search[Slope]:
+        if self.seen is not None:
+            request.detector = self.seen
+        slope: Slope = yield request
+        if not slope.dead or self._untried is None:
+            return slope
+        unmasked, self._untried = self._untried, None
+        second: Slope = yield replace(request, detector=unmasked, redone=False)
+        if second.dead or not unmasked.mended:
+            return slope
+        self.seen = unmasked
+        return second

@@ -115,6 +115,10 @@ class Defended(InFront):
         if gradient == "unmasked":
             with Unmasking(colours):
                 result = self.transform(given)
+        elif self.gradient == "true" and given.requires_grad:
+            # The user's choice holds even where an attack unmasks the whole detector.
+            with torch._C.DisableTorchFunction():
+                result = self.transform(given)
         else:
             result = self.transform(given)
         seen, move = (result.colours, result) if isinstance(result, Moved) else (result, None)

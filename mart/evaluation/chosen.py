@@ -1,10 +1,13 @@
 """An attack as a test knows it: under a name, with what is recorded and saved of it."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mart.attacks import Attack, UniversalAttack
+from mart.attacks.builders import with_budget
+from mart.attacks.controls import budgets_to_match, name_endings
 from mart.errors import UserError
 from mart.types import CLEAN
 
@@ -23,6 +26,27 @@ class ChosenAttack:
     @property
     def needs_fitting(self) -> bool:
         return isinstance(self.attack, UniversalAttack) and self.attack.picture is None
+
+
+def with_matched_controls(chosen: Mapping[str, ChosenAttack]) -> dict[str, ChosenAttack]:
+    """Give a control that has no budget of its own a row for each budget of the attacks."""
+    attacks = [each.attack for each in chosen.values()]
+    matched = {}
+    for name, each in chosen.items():
+        budgets = budgets_to_match(each.attack, attacks) if each.attack.open_settings else []
+        if not budgets:
+            matched[name] = each
+            continue
+        for budget, (kind, amount) in zip(budgets, name_endings(budgets), strict=True):
+            # Where the user has taken that name, their own attack keeps it.
+            if (row := name + kind + amount) == name or row not in chosen:
+                matched[row] = replace(
+                    each,
+                    attack=with_budget(each.attack, budget),
+                    family=each.family + kind,
+                    settings=each.settings | budget,
+                )
+    return matched
 
 
 def require_attack_name(key: str, name: object) -> None:
