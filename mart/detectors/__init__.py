@@ -2,6 +2,7 @@
 
 from mart.detectors.adapter import Adapter
 from mart.detectors.builders import faster_rcnn, fcos, retinanet, small_faster_rcnn
+from mart.detectors.by_parts import verify
 from mart.detectors.class_map import ClassMap
 from mart.detectors.defenses import Defended
 from mart.detectors.families import as_detector, from_factory, open_weights
@@ -54,5 +55,6 @@ __all__ = [
     "small_faster_rcnn",
     "torchvision_model",
     "transformers_model",
+    "verify",
     "yolo",
 ]

@@ -11,9 +11,8 @@ from torchvision.models.detection.faster_rcnn import TwoMLPHead
 from mart.detectors.feature_table import FeatureTable
 from mart.detectors.prepared import joined, learns, prepared, widened
 from mart.detectors.products import linear
-from mart.detectors.roi_pooling import Pooling, can_pool
+from mart.detectors.roi_pooling import Pooling, can_pool, settle_scales
 from mart.detectors.torchvision_base import Encoded
-from mart.detectors.winograd import is_listened_to
 
 
 def run_box_head(
@@ -33,7 +32,8 @@ def run_box_head(
     boxes = joined(regions)
     if not can_pool(pooler) or (boxes.is_mps and not boxes.requires_grad):
         return predict(heads, head(pooler(encoded.features, list(regions), sizes)))
-    pool, values = Pooling(pooler, table, sizes), table.values
+    settle_scales(pooler, encoded.features, sizes)
+    pool, values = Pooling(pooler, table), table.values
     first_rows = table.first_rows([len(each) for each in regions])
     if not _is_two_layers(head):
         return predict(heads, head(pool(values, boxes, first_rows).permute(0, 3, 1, 2)))
@@ -61,8 +61,7 @@ def predict(heads: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _is_two_layers(head: Any) -> bool:
-    is_stock = type(head) is TwoMLPHead and not is_listened_to(head)
-    return is_stock and type(head.fc6) is type(head.fc7) is nn.Linear
+    return type(head) is TwoMLPHead and type(head.fc6) is type(head.fc7) is nn.Linear
 
 
 class _SkippingZeros(torch.autograd.Function):

@@ -9,35 +9,70 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torchvision.models._utils import IntermediateLayerGetter
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d
 
+from mart.detectors.alterations import alterations
 from mart.detectors.prepared import Weights, prepared
-from mart.detectors.winograd import convolve, is_listened_to, run_layers
+from mart.detectors.winograd import convolve, run_layers
 
 _STEM = ["conv1", "bn1", "relu", "maxpool"]
-_KNOWN = (
-    nn.Conv2d,
-    FrozenBatchNorm2d,
-    nn.ReLU,
-    nn.MaxPool2d,
-    nn.Sequential,
-    BasicBlock,
-    Bottleneck,
-)
 
 
 def can_fold(backbone: BackboneWithFPN) -> bool:
-    """Whether this is a stock ResNet FPN with frozen norms, and nobody listens to its layers."""
-    if type(backbone) is not BackboneWithFPN or list(backbone.body)[:4] != _STEM:
+    """Whether this is an FPN on a ResNet that is laid out as torchvision's, with frozen norms."""
+    if type(backbone) is not BackboneWithFPN or type(backbone.body) is not IntermediateLayerGetter:
         return False
-    layers = list(backbone.body.modules())[1:]
+    names = list(backbone.body)
     return (
-        all(type(layer) in _KNOWN for layer in layers)
-        and all(layer.bias is None for layer in layers if isinstance(layer, nn.Conv2d))
-        and not is_listened_to(backbone)
+        names[:4] == _STEM
+        and all(name.startswith("layer") for name in [*names[4:], *backbone.body.return_layers])
+        and _is_stock_resnet(backbone.body)
     )
+
+
+def resnet_stages(body: Any, images: Tensor) -> dict[str, Tensor]:
+    """Give what `folded_stages` does, also for a ResNet that someone has changed."""
+    if _is_stock_resnet(body) and not any(each.path for each in alterations(body)):
+        return folded_stages(body, images)
+    x, stages = body.maxpool(body.relu(body.bn1(body.conv1(images)))), {}
+    for name, stage in _stages(body).items():
+        x = stages[name] = stage(x)
+    return stages
+
+
+def _stages(body: nn.Module) -> dict[str, Any]:
+    return {name: stage for name, stage in body.named_children() if name.startswith("layer")}
+
+
+def _is_stock_resnet(body: Any) -> bool:
+    stages = _stages(body).values()
+    return (
+        _is_foldable(body.conv1, body.bn1)
+        and (type(body.relu), type(body.maxpool)) == (nn.ReLU, nn.MaxPool2d)
+        and all(type(stage) is nn.Sequential for stage in stages)
+        and all(_is_stock_block(block) for stage in stages for block in stage)
+    )
+
+
+def _is_stock_block(block: Any) -> bool:
+    if type(block) not in (BasicBlock, Bottleneck) or type(block.relu) is not nn.ReLU:
+        return False
+    pairs = [(block.conv1, block.bn1), (block.conv2, block.bn2)]
+    if type(block) is Bottleneck:
+        pairs.append((block.conv3, block.bn3))
+    if block.downsample is not None:
+        if type(block.downsample) is not nn.Sequential or len(block.downsample) != 2:
+            return False
+        pairs.append((block.downsample[0], block.downsample[1]))
+    return all(_is_foldable(conv, norm) for conv, norm in pairs)
+
+
+def _is_foldable(conv: object, norm: object) -> bool:
+    is_plain = type(conv) is nn.Conv2d and conv.bias is None and conv.padding_mode == "zeros"
+    return is_plain and type(norm) is FrozenBatchNorm2d
 
 
 def folded_features(backbone: BackboneWithFPN, images: Tensor) -> dict[str, Tensor]:
@@ -70,11 +105,10 @@ def folded_stages(body: Any, images: Tensor) -> dict[str, Tensor]:
     # ReLU commutes with max pooling, and is cheaper after it.
     x = body.maxpool(_conv_norm(images, body.conv1, body.bn1)).relu_()
     stages = {}
-    for name, stage in body.named_children():
-        if name.startswith("layer"):
-            for block in stage:
-                x = _residual_block(x, block)
-            stages[name] = x
+    for name, stage in _stages(body).items():
+        for block in stage:
+            x = _residual_block(x, block)
+        stages[name] = x
     return stages
 
 
@@ -89,6 +123,7 @@ def _residual_block(x: Tensor, block: Any) -> Tensor:
 
 def _conv_norm(x: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
     is_stem = (conv.kernel_size, conv.stride, conv.padding) == ((7, 7), (2, 2), (3, 3))
+    is_stem = is_stem and (conv.dilation, conv.groups) == ((1, 1), 1)
     if is_stem and x.requires_grad and x.is_cpu and x.shape[2] % 2 == x.shape[3] % 2 == 0:
         return _unshuffled_stem(x, conv, norm)
     return convolve(x, conv, *prepared(conv, x, lambda: _folded(conv, norm), "folded"))

@@ -14,6 +14,7 @@ from torchvision.ops import box_iou
 
 from mart.detectors.box_coding import clipped, decode, shorter_side
 from mart.detectors.box_head import run_box_head
+from mart.detectors.by_parts import Drawing, shared_draws
 from mart.detectors.feature_table import FeatureTable
 from mart.detectors.prepared import constant, joined, kept
 from mart.detectors.proposals import Proposals, Quota, propose
@@ -21,7 +22,7 @@ from mart.detectors.sample_losses import LOSS_NAMES, Losses, anchor_losses, pool
 from mart.detectors.sampling import AnchorMatches, Sample, draw_regions
 from mart.detectors.sparse_rpn import DenseAnchorOutputs, SparseAnchorOutputs, can_sample
 from mart.detectors.suppression import LazyDetections, Unsuppressed, overflowed
-from mart.detectors.torchvision_base import Drawing, Encoded, shared_draws
+from mart.detectors.torchvision_base import Encoded
 from mart.isolation import own_draws
 from mart.types import Detections
 
@@ -39,7 +40,6 @@ def has_stock_heads(model: Any) -> bool:
         all(
             type(stage) is kind
             and all(type(getattr(stage, name)) is part for name, part in _STOCK_PARTS.items())
-            and not any(hasattr(kind, name) and callable(own) for name, own in vars(stage).items())
             for stage, kind in ((model.rpn, RegionProposalNetwork), (model.roi_heads, RoIHeads))
         )
         and model.rpn.box_similarity is box_iou

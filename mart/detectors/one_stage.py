@@ -24,7 +24,6 @@ class OneStageDetector(TorchvisionDetector):
     """
 
     may_lack_background = True
-    _shift = 0
 
     @property
     def class_count(self) -> int | None:
@@ -38,24 +37,17 @@ class OneStageDetector(TorchvisionDetector):
         self._shift = int(len(names) - 1 == super().class_count)
         super().name_classes(names)
 
-    def forward(
-        self,
-        images: Sequence[Tensor],
-        targets: Sequence[Target] | None = None,
-        *,
-        detect: bool = True,
-    ) -> DetectorOutput:
-        encoded = self.encode(images, targets)
+    def _output(self, encoded: Encoded, *, detect: bool) -> DetectorOutput:
         outputs, anchors, per_level = self._head(encoded)
         output = DetectorOutput()
-        if targets is not None:
+        if encoded.targets:
             output.losses = self._losses(encoded.targets, outputs, anchors, per_level)
         if detect:
             output.detections = self._detections(encoded, outputs, anchors, per_level)
             output.overflowed = not_finite(*outputs.values())
         return output
 
-    def losses_per_image(
+    def _losses_per_image(
         self, images: Sequence[Tensor], targets: Sequence[Target]
     ) -> list[dict[str, Tensor]]:
         encoded = self.encode(images, targets, own_draws)
@@ -66,8 +58,7 @@ class OneStageDetector(TorchvisionDetector):
             for target, own, own_anchors in zip(encoded.targets, rows, anchors, strict=True)
         ]
 
-    def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
-        encoded = self.encode(images)
+    def _candidates(self, encoded: Encoded) -> list[Candidates]:
         outputs, anchors, _ = self._head(encoded)
         is_fcos, coder = isinstance(self.model, FCOS), self.model.box_coder
         found = []

@@ -5,7 +5,6 @@ regions, and on a CPU it walks one channel at a time on one thread. `embedding_b
 sums for all levels at once, on whole pixel vectors. It also has a gradient for the regions.
 """
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -16,14 +15,20 @@ from torchvision.ops import MultiScaleRoIAlign
 from mart.detectors.box_coding import Size
 from mart.detectors.feature_table import FeatureTable
 from mart.detectors.prepared import constant
-from mart.detectors.winograd import is_listened_to
-
-_LEVEL_TOLERANCE = 1e-6  # torchvision's: a region of just a level's size belongs to that level
 
 
-def can_pool(pooler: MultiScaleRoIAlign) -> bool:
-    is_stock = type(pooler) is MultiScaleRoIAlign and not is_listened_to(pooler)
-    return is_stock and pooler.sampling_ratio > 0
+def can_pool(pooler: object) -> bool:
+    return type(pooler) is MultiScaleRoIAlign and pooler.sampling_ratio > 0
+
+
+def settle_scales(
+    pooler: MultiScaleRoIAlign, features: dict[str, Tensor], image_sizes: Sequence[Size]
+) -> None:
+    """A pooler works out its levels' scales from the first batch that it sees, and keeps them."""
+    if pooler.scales is None or pooler.map_levels is None:
+        first = next(iter(features.values()))
+        with torch.no_grad():
+            pooler(features, [first.new_empty(0, 4)], list(image_sizes))
 
 
 def pool_regions(
@@ -37,29 +42,27 @@ def pool_regions(
         {name: features[name] for name in features if name in pooler.featmap_names}
     )
     first_rows = table.first_rows([len(each) for each in regions])
-    pool = Pooling(pooler, table, image_sizes)
+    settle_scales(pooler, features, image_sizes)
+    pool = Pooling(pooler, table)
     return pool(table.values, torch.cat(regions), first_rows).permute(0, 3, 1, 2)
 
 
 class Pooling:
-    """What `pooler` does, for tables that are laid out like this one."""
+    """What `pooler` does at its settled scales, for tables that are laid out like this one."""
 
-    def __init__(
-        self, pooler: MultiScaleRoIAlign, table: FeatureTable, image_sizes: Sequence[Size]
-    ) -> None:
+    def __init__(self, pooler: MultiScaleRoIAlign, table: FeatureTable) -> None:
         device, dtype = table.values.device, table.values.dtype
         sizes = {name: size for name, size in table.sizes.items() if name in pooler.featmap_names}
-        tallest = max(height for height, _ in image_sizes)
-        powers = [round(math.log2(tallest / height)) for height, _ in sizes.values()]
+        mapper = pooler.map_levels
         smallest_sides = [
-            pooler.canonical_scale * 2 ** (power - pooler.canonical_level - _LEVEL_TOLERANCE)
-            for power in range(powers[0] + 1, powers[-1] + 1)[: len(powers) - 1]
+            mapper.s0 * 2 ** (level - mapper.lvl0 - mapper.eps)
+            for level in range(mapper.k_min + 1, mapper.k_max + 1)
         ]
         self._smallest_areas = constant(tuple(side**2 for side in smallest_sides), device, dtype)
         # For each level, as (x, y): its scale, its size and its last pixel.
         extents = tuple(
-            ((2.0**-power,) * 2, (width, height), (width - 1, height - 1))
-            for power, (height, width) in zip(powers, sizes.values(), strict=True)
+            ((scale, scale), (width, height), (width - 1, height - 1))
+            for scale, (height, width) in zip(pooler.scales, sizes.values(), strict=False)
         )
         self._extents = constant(extents, device, dtype)
         strides = tuple((table.starts[name], width) for name, (_, width) in sizes.items())
@@ -77,7 +80,13 @@ class Pooling:
         starts, ends = regions.chunk(2, dim=1)
         sides = ends - starts
         level = torch.bucketize(sides.detach().prod(dim=1), self._smallest_areas, right=True)
+        has_features = None
+        if len(self._smallest_areas) >= len(self._extents):  # the pooler's levels have gaps
+            has_features = level < len(self._extents)
+            level = level * has_features
         pixels, weights = self._taps(starts, sides, level)
+        if has_features is not None:  # torchvision pools zeros for the other regions
+            weights = weights * has_features[:, None, None, None]
         x, y = pixels[:, 0, : self._columns], pixels[:, 1, : self._rows]
         level_starts, widths = self._starts_and_widths[level].unbind(1)
         line_starts = (first_rows + level_starts)[:, None, None].addcmul(y, widths[:, None, None])

@@ -15,22 +15,27 @@ from torchvision.models.detection.rpn import RPNHead
 from mart.detectors.feature_table import FeatureTable
 from mart.detectors.prepared import Weights, joined, prepared, widened
 from mart.detectors.products import linear
-from mart.detectors.winograd import convolve, is_listened_to
+from mart.detectors.winograd import convolve
 
 _OUTPUTS = 5  # for each anchor: its objectness, then its four deltas
 
 
 def can_sample(head: RPNHead) -> bool:
-    """Whether this is the stock head of one 3x3 convolution and a ReLU, with no hooks."""
-    if type(head) is not RPNHead or len(head.conv) != 1 or is_listened_to(head):
+    """Whether this is the stock head: a 3x3 convolution, a ReLU and two 1x1 convolutions."""
+    if type(head) is not RPNHead or type(head.conv) is not nn.Sequential or len(head.conv) != 1:
         return False
     layers: list[Any] = [*head.conv[0].children(), head.cls_logits, head.bbox_pred]
-    first = layers[0]
+    if [type(layer) for layer in layers] != [nn.Conv2d, nn.ReLU, nn.Conv2d, nn.Conv2d]:
+        return False
+    first, _, *last = layers
+    return _is_plain(first, 3) and all(_is_plain(c, 1) and c.bias is not None for c in last)
+
+
+def _is_plain(conv: nn.Conv2d, side: int) -> bool:
     return (
-        [type(layer) for layer in layers] == [nn.Conv2d, nn.ReLU, nn.Conv2d, nn.Conv2d]
-        and (first.kernel_size, first.groups, first.padding_mode) == ((3, 3), 1, "zeros")
-        and first.stride == first.padding == first.dilation == (1, 1)
-        and all(last.kernel_size == (1, 1) and last.bias is not None for last in layers[2:])
+        (conv.kernel_size, conv.padding) == ((side, side), (side // 2, side // 2))
+        and conv.stride == conv.dilation == (1, 1)
+        and (conv.groups, conv.padding_mode) == (1, "zeros")
     )
 
 

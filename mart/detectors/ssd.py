@@ -1,7 +1,5 @@
 """torchvision's SSD and SSDlite as a `Detector`."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torchvision.ops import box_iou
@@ -16,16 +14,10 @@ from mart.types import Candidates, DetectorOutput, Target
 class SSDDetector(TorchvisionDetector):
     """Losses, detections or both from one pass, in either mode. Boxes are decoded in float32."""
 
-    def forward(
-        self,
-        images: Sequence[Tensor],
-        targets: Sequence[Target] | None = None,
-        *,
-        detect: bool = True,
-    ) -> DetectorOutput:
-        encoded, output = self.encode(images, targets), DetectorOutput()
+    def _output(self, encoded: Encoded, *, detect: bool) -> DetectorOutput:
+        output = DetectorOutput()
         outputs, anchors = self._head(encoded)
-        if targets is not None:
+        if encoded.targets:
             matches = list(map(self._match, encoded.targets, anchors))
             output.losses = self.model.compute_loss(encoded.targets, outputs, anchors, matches)
         if detect:
@@ -37,8 +29,7 @@ class SSDDetector(TorchvisionDetector):
             output.overflowed = not_finite(*outputs.values())
         return output
 
-    def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
-        encoded = self.encode(images)
+    def _candidates(self, encoded: Encoded) -> list[Candidates]:
         outputs, anchors = self._head(encoded)
         found = []
         for index, image_anchors in enumerate(anchors):

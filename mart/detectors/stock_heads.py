@@ -99,7 +99,8 @@ class StockHeads:
         self, regions: list[Tensor], images: slice = slice(None)
     ) -> tuple[Tensor, Tensor]:
         pooler = self._heads.box_roi_pool
-        features = {name: level[images] for name, level in self._encoded.features.items()}
+        levels = self._encoded.pooled_features or self._encoded.features
+        features = {name: level[images] for name, level in levels.items()}
         arguments = features, regions, self._encoded.images.image_sizes[images]
         # torchvision's kernel has no gradient for the regions.
         pooled = (

@@ -31,10 +31,7 @@ _HASHES_WITHOUT_EPS = tuple(
 
 def adapt(model: object, *, fast_paths: bool = True) -> TorchvisionDetector | None:
     if isinstance(model, FasterRCNN):
-        detector = FasterRCNNDetector(model, fast_paths=fast_paths)
-        heads = model.roi_heads
-        detector.uses_every_weight = not (heads.has_mask() or heads.has_keypoint())
-        return detector
+        return FasterRCNNDetector(model, fast_paths=fast_paths)
     if isinstance(model, SSD):
         return SSDDetector(model, fast_paths=fast_paths)
     if isinstance(model, RetinaNet | FCOS):

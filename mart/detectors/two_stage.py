@@ -1,6 +1,8 @@
 """torchvision's Faster R-CNN as a `Detector`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -8,9 +10,10 @@ from mart.detectors.lean_heads import LeanHeads, has_stock_heads
 from mart.detectors.log_odds import softmax_log_odds
 from mart.detectors.roi_pooling import can_pool
 from mart.detectors.stock_heads import StockHeads
+from mart.detectors.temporary import recorded_inputs
 from mart.detectors.torchvision_base import Encoded, TorchvisionDetector
 from mart.isolation import own_draws
-from mart.types import Candidates, DetectorOutput, Target
+from mart.types import Candidates, Detections, DetectorOutput, Target
 
 
 class FasterRCNNDetector(TorchvisionDetector):
@@ -19,37 +22,28 @@ class FasterRCNNDetector(TorchvisionDetector):
     Boxes are decoded and classes scored in float32, also under autocast.
     """
 
-    def forward(
-        self,
-        images: Sequence[Tensor],
-        targets: Sequence[Target] | None = None,
-        *,
-        detect: bool = True,
-    ) -> DetectorOutput:
-        heads, output = self._heads(self.encode(images, targets)), DetectorOutput()
-        if targets is not None:
+    def candidates_through_proposals(self, images: Sequence[Tensor]) -> list[Candidates]:
+        """The same candidates, whose gradient also knows that the image moves the proposals."""
+        # Only our own pooling has a gradient for the regions, and it stands in for a stock one.
+        is_stock = not any(each.is_inside("roi_heads.box_roi_pool") for each in self.alterations())
+        through = is_stock and can_pool(self._pooler)
+        return self._read_candidates(images, partial(self._candidates, through_proposals=through))
+
+    def _output(self, encoded: Encoded, *, detect: bool) -> DetectorOutput:
+        heads, output = self._heads(encoded), DetectorOutput()
+        if encoded.targets:
             output.losses = heads.losses()
         if detect:
             found, output.overflowed = heads.detections()
-            output.detections = found if self.training and targets is not None else list(found)
+            output.detections = found if self.training and encoded.targets else list(found)
         return output
 
-    def losses_per_image(
+    def _losses_per_image(
         self, images: Sequence[Tensor], targets: Sequence[Target]
     ) -> list[dict[str, Tensor]]:
         return self._heads(self.encode(images, targets, own_draws)).losses_per_image()
 
-    def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
-        return self._candidates(images, through_proposals=False)
-
-    def candidates_through_proposals(self, images: Sequence[Tensor]) -> list[Candidates]:
-        """The same candidates, whose gradient also knows that the image moves the proposals."""
-        return self._candidates(
-            images, through_proposals=can_pool(self.model.roi_heads.box_roi_pool)
-        )
-
-    def _candidates(self, images: Sequence[Tensor], *, through_proposals: bool) -> list[Candidates]:
-        encoded = self.encode(images)
+    def _candidates(self, encoded: Encoded, *, through_proposals: bool = False) -> list[Candidates]:
         counts, logits, boxes = self._heads(encoded).predictions(
             through_proposals=through_proposals
         )
@@ -62,5 +56,26 @@ class FasterRCNNDetector(TorchvisionDetector):
         ]
 
     def _heads(self, encoded: Encoded) -> LeanHeads | StockHeads:
-        is_lean = self.fast_paths and has_stock_heads(self.model)
+        is_stock = all(each.is_inside("backbone") for each in self.alterations())
+        is_lean = self.fast_paths and is_stock and has_stock_heads(self.model)
         return (LeanHeads if is_lean else StockHeads)(self.model, encoded)
+
+    @property
+    def _pooler(self) -> object:
+        return getattr(self.model.roi_heads, "box_roi_pool", None)
+
+    @property
+    def _anchor_generator(self) -> object:
+        return getattr(self.model.rpn, "anchor_generator", None)
+
+    def _parts_called_whole(self) -> Sequence[str]:
+        return "backbone", "rpn.head", "roi_heads.box_head", "roi_heads.box_predictor"
+
+    def _own_pass(
+        self, images: Sequence[Tensor], targets: Sequence[Target] | None = None
+    ) -> tuple[list[Detections], Encoded | None]:
+        with recorded_inputs(self._pooler) as calls:
+            found, encoded = super()._own_pass(images, targets)
+        if encoded is None or len(calls) != 1:
+            return found, None
+        return found, replace(encoded, pooled_features=calls[0][0])

@@ -55,7 +55,7 @@ def convolve(x: Tensor, conv: nn.Conv2d, weight: Tensor, bias: Tensor | None) ->
 
 def run_layers(module: nn.Module, x: Tensor) -> Tensor:
     """Give `module(x)`, with prepared weights for the convolutions of a plain sequence."""
-    if not is_listened_to(module):
+    if not _is_listened_to(module):
         if type(module) in (nn.Sequential, Conv2dNormActivation):
             for layer in cast(nn.Sequential, module):
                 x = run_layers(layer, x)
@@ -65,7 +65,7 @@ def run_layers(module: nn.Module, x: Tensor) -> Tensor:
     return torch.as_tensor(module(x))
 
 
-def is_listened_to(module: nn.Module) -> bool:
+def _is_listened_to(module: nn.Module) -> bool:
     return any(
         part._forward_hooks or part._forward_pre_hooks or part._backward_hooks
         for part in module.modules()
