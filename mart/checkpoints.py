@@ -5,20 +5,76 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
 from mart.errors import UserError, first_few
-from mart.files import atomic_write, require_known_format, require_whole
+from mart.files import atomic_write, require_known_format
 from mart.types import Figures, History
-from mart.unpickling import read_inertly, weights_of
+from mart.unpickling import read_inertly, require_plain, require_stored, weights_of
 
 CHECKPOINT_FORMAT = 1
+MOST_CLASSES = 100_000
+MOST_SIDE = 10_000  # pixels of a size that a file asks for
 
 # Where other tools keep the detector: Intel's MART, and DistributedDataParallel.
 _PREFIXES = ("model.losses_and_detections.model.", "module.")
+
+
+class _ModelSettings(TypedDict, total=False):
+    """A user's own builder may take these keys too, so some allow more than our builders do."""
+
+    min_size: float | list[int] | None
+    max_size: float | list[int] | None
+    trainable_backbone_layers: int | None
+    detections_per_image: int | None
+    repo: str | None
+    arch: str | int | None
+    norm_eps: float | None
+    nms: bool | float | None
+
+
+class _Stage(TypedDict):
+    first_step: int
+    last_step: int | None
+    max_steps: int
+    weights: str | None
+    settings: dict[str, Any]
+
+
+class _TrainingState(TypedDict):
+    optimizer_kind: str
+    optimizer: dict[str, dict[str, Any]]
+    scaler: dict[str, float]
+    metric: list[dict[str, Tensor]]
+
+
+class _Stored(TypedDict, total=False):
+    """What the fields of a `Checkpoint` may be in a file. Each family checks its blueprint."""
+
+    state_dict: dict[str, Tensor]
+    class_names: Annotated[list[str | None], msgspec.Meta(max_length=MOST_CLASSES)] | None
+    architecture: str | None
+    model_settings: _ModelSettings
+    blueprint: dict[str, Any] | None
+    config: str | None
+    origin: dict[str, Any] | None
+    recipe: list[_Stage] | None
+    run_id: Annotated[str, msgspec.Meta(pattern=r"^[\w-]*$")] | None
+    global_step: Annotated[int, msgspec.Meta(ge=0)]
+    max_steps: Annotated[int, msgspec.Meta(ge=0)]
+    validated_step: int
+    best_score: float | None
+    figures: dict[str, float | None]
+    history: History
+    training_state: dict[str, Any]
+
+
+# The keys of a `model` config that a checkpoint takes along.
+TRAVELLING_KEYS = tuple(_ModelSettings.__annotations__)
 
 
 @dataclass(kw_only=True)
@@ -50,7 +106,6 @@ class Checkpoint:
 
 def load_checkpoint(path: Path) -> Checkpoint:
     """Open a checkpoint of ours, a plain state dict, or another tool's checkpoint around one."""
-    require_whole(path)
     return as_checkpoint(read_inertly(path), path)
 
 
@@ -58,8 +113,7 @@ def as_checkpoint(content: Any, path: Path) -> Checkpoint:
     if isinstance(content, Mapping) and "format" in content:
         require_known_format(path, content["format"], CHECKPOINT_FORMAT)
         if "state_dict" in content:
-            known = {item.name for item in fields(Checkpoint)}
-            return Checkpoint(**{key: content[key] for key in known & content.keys()})
+            return checked_checkpoint(content, path)
     for key in ("state_dict", "model", "model_state_dict"):
         inner = content.get(key) if isinstance(content, Mapping) else None
         content = inner if isinstance(inner, Mapping) or weights_of(inner) else content
@@ -71,7 +125,38 @@ def as_checkpoint(content: Any, path: Path) -> Checkpoint:
     for prefix in _PREFIXES:
         inside = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
         weights = inside or weights
-    return Checkpoint(state_dict=weights)
+    return checked_checkpoint({"state_dict": weights}, path)
+
+
+def checked_checkpoint(content: Mapping[str, Any], path: Path) -> Checkpoint:
+    """Every `Checkpoint` that comes from a file is made here, of values of the allowed types."""
+    stored = {each.name: content[each.name] for each in fields(Checkpoint) if each.name in content}
+    require_plain(stored, str(path))
+    require_type(stored, _Stored, path)
+    checkpoint = Checkpoint(**stored)
+    if unknown := checkpoint.model_settings.keys() - set(TRAVELLING_KEYS):
+        raise UserError(f"{path} has the unknown model_settings {first_few(sorted(unknown))}.")
+    if checkpoint.training_state:
+        require_type(checkpoint.training_state, _TrainingState, f"The training_state of {path}")
+    require_stored(checkpoint.state_dict, path)
+    return checkpoint
+
+
+def require_type(value: object, kind: Any, source: object) -> None:
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        cause = str(error).replace("`$.", "`")
+        raise UserError(f"{source} holds a value that isn't allowed there: {cause}.") from None
+
+
+def may_travel(key: str, value: object) -> bool:
+    """Whether a checkpoint may hold this value under its `model_settings`."""
+    try:
+        require_type({key: value}, _ModelSettings, key)
+    except UserError:
+        return False
+    return key in TRAVELLING_KEYS
 
 
 def find_weight(weights: Mapping[str, Tensor], name: str) -> Tensor | None:

@@ -8,7 +8,7 @@ import pickletools
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,12 @@ _HARMLESS = re.compile(
 # Before zip files: a magic number, a version, the system's description, and then the content.
 _PICKLES_IN_THE_OLD_FORMAT = 4
 
+# A pickle stores a repeated value once, so a small file can stand for a boundless one.
+MOST_GROWTH = 100  # times the file's size, for its unpacked parts and for its tensors
+MOST_VALUES = 20_000_000  # numbers and letters beside the tensors
+MOST_LEVELS = 50
+MOST_LAYERS = 20_000
+
 
 class Placeholder:
     """Its subclasses have the module and name of the class that they stand for."""
@@ -41,6 +47,7 @@ class Placeholder:
 def read_inertly(path: Path) -> Any:
     if not path.is_file():
         raise UserError(f"There is no weights file at {path}.")
+    require_whole(path)
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
@@ -56,12 +63,87 @@ def read_inertly(path: Path) -> Any:
         ) from error
 
 
-def layers_of(module: object, path: str = "") -> Iterator[tuple[str, Any]]:
+def require_whole(path: Path) -> None:
+    """Refuse one of torch's zip files that is cut short or damaged. torch checks no checksum."""
+    with path.open("rb") as file:
+        if not b"PK\x03\x04".startswith(file.read(4)):
+            return
+    if (fault := _fault_of_zip(path)) is None:
+        return
+    best, advice = path.with_name("best.ckpt"), ""
+    if path.name == "last.ckpt":
+        advice = ", or start the run anew in another folder"
+        if best.is_file() and _fault_of_zip(best) is None:
+            advice = f", or go on from the best validation with resume={best}"
+    raise UserError(f"{path} {fault}. Copy it again{advice}.")
+
+
+def _fault_of_zip(path: Path) -> str | None:
+    size = path.stat().st_size
+    if not zipfile.is_zipfile(path):
+        return (
+            f"is cut short after {size:,} bytes, as an interrupted copy or a full disk leaves a "
+            "file"
+        )
+    try:
+        with zipfile.ZipFile(path) as archive:
+            parts = archive.infolist()
+            if sum(part.file_size for part in parts) > MOST_GROWTH * size:
+                return f"would unpack to over {MOST_GROWTH} times its size"
+            # After `set_crc32_options(False)`, torch writes the same checksum for every part.
+            has_checksums = len({part.CRC for part in parts}) > 1
+            damaged = archive.testzip() if has_checksums else None
+    except Exception as error:  # a damaged file raises all kinds
+        return f"is damaged ({error})"
+    return None if damaged is None else f"is damaged: its part {damaged} fails its checksum"
+
+
+def require_plain(value: object, source: str) -> None:
+    """Allow numbers, text and tensors, in lists and dicts of a bounded size."""
+    sizes: dict[int, int] = {}
+
+    def size_of(item: object, level: int) -> int:
+        if level > MOST_LEVELS:
+            raise UserError(f"{source} is nested over {MOST_LEVELS} levels deep.")
+        if isinstance(item, str):
+            return 1 + len(item)
+        if item is None or isinstance(item, int | float | Tensor):
+            return 1
+        if not isinstance(item, dict | list | tuple):
+            raise UserError(f"{source} holds a {type(item).__name__}, which is no plain value.")
+        if id(item) not in sizes:
+            parts = [*item, *item.values()] if isinstance(item, dict) else item
+            sizes[id(item)] = 1 + sum(size_of(part, level + 1) for part in parts)
+        return sizes[id(item)]
+
+    if size_of(value, 0) > MOST_VALUES:
+        raise UserError(f"{source} has over {MOST_VALUES:,} values, with its repeats written out.")
+
+
+def require_stored(weights: Mapping[str, Tensor], path: Path) -> None:
+    """Refuse tensors that claim values which the file doesn't hold."""
+    room = MOST_GROWTH * path.stat().st_size
+    for name, tensor in weights.items():
+        room -= tensor.numel() * tensor.element_size()
+        if room < 0 or tensor.is_meta or tensor.layout != torch.strided:
+            raise UserError(f"{path} doesn't hold the values of its {name} {tuple(tensor.shape)}.")
+
+
+def layers_of(module: object) -> Iterator[tuple[str, Any]]:
     """Like `named_modules`, for a module that was pickled whole. Nothing for other values."""
-    if isinstance(children := getattr(module, "_modules", None), dict):
-        yield path, module
-        for name, child in children.items():
-            yield from layers_of(child, f"{path}.{name}".lstrip("."))
+    waiting, count = [("", module)], 1
+    while waiting:
+        path, layer = waiting.pop()
+        if not isinstance(children := getattr(layer, "_modules", None), dict):
+            continue
+        count += len(children)
+        if count > MOST_LAYERS or path.count(".") > MOST_LEVELS:
+            raise UserError(
+                f"The pickled model has over {MOST_LAYERS:,} layers, or {MOST_LEVELS} levels."
+            )
+        yield path, layer
+        for name, child in reversed(children.items()):
+            waiting.append((f"{path}.{name}".lstrip("."), child))
 
 
 def weights_of(module: object) -> dict[str, Tensor]:
@@ -70,7 +152,8 @@ def weights_of(module: object) -> dict[str, Tensor]:
         f"{path}.{name}".lstrip("."): value.detach()
         for path, layer in layers_of(module)
         for group in ("_parameters", "_buffers")
-        for name, value in vars(layer).get(group, {}).items()
+        if isinstance(vars(layer).get(group), dict)
+        for name, value in vars(layer)[group].items()
         if isinstance(value, Tensor)
         and name not in vars(layer).get("_non_persistent_buffers_set", ())
     }

@@ -10,18 +10,28 @@ from torch import nn
 
 from mart.assembly.defenses import build_defense
 from mart.assembly.objects import create, mistakes_under, without
-from mart.checkpoints import Checkpoint, find_weight, load_weights
+from mart.checkpoints import (
+    MOST_CLASSES,
+    MOST_SIDE,
+    TRAVELLING_KEYS,
+    Checkpoint,
+    find_weight,
+    load_weights,
+    may_travel,
+)
 from mart.console import say
 from mart.data import ClassNames, CocoDetection, labels_by_name
 from mart.detectors import Adapter, ClassMap, as_detector, count_outputs
 from mart.detectors.adapter import checked_names
 from mart.errors import UserError, first_few, warn
 from mart.evaluation.naming import name_after_data
+from mart.privacy import with_home
+from mart.yaml_files import load_yaml
 
 _RUN_KEYS = ["name", "class_names", "class_map", "training_metrics", "gradient_clip_norm"]
 _RUN_KEYS += ["optimizer"]
-_TRAVELLING_KEYS = ["min_size", "max_size", "trainable_backbone_layers", "detections_per_image"]
-_TRAVELLING_KEYS += ["repo", "arch", "norm_eps", "nms"]
+# The most that a file may ask for. The command itself may ask for more.
+_LIMITS = {"min_size": MOST_SIDE, "max_size": MOST_SIDE, "detections_per_image": 100_000}
 
 
 @dataclass(kw_only=True)
@@ -35,7 +45,10 @@ class BuiltDetector:
 
     @property
     def travelling_settings(self) -> dict[str, Any]:
-        return {k: self.settings[k] for k in _TRAVELLING_KEYS if self.settings.get(k) is not None}
+        given = {key: self.settings.get(key) for key in TRAVELLING_KEYS}
+        return {
+            k: value for k, value in given.items() if value is not None and may_travel(k, value)
+        }
 
     def describe_in(self, checkpoint: Checkpoint) -> None:
         """Note what it takes to build this detector again."""
@@ -64,7 +77,7 @@ def build_detector(
     if start is not None:
         path, checkpoint = start
         _require_architecture(path, checkpoint, architecture)
-        for key in _take_settings(model, checkpoint, overridden):
+        for key in _take_settings(model, path, checkpoint, overridden):
             say(f"model.{key}={model[key]}, as in the checkpoint.")
         if resumes and "model.class_names" not in overridden:
             given = checkpoint.class_names or given  # the run may have replaced that head
@@ -105,7 +118,7 @@ def build_detector(
 def rebuild_detector(config: Mapping[str, Any], path: Path, checkpoint: Checkpoint) -> Adapter:
     """Build the detector of a checkpoint that names its model, with no data set at hand."""
     model, names = dict(config["model"]), checkpoint.class_names
-    _take_settings(model, checkpoint, overridden=())
+    _take_settings(model, path, checkpoint, overridden=())
     detector = _with_weights(model, path, checkpoint, names, None, None)
     if names:
         detector.name_classes(names)
@@ -137,6 +150,13 @@ def make_detector(
     return create("model", settings, **offered)
 
 
+def stored_group(path: Path, checkpoint: Checkpoint, group: str) -> dict[str, Any]:
+    """Give a group of the config in a checkpoint, with its interpolations as text."""
+    config = load_yaml(checkpoint.config or "", f"The config in {path}")
+    settings = config.get(group) if isinstance(config, dict) else None
+    return settings if isinstance(settings, dict) else {}
+
+
 def _builder(model: Mapping[str, Any]) -> Callable[..., Any]:
     named = {key: model[key] for key in model.keys() & {"_target_"}}
     builder: Callable[..., Any] = create("model", named | {"_partial_": True}).func
@@ -164,6 +184,8 @@ def _with_weights(
         return detector
 
     if (outputs := count_outputs(checkpoint.state_dict)) is not None:
+        if not 0 < outputs <= MOST_CLASSES:
+            raise UserError(f"{path} has {outputs:,} outputs, and the limit is {MOST_CLASSES:,}.")
         detector = loaded(outputs)
         if names and len(names) not in (outputs - 1, outputs - 1 + detector.may_lack_background):
             raise UserError(
@@ -251,18 +273,24 @@ def _given_names(given: Any) -> ClassNames | None:
 
 
 def _take_settings(
-    settings: dict[str, Any], checkpoint: Checkpoint, overridden: Sequence[str]
+    settings: dict[str, Any], path: Path, checkpoint: Checkpoint, overridden: Sequence[str]
 ) -> list[str]:
     """Give the keys that the checkpoint changed."""
     _download_nothing(settings)  # the checkpoint has every weight
     taken = []
-    for key in _TRAVELLING_KEYS:
-        value = checkpoint.model_settings.get(key, settings.get(key))
-        if key in settings and value != settings[key] and f"model.{key}" not in overridden:
-            if isinstance(value, Mapping):  # `create` would run its `_target_`
-                raise UserError(f"The checkpoint's model.{key} is no plain value.")
+    for key in TRAVELLING_KEYS:
+        if key not in settings or f"model.{key}" in overridden:
+            continue
+        value = with_home(checkpoint.model_settings.get(key, settings[key]))
+        # `${oc.env:NAME}` stands for a value that was kept out of the file.
+        if value != settings[key] and "${" not in str(value):
             settings[key] = value
             taken.append(key)
+        if key in _LIMITS and isinstance(value, int) and value > _LIMITS[key]:
+            raise UserError(
+                f"{path} comes with model.{key}={value}, and a file may ask for at most "
+                f"{_LIMITS[key]:,}. Set model.{key} yourself."
+            )
     return taken
 
 

@@ -9,13 +9,14 @@ import torch
 import yaml
 from omegaconf import OmegaConf
 
-from mart.assembly.detector import make_detector
-from mart.checkpoints import Checkpoint, load_weights
+from mart.assembly.detector import make_detector, stored_group
+from mart.checkpoints import MOST_CLASSES, Checkpoint, load_weights
 from mart.console import say
 from mart.detectors import as_detector, count_outputs
 from mart.detectors.torchvision_models import ARCHITECTURES
 from mart.errors import UserError, first_few
 from mart.job import Job
+from mart.privacy import with_home
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _FOLDER = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs" / "model"
@@ -58,7 +59,7 @@ def choose_model(job: Job, path: Path, checkpoint: Checkpoint, *, with_settings:
     if chosen is None or "factory" in chosen:
         return  # loading the weights will say what is wrong
     if with_settings:
-        stored = yaml.safe_load(checkpoint.config or "{}").get("model", {})
+        stored = stored_group(path, checkpoint, "model")
         _take_plain_values(chosen, stored | {"name": chosen["name"]})
     chosen |= {"class_names": None, "class_map": None}
     _keep_overrides(chosen, job, path)
@@ -72,7 +73,7 @@ def choose_model(job: Job, path: Path, checkpoint: Checkpoint, *, with_settings:
 def _only_fit(current: Mapping[str, Any], path: Path, weights: Checkpoint) -> dict[str, Any] | None:
     outputs = count_outputs(weights.state_dict)
     is_ours = current.get("name") in (*_OWN_MODELS, "torchvision")
-    if outputs is None or not is_ours or _fits(current, weights, outputs):
+    if not outputs or outputs > MOST_CLASSES or not is_ours or _fits(current, weights, outputs):
         return None
     fitting = [model for model in _torchvision_models() if _fits(model, weights, outputs)]
     if len(fitting) > 1:
@@ -104,8 +105,10 @@ def _take_plain_values(settings: dict[str, Any], stored: Mapping[str, Any]) -> N
     for key in settings.keys() & stored.keys() - {"_target_"}:
         if isinstance(settings[key], dict) and isinstance(stored[key], dict):
             _take_plain_values(settings[key], stored[key])
+        elif isinstance(settings[key], dict):
+            continue
         elif isinstance(stored[key], int | float | str) and "${" not in str(stored[key]):
-            settings[key] = stored[key]
+            settings[key] = with_home(stored[key])
 
 
 def _keep_overrides(chosen: dict[str, Any], job: Job, path: Path) -> None:
