@@ -26,6 +26,7 @@ _HOOKS = {
 }
 # The parts of torchvision's detectors that are plain objects, not modules.
 _HELPERS = ("box_coder", "proposal_matcher", "fg_bg_sampler", "map_levels")
+_HOW_A_MODULE_RUNS = {"__call__", "__getattr__", "_call_impl", "_wrapped_call_impl", "forward"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
@@ -70,9 +71,8 @@ def _search(model: nn.Module, sources: tuple[str, ...]) -> Iterator[Alteration]:
             yield Alteration(path, "a parametrization")
         for name in _replaced_methods(part):
             yield Alteration(path, f"a replaced {name}")
-        for kind in type(part).__mro__:
-            for name in users_methods(kind):
-                yield Alteration(path, f"its own {kind.__name__}.{name}")
+        for name in users_methods(type(part)):
+            yield Alteration(path, f"its own {name}")
 
 
 def _parts(model: nn.Module) -> Iterator[tuple[str, object]]:
@@ -95,9 +95,17 @@ def _replaced_methods(part: object) -> Iterator[str]:
 
 
 def _users_methods(kind: type) -> list[str]:
-    """A subclass that only builds the model in its own way changes nothing."""
-    members = vars(kind).items()
-    return [name for name, member in members if name != "__init__" and _is_users_code(member)]
+    """Those that take the place of a library's. A new one, or `__init__`, changes no output."""
+    libraries = [each for each in kind.__mro__ if _is_library(each.__module__)]
+    names = {name for each in libraries if each is not nn.Module for name in vars(each)}
+    if issubclass(kind, nn.Module):  # other packages add methods of their own to that class
+        names |= _HOW_A_MODULE_RUNS
+    return [
+        f"{each.__name__}.{name}"
+        for each in kind.__mro__
+        for name, member in vars(each).items()
+        if name in names and name != "__init__" and _is_users_code(member)
+    ]
 
 
 def _is_users_code(value: object) -> bool:
