@@ -88,6 +88,15 @@ def write_json_list(path: Path, parts: Iterable[list[Any]]) -> None:
         file.write(b"]\n")
 
 
+def json_object(path: Path) -> dict[str, Any]:
+    """Give a file's JSON object, or an empty one if it is missing, damaged or anything else."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
 def copy_file(source: Path, destination: Path) -> None:
     with source.open("rb") as reader, atomic_write(destination) as writer:
         shutil.copyfileobj(reader, writer)

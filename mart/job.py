@@ -3,7 +3,12 @@
 import re
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+_PACKAGE = Path(__file__).resolve().parent
+# The wheel carries a copy of the checkout's folder.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 # These tie a command to the folder that its run now fills.
 _IN_PLACE = re.compile(r"""\+*(hydra\.(run\.dir|sweep\.\w+)=.*|resume=["']?auto["']?)""", re.S)
@@ -17,6 +22,7 @@ class Job:
     overridden: list[str]  # the keys that the command line set
     command: str
     in_sweep: bool
+    variables: dict[str, str]  # of the environment, as far as the config may read them
 
 
 def repeatable(command: str) -> str:

@@ -136,8 +136,8 @@ def test_wandb_has_one_run_a_job_and_the_same_after_a_resume(demo, tmp_path, mon
     monkeypatch.setattr(wandb, "finish", lambda: (settings.append(dict(wandb.config)), finish()))
     sweep = "-m", "seed=0,1", "logger=wandb", f"hydra.sweep.dir={tmp_path}"
     assert main([*demo, "trainer.max_steps=1", *sweep]) == 0
-    run(tmp_path / "resumed", f"resume={tmp_path}/0", "trainer.max_steps=2")
-    again = "-m", "seed=7,8", "fit=false", f"hydra.sweep.dir={tmp_path}/again"
+    run(tmp_path / "resumed", f"resume={tmp_path}/0", "trainer.max_steps=2", "logger=wandb")
+    again = "-m", "seed=7,8", "fit=false", "logger=wandb", f"hydra.sweep.dir={tmp_path}/again"
     assert main([f"resume={tmp_path}/0", *again]) == 0
     ids = {
         job: [path.name for path in (tmp_path / job).glob("wandb/offline-run-*/run-*.wandb")]

@@ -5,39 +5,53 @@ from typing import Any
 
 import torch
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from mart.assembly.detector import rebuild_detector
 from mart.assembly.models import shipped_model
 from mart.assembly.start import weights_file
+from mart.assembly.stored_config import read_run_config
+from mart.assembly.trust import Trust, require_allowed, without_harm
 from mart.checkpoints import Checkpoint
 from mart.detectors import Adapter, open_weights
 from mart.errors import UserError
 from mart.isolation import seeded
 
 
-def load_detector(path: str | Path) -> Adapter:
+def load_detector(path: str | Path, *, trust_code: bool = False) -> Adapter:
     """Give the detector of a run folder, a checkpoint or a YOLO's file, in eval mode.
 
-    A folder gives its final weights behind its defences, and like `resume=` it imports the classes
-    that its config names. A checkpoint alone is only ever built as one of mart's own models.
+    A folder gives its final weights behind its defences. A checkpoint alone is only ever built as
+    one of mart's own models.
+
+    Args:
+        trust_code: Let the folder's config name code that isn't mart's, and read the environment.
     """
-    path = Path(path).expanduser()
+    if not isinstance(trust_code, bool):
+        raise UserError(f"trust_code={trust_code!r} must be True or False.")
+    return open_detector(Path(path).expanduser(), Trust(everything=trust_code))
+
+
+def open_detector(path: Path, trust: Trust) -> Adapter:
     file = weights_file(path)
     checkpoint = open_weights(file)
-    config = _config_of_run(path, checkpoint) if path.is_dir() else _config_of(path, checkpoint)
+    config = _config_of_run(file, trust) if path.is_dir() else _config_of(path, checkpoint)
     # Building draws weights, but not from the caller's stream. Inference tensors take no gradient.
     with seeded(0, torch.device("cpu")), torch.inference_mode(False):
         return rebuild_detector(config, file, checkpoint).eval()
 
 
-def _config_of_run(folder: Path, checkpoint: Checkpoint) -> dict[str, Any]:
-    saved = folder / ".hydra" / "config.yaml"
-    text = saved.read_text(encoding="utf-8") if saved.is_file() else checkpoint.config
-    if text is None:
-        raise UserError(f"{folder} is no run folder: it has no .hydra/config.yaml.")
-    config: Any = OmegaConf.create(text)
-    # The other keys may refer to Hydra's own, which exist only while it runs.
-    return {key: OmegaConf.to_container(config[key], resolve=True) for key in ("model", "defense")}
+def _config_of_run(checkpoint: Path, trust: Trust) -> dict[str, Any]:
+    stored, source = read_run_config(checkpoint)
+    used = {key: stored.get(key) or {} for key in ("model", "defense")}
+    require_allowed(used, source, trust)
+    # The run's other settings are not built, but these two groups may refer to them.
+    config = OmegaConf.create(without_harm(stored, trust) | used)
+    try:
+        return {key: OmegaConf.to_container(config[key], resolve=True) for key in used}
+    except OmegaConfBaseException as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{source} has a setting that can't be resolved: {cause}.") from error
 
 
 def _config_of(path: Path, checkpoint: Checkpoint) -> dict[str, Any]:

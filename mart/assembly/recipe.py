@@ -1,11 +1,11 @@
 """How weights were trained. It is stored with them, and so outlives the run's config."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from omegaconf import OmegaConf
 
+from mart.assembly.stored_config import parse_config, with_resolvers_as_text
 from mart.checkpoints import Checkpoint
 
 Settings = dict[str, Any]  # plain values under dotted keys
@@ -22,7 +22,7 @@ _TRAINING_KEYS = (
     *("train_attack", "val_attack"),
     *("model.optimizer", "model.gradient_clip_norm", "model.trainable_backbone_layers"),
     *("datamodule.train_dataset", "datamodule.val_dataset"),
-    *("datamodule.ims_per_batch", "datamodule.flip"),
+    *("datamodule.ims_per_batch", "datamodule.flip", "datamodule.keep_overlap"),
     *("trainer.accumulate_grad_batches", "trainer.gradient_clip_val"),
 )
 
@@ -53,9 +53,9 @@ def training_settings(config: Any, model_settings: Mapping[str, Any]) -> Setting
 
 
 def stored_config(checkpoint: Checkpoint) -> Any:
-    # The file may be a stranger's, so `${oc.env:NAME}` and its kind stay text.
-    text = re.sub(r"\$\{(?![\w.]+\})", "$ {", checkpoint.config or "")
-    return OmegaConf.create(text)
+    if not checkpoint.config:
+        return OmegaConf.create()
+    return with_resolvers_as_text(parse_config(checkpoint.config, "The checkpoint"))
 
 
 def finished_stages(checkpoint: Checkpoint) -> list[Stage]:

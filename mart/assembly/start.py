@@ -8,8 +8,9 @@ from mart.assembly.models import choose_model
 from mart.checkpoints import Checkpoint, load_checkpoint
 from mart.detectors import open_weights
 from mart.errors import UserError
+from mart.files import json_object, require_known_format
 from mart.job import Job
-from mart.report.results import read_results
+from mart.report.results import RESULTS_FORMAT
 
 
 @dataclass(kw_only=True)
@@ -41,8 +42,8 @@ def find_start(job: Job, run_folder: Path) -> Start:
             f"{run_folder} already holds a run. Add resume=auto to go on with it, or choose "
             "another hydra.run.dir."
         )
-    if earlier_run and (earlier_run / "results.json").is_file():
-        read_results(earlier_run)  # refuses a newer format
+    if earlier_run:
+        _refuse_a_newer_format(earlier_run / "results.json")
     if resumed and goes_on:
         checkpoint = load_checkpoint(resumed)
         branches_off = job.in_sweep and resume != "auto"  # each job is a run of its own
@@ -56,6 +57,13 @@ def find_start(job: Job, run_folder: Path) -> Start:
         start.weights = open_start_weights(weights)
         choose_model(job, *start.weights, with_settings=Path(weights).is_dir())
     return start
+
+
+def _refuse_a_newer_format(results: Path) -> None:
+    """A missing or damaged file is no obstacle, since the run writes its results anew."""
+    found = json_object(results).get("format")
+    if isinstance(found, int):
+        require_known_format(results, found, RESULTS_FORMAT)
 
 
 def weights_file(path: Path) -> Path:

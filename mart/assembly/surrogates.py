@@ -7,31 +7,44 @@ from typing import Any
 import torch
 
 from mart.assembly.detector import make_detector
-from mart.assembly.loading import load_detector
+from mart.assembly.loading import open_detector
 from mart.assembly.models import shipped_model
+from mart.assembly.trust import Trust, named_in
 from mart.detectors import Adapter, as_detector
 from mart.detectors.torchvision_models import ARCHITECTURES
 from mart.errors import UserError
 from mart.isolation import seeded
 
 
-def with_surrogates(key: str, settings: Any, opened: dict[str, Adapter]) -> Any:
-    """Give an attack's settings with each surrogate opened, once, in a cascade's members too."""
+def with_surrogates(
+    key: str, settings: Any, opened: dict[str, Adapter], config: Mapping[str, Any] = {}
+) -> Any:
+    """Give an attack's settings with each surrogate opened, once, in a cascade's members too.
+
+    Args:
+        config: The command's own. A surrogate's run folder may name the same code.
+    """
     if isinstance(settings, list):
-        return [with_surrogates(f"{key}.{n}", each, opened) for n, each in enumerate(settings)]
+        return [
+            with_surrogates(f"{key}.{n}", each, opened, config) for n, each in enumerate(settings)
+        ]
     if not isinstance(settings, Mapping):
         return settings
     given = settings.get("surrogate")
     if settings.get("_target_") == "mart.attacks.transfer" and isinstance(given, str):
         if given not in opened:
-            opened[given] = _open(f"{key}.surrogate", given)
+            opened[given] = _open(f"{key}.surrogate", given, config)
         return {**settings, "surrogate": opened[given]}
-    return {name: with_surrogates(f"{key}.{name}", each, opened) for name, each in settings.items()}
+    return {
+        name: with_surrogates(f"{key}.{name}", each, opened, config)
+        for name, each in settings.items()
+    }
 
 
-def _open(key: str, given: str) -> Adapter:
+def _open(key: str, given: str, config: Mapping[str, Any]) -> Adapter:
     if Path(given).expanduser().exists():
-        return load_detector(given)
+        trust = Trust(everything=config.get("trust_code") is True, named=named_in([config]))
+        return open_detector(Path(given).expanduser(), trust)
     model = shipped_model(given) or {}
     if given in ARCHITECTURES:
         model = {**(shipped_model("torchvision") or {}), "arch": given}

@@ -12,13 +12,16 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from mart.cli.arguments import CONFIGS, Arguments, key_of, list_experiments
+from mart.assembly.stored_config import VERSION_KEY
+from mart.cli.arguments import Arguments, key_of, list_experiments
 from mart.cli.launch import launch
 from mart.cli.old_spellings import refuse_old_spellings, with_the_demos_first_attacks
 from mart.cli.saved_settings import pin_paths, register_saved_config
 from mart.errors import UserError
-from mart.job import Job, repeatable
+from mart.job import CONFIGS, Job, repeatable
+from mart.privacy import variables_read_by
 from mart.ranks import launched_ranks
+from mart.version import __version__
 
 
 def run_application(given: list[str]) -> None:
@@ -44,8 +47,9 @@ def run_application(given: list[str]) -> None:
             return None
         finally:
             # Empty if the run was refused, or if this is a later rank with a time of its own.
-            with suppress(OSError):
-                Path(HydraConfig.get().runtime.output_dir).rmdir()
+            if _folder_is_named_by_time():
+                with suppress(OSError):
+                    Path(HydraConfig.get().runtime.output_dir).rmdir()
 
     earlier = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
     sys.argv = ["mart", *arguments.overrides, *arguments.flags]
@@ -60,11 +64,17 @@ def run_application(given: list[str]) -> None:
         raise failures[0]
 
 
+def _folder_is_named_by_time() -> bool:
+    settings = HydraConfig.get()
+    raw: Any = OmegaConf.to_container(settings)
+    return "${now:" in str(raw["sweep" if settings.mode == RunMode.MULTIRUN else "run"]["dir"])
+
+
 def _make_job(config: DictConfig, given: list[str]) -> Job:
     settings = HydraConfig.get()
     in_sweep = settings.mode == RunMode.MULTIRUN
     raw: Any = OmegaConf.to_container(settings)
-    if config.resume == "auto" and "${now:" in raw["sweep" if in_sweep else "run"]["dir"]:
+    if config.resume == "auto" and _folder_is_named_by_time():
         key = "hydra.sweep.dir" if in_sweep else "hydra.run.dir"
         raise UserError(f"resume=auto needs a folder that stays the same. Add {key}=FOLDER.")
     if in_sweep and launched_ranks(config.trainer):
@@ -74,7 +84,12 @@ def _make_job(config: DictConfig, given: list[str]) -> Job:
         )
 
     saved = pin_paths(config)
-    saved.setdefault("experiment_name", settings.runtime.choices.get("experiment"))
+    # These two come last, so that a file that was cut short lacks them.
+    saved["experiment_name"] = saved.pop(
+        "experiment_name", settings.runtime.choices.get("experiment")
+    )
+    saved.pop(VERSION_KEY, None)
+    saved[VERSION_KEY] = __version__
     resolved: Any = OmegaConf.to_container(
         OmegaConf.create(saved), resolve=True, throw_on_missing=True
     )
@@ -94,4 +109,5 @@ def _make_job(config: DictConfig, given: list[str]) -> Job:
         overridden=[key_of(override) for override in overrides],
         command=repeatable(shlex.join(["python", "-m", "mart", *given])),
         in_sweep=in_sweep,
+        variables=variables_read_by(OmegaConf.to_yaml(saved) + OmegaConf.to_yaml(raw["run"])),
     )

@@ -5,11 +5,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# The wheel carries a copy of the checkout's folder.
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+from mart.job import CONFIGS
+from mart.privacy import with_home
 
-_CONFIG_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn")
+_FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
+_CONFIG_FLAGS = (*_FOLDER_FLAGS, "--config-name", "-cn")
 _QUESTIONS = ["--help", "-h", "--hydra-help", "--cfg", "-c", "--info", "-i", "--version"]
 _QUESTIONS += ["--shell-completion", "-sc"]
 _OPTIONAL_GROUPS = ("attack", "train_attack", "val_attack", "defense", "callbacks", "logger")
@@ -25,7 +25,8 @@ class Arguments:
     @classmethod
     def parse(cls, given: list[str]) -> Self:
         arguments = cls([], [])
-        for previous, word in pairwise(["", *given]):
+        # A stored command has `~` for the home folder, which no shell expands after `key=`.
+        for previous, word in pairwise(["", *with_home(given)]):
             takes_value = previous in (*_CONFIG_FLAGS, "--cfg", "-c", "--package", "-p")
             if word.startswith("-") or takes_value or (previous in _QUESTIONS and "=" not in word):
                 arguments.flags.append(word)
@@ -53,6 +54,15 @@ class Arguments:
     @property
     def config_flags(self) -> list[str]:
         return [flag for flag in self.flags if flag not in ("-m", "--multirun")]
+
+    @property
+    def config_folders(self) -> list[Path]:
+        """Where the user's own YAML files are."""
+        words = [part for flag in self.flags for part in flag.split("=", 1)]
+        folders = [word for previous, word in pairwise(words) if previous in _FOLDER_FLAGS]
+        searched = (self.value_of("hydra.searchpath") or "").strip("[]").split(",")
+        folders += [each.strip(" '\"").removeprefix("file://") for each in searched if each]
+        return [Path(folder) for folder in folders]
 
     def _has_flag(self, *names: str) -> bool:
         return any(flag.partition("=")[0] in names for flag in self.flags)

@@ -7,11 +7,17 @@ from typing import Any
 import yaml
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from mart.cli.arguments import CONFIGS, Arguments, key_of
+from mart.assembly.stored_config import VERSION_KEY, read_run_config
+from mart.assembly.trust import require_allowed
+from mart.cli.arguments import Arguments, key_of
+from mart.cli.own_settings import keep_output_at_home, trust_of
 from mart.errors import UserError
+from mart.job import CONFIGS
 
 _OUR_PATHS = re.compile(r"weights|paths\.(data|log)_dir|datamodule\.\w+_dataset\.(root|annFile)")
+_OF_ONE_COMMAND = ("trust_code", "recall", "resume", VERSION_KEY)  # never inherited
 
 
 def pin_paths(config: DictConfig) -> dict[str, Any]:
@@ -41,23 +47,30 @@ def register_saved_config(arguments: Arguments) -> str:
     A group that the command line chooses again replaces what was saved of it.
     """
     checkpoint = _find_checkpoint(str(arguments.value_of("resume")))
-    saved: Any = OmegaConf.to_container(OmegaConf.create(_saved_text(checkpoint)))
+    saved, source = read_run_config(checkpoint)
     experiment = arguments.value_of("experiment")
-    if experiment not in (None, saved.get("experiment_name")):
+    if experiment not in (None, saved["experiment_name"]):
         raise UserError(
-            f"resume= keeps that run's experiment, {saved.get('experiment_name')}. To use its "
+            f"resume= keeps that run's experiment, {saved['experiment_name']}. To use its "
             f"weights in experiment={experiment}, write weights={checkpoint} instead."
         )
     base = yaml.safe_load((CONFIGS / "mart.yaml").read_text())
     choices = [entry for entry in base.pop("defaults") if isinstance(entry, dict)]
     groups = [group for entry in choices for group in entry if not group.startswith("override")]
-    for group in {key_of(override) for override in arguments.overrides} & {*groups} - {"trainer"}:
-        saved.pop(group, None)
+    chosen_again = {key_of(override) for override in arguments.overrides} & {*groups} - {"trainer"}
+    for key in (*chosen_again, *_OF_ONE_COMMAND):
+        saved.pop(key, None)
+    trust = trust_of(arguments, groups)
+    keep_output_at_home(saved, checkpoint, trust)
+    require_allowed(saved, source, trust)
+
     defaults = [{key: None if key in groups else entry[key] for key in entry} for entry in choices]
-    # Over today's defaults, so that a run from an older release has every key.
-    node = OmegaConf.merge(
-        base, saved, {"defaults": ["_self_", *defaults], "resume": _escaped(str(checkpoint))}
-    )
+    own = {"defaults": ["_self_", *defaults], "resume": _escaped(str(checkpoint))}
+    try:  # over today's defaults, so that a run from an older release has every key
+        node = OmegaConf.merge(base, saved, own)
+    except (OmegaConfBaseException, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{source} has a setting of the wrong shape: {cause}.") from error
     ConfigStore.instance().store(name="resumed", node=node)
     arguments.overrides = [
         # A key that the first run added is there now.
@@ -76,17 +89,6 @@ def _find_checkpoint(value: str) -> Path:
             f"resume={value} is neither a checkpoint nor a run folder with checkpoints/last.ckpt."
         )
     return checkpoint
-
-
-def _saved_text(checkpoint: Path) -> str:
-    beside = checkpoint.parents[1] / ".hydra" / "config.yaml"
-    if checkpoint.parent.name == "checkpoints" and beside.is_file():
-        return beside.read_text(encoding="utf-8")
-    from mart.checkpoints import load_checkpoint  # only here, because it imports torch
-
-    if (text := load_checkpoint(checkpoint).config) is None:
-        raise UserError(f"resume={checkpoint} holds no run's settings. Give it as weights=.")
-    return text
 
 
 def _escaped(text: str) -> str:

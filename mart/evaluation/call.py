@@ -24,7 +24,12 @@ from mart.detectors import Adapter, Defended, as_detector
 from mart.devices import at_precision, device_name, precision_on, require_working, rounding_settings
 from mart.distributed import is_distributed
 from mart.errors import UserError, require_int
-from mart.evaluation.chosen import SAVED_IMAGES, ChosenAttack, require_attack_name
+from mart.evaluation.chosen import (
+    SAVED_IMAGES,
+    ChosenAttack,
+    require_attack_name,
+    with_matched_controls,
+)
 from mart.evaluation.evaluator import Evaluator
 from mart.evaluation.folder import RunFolder
 from mart.evaluation.naming import name_after_data
@@ -185,7 +190,7 @@ def _choose(attacks: Mapping[str, Attack] | None, save_images: int) -> dict[str,
                 f"attacks[{name!r}] has no picture yet. Give it a file=, or first call its fit() "
                 "on other images than those it is scored on."
             )
-    return in_parts(chosen)
+    return in_parts(with_matched_controls(chosen))
 
 
 def _split_for(data: Any, detector: Adapter) -> tuple[Split, dict[int, str] | None]:

@@ -81,7 +81,7 @@ class Evaluator:
             with self._stopwatch.during("saving"):
                 self.journal = folder.open(detector, seed, device, survey)
             with self._stopwatch.during("attack"):
-                folder.fit_universal_attacks(detector, seed, device)
+                folder.fit_universal_attacks(detector, seed, device, self._findings)
         with self._stopwatch.during("attack"):
             self._attacks = {name: self._planned(name, survey) for name in attacks}
         scoreboard.descriptions = {name: each.describe() for name, each in self._attacks.items()}
@@ -115,10 +115,14 @@ class Evaluator:
 
     def _planned(self, name: str, survey: SetSurvey | None) -> Attack:
         attack = self._attacks[name]
-        if survey is None or not isinstance(attack, Plans):
+        if survey is None:
+            return attack
+        attack = attack.adapted(survey.findings)  # so that its description says what it took
+        if not isinstance(attack, Plans):
             return attack
         plan = self._folder.stored_plan(name) if self._folder else []
-        attack = attack.planned(survey, plan, self._detector, self._seed)
+        kept = self._folder.kept_rounds(name) if self._folder else None
+        attack = attack.planned(survey, plan, self._detector, self._seed, kept)
         if self._folder is not None:
             self._folder.store_plan(name, plan)
         return attack

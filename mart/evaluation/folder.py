@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from mart.attacks import UniversalAttack
+from mart.attacks.findings import Findings
 from mart.attacks.passes import Driver
 from mart.attacks.probe import examine_defenses
 from mart.attacks.requests import detections_of
@@ -22,6 +23,7 @@ from mart.errors import warn
 from mart.evaluation.chosen import ChosenAttack
 from mart.evaluation.gallery import AttackAgain, Gallery
 from mart.evaluation.journal import Journal
+from mart.evaluation.kept_rounds import KeptRounds
 from mart.evaluation.saved_images import SavedImages
 from mart.evaluation.scoreboard import ImageResult, Scoreboard
 from mart.evaluation.set_survey import SetSurvey
@@ -81,7 +83,9 @@ class RunFolder:
         self._gallery = Gallery(self.path, self.split, self.attacks)
         return self._journal
 
-    def fit_universal_attacks(self, detector: Any, seed: int, device: torch.device) -> None:
+    def fit_universal_attacks(
+        self, detector: Any, seed: int, device: torch.device, findings: Findings | None
+    ) -> None:
         for name, chosen in self.attacks.items():
             if not isinstance(attack := chosen.attack, UniversalAttack):
                 continue
@@ -91,7 +95,7 @@ class RunFolder:
                 if attack.picture is None and path.is_file():
                     attack.load(path)
                 elif attack.picture is None:
-                    self._fit(name, attack, detector, seed, device)
+                    self._fit(name, attack, detector, seed, device, findings)
                 write_bytes(path, attack.to_png())
             attack.picture = from_rank_zero(attack.picture)
 
@@ -105,12 +109,17 @@ class RunFolder:
         if global_rank() == 0:
             write_json(self._journal.folder_of(name) / "plan.json", plan)
 
+    def kept_rounds(self, name: str) -> KeptRounds:
+        return KeptRounds(self._journal.folder_of(name) / "rounds")
+
     def consider(self, result: ImageResult) -> None:
         self._gallery.consider(result, self._journal.keys[result.target["index"]])
 
     def close(self, scoreboard: Scoreboard, attack_again: AttackAgain) -> None:
         self._gallery.close(attack_again)
         ranks = gather_to_all((self._journal.digests, self._journal.recalled))
+        for name in self.attacks if global_rank() == 0 else ():
+            self.kept_rounds(name).clear()
         digests = dict(sorted(item for own, _ in ranks for item in own.items()))
         self.pixels_sha256 = hashlib.sha256("".join(digests.values()).encode()).hexdigest()
         self.recalled = sum(count for _, count in ranks)
@@ -155,12 +164,20 @@ class RunFolder:
         return settings, {name: [weights, self.first_settings[name]] for name in trusted}
 
     def _fit(
-        self, name: str, attack: UniversalAttack, detector: Any, seed: int, device: torch.device
+        self,
+        name: str,
+        attack: UniversalAttack,
+        detector: Any,
+        seed: int,
+        device: torch.device,
+        findings: Findings | None,
     ) -> None:
         assert self.fitting is not None
         batches, shown = self.fitting.batches(attack.steps), self.fitting.shows_progress
         with progress_bar(f"Fitting {name}", attack.steps, "step", shown=shown) as bar:
-            effort = attack.fit(detector, batches, device=device, seed=seed, on_step=bar.update)
+            effort = attack.fit(
+                detector, batches, device=device, seed=seed, on_step=bar.update, findings=findings
+            )
         if effort.dead_gradients:
             warn(
                 f"{name}: the gradient was zero or not finite in {effort.dead_gradients} of "

@@ -1,0 +1,168 @@
+"""Read the config that a run stored, as plain values. Nothing here imports torch at the start."""
+
+import copy
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from mart.errors import UserError
+from mart.privacy import with_home
+from mart.yaml_files import load_yaml
+
+Place = tuple[Any, ...]  # the keys and list positions that lead to a value
+
+VERSION_KEY = "mart_version"  # release 0.1.0 did not store it
+ATTACK_GROUPS = ("attack", "train_attack", "val_attack")
+REFERENCE = re.compile(r"\$\{\s*(\.*)([\w\[\].-]*)\s*\}")  # such as ${paths.data_dir} or ${.root}
+
+_BUILT_GROUPS = ("model", "datamodule", "metric")
+_OPTIONAL_GROUPS = (*ATTACK_GROUPS, "defense", "callbacks", "logger")
+_MOST_CHARACTERS = 1_000_000  # with every alias and reference written out
+_CHARACTERS_OF_A_VALUE = 10  # beside its text
+
+
+def read_run_config(checkpoint: Path) -> tuple[dict[str, Any], Path]:
+    """Give the config of the run that wrote `checkpoint`, and the file that it was read from.
+
+    That is `.hydra/config.yaml`, or the checkpoint's own copy if the file is missing or damaged.
+    """
+    file, damage = checkpoint.parent.parent / ".hydra" / "config.yaml", None
+    if checkpoint.parent.name == "checkpoints" and file.is_file():
+        try:
+            return read_config_file(file), file
+        except UserError as error:
+            damage = error
+
+    from mart.checkpoints import load_checkpoint
+
+    text = load_checkpoint(checkpoint).config
+    if text is None:
+        raise damage or UserError(f"{checkpoint} holds no run's settings. Give it as weights=.")
+    config = _whole(with_home(parse_config(text, checkpoint)), checkpoint)
+    if damage:
+        print(f"{damage} The checkpoint's copy of the settings is used.", file=sys.stderr)
+    return config, checkpoint
+
+
+def read_config_file(file: Path) -> dict[str, Any]:
+    try:
+        with file.open(encoding="utf-8-sig") as reader:
+            text = reader.read(_MOST_CHARACTERS + 1)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"{file} can't be read ({error}).") from error
+    return _whole(parse_config(text, file), file)
+
+
+def parse_config(text: str, source: object) -> dict[str, Any]:
+    """Give a config as today's release spells it. Its interpolations stay text."""
+    if len(text) > _MOST_CHARACTERS:
+        raise UserError(f"{source} has over {_MOST_CHARACTERS:,} characters of settings.")
+    config = load_yaml(text, source)
+    if not config or not isinstance(config, dict):
+        raise UserError(f"{source} holds no settings.")
+    try:
+        _require_bounded(config, source)
+        # OmegaConf reads some values otherwise, such as 1e-3, and it wrote them.
+        config = OmegaConf.to_container(OmegaConf.create(text))
+    except (OmegaConfBaseException, RecursionError, yaml.YAMLError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{source} holds settings that can't be read: {cause}.") from error
+    if VERSION_KEY not in config:
+        _leave_draws_to_the_probe(config)
+    return config
+
+
+def with_resolvers_as_text(config: dict[str, Any]) -> Any:
+    """Give an OmegaConf config whose references resolve, while `${oc.env:NAME}` reads nothing."""
+    config = copy.deepcopy(config)
+    for place, value in list(leaves(config)):
+        if isinstance(value, str):
+            set_value(config, place, re.sub(r"\$\{(?![\w.]+\})", "$ {", value))
+    return OmegaConf.create(config)
+
+
+def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """Give every value that holds no others, with its place."""
+    if isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from leaves(item, (*place, key))
+    elif isinstance(value, list) and value:
+        for position, item in enumerate(value):
+            yield from leaves(item, (*place, position))
+    else:
+        yield place, value
+
+
+def set_value(config: Any, place: Place, value: Any) -> None:
+    for key in place[:-1]:
+        config = config[key]
+    config[place[-1]] = value
+
+
+def _whole(config: dict[str, Any], source: Path) -> dict[str, Any]:
+    """Every run writes `experiment_name` after its groups, so a file that was cut lacks it."""
+    wrong = [key for key in ("paths", "trainer") if not isinstance(config.get(key), dict)]
+    for key in _BUILT_GROUPS:
+        if not isinstance(config.get(key), dict) or "_target_" not in config[key]:
+            wrong.append(key)
+    wrong += [key for key in _OPTIONAL_GROUPS if not isinstance(config.get(key), dict | None)]
+    if "experiment_name" not in config:
+        wrong.append("experiment_name")
+    if wrong:
+        raise UserError(f"{source} is cut short or damaged: {wrong[0]} is missing or wrong.")
+    return config
+
+
+def _leave_draws_to_the_probe(config: dict[str, Any]) -> None:
+    """Release 0.1.0 wrote its default, `draws: 1`, which is too few for a random detector."""
+    for place, value in list(leaves(config)):
+        if place[0] in ATTACK_GROUPS and place[-1] == "draws" and value == 1:
+            set_value(config, place, None)
+
+
+def _require_bounded(config: dict[str, Any], source: object) -> None:
+    """Thirty values that each refer twice to the one before stand for a billion."""
+    sizes: dict[Place, int] = {}
+
+    def size_of(place: Place, value: Any) -> int:
+        if place not in sizes:
+            sizes[place] = 0  # OmegaConf itself refuses a value that refers to itself
+            size = _CHARACTERS_OF_A_VALUE
+            if isinstance(value, dict | list):
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                size += sum(size_of((*place, key), item) for key, item in items)
+            elif isinstance(value, str):
+                referred = (_referred(config, place, each) for each in REFERENCE.finditer(value))
+                size += len(value) + sum(size_of(*each) for each in referred)
+            if size > _MOST_CHARACTERS:
+                raise UserError(
+                    f"{source}: With their references written out, its settings have over "
+                    f"{_MOST_CHARACTERS:,} characters."
+                )
+            sizes[place] = size
+        return sizes[place]
+
+    size_of((), config)
+
+
+def _referred(config: Any, origin: Place, reference: re.Match[str]) -> tuple[Place, Any]:
+    """Follow a reference as far as it leads through mappings and lists."""
+    dots, path = reference.groups()
+    start = origin[: -len(dots)] if dots else ()
+    place: Place = ()
+    for word in (*start, *re.findall(r"[\w-]+", path)):
+        if isinstance(config, list) and re.fullmatch(r"-?\d{1,9}", str(word)):
+            word = int(word)
+        elif not isinstance(config, dict | list):
+            break
+        try:
+            config, place = config[word], (*place, word)
+        except (LookupError, TypeError):
+            return (*place, word), None
+    return place, config

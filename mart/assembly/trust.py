@@ -1,0 +1,134 @@
+"""What a stored config may hold. It may be a stranger's, so all else needs the user's word."""
+
+import copy
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import MISSING
+
+from mart.assembly.stored_config import ATTACK_GROUPS, REFERENCE, Place, leaves, set_value
+from mart.errors import UserError
+from mart.job import CONFIGS
+
+_ESCAPES = re.compile(r"\\\\|\\\$\{")
+_HARMLESS_RESOLVERS = re.compile(r"\$\{(hydra:[\w.]+|now:[%\w:./-]*)\}")
+# Lightning's other settings that take text name files, and it unpickles one of them.
+_TRAINER_TEXTS = re.compile(
+    r"accelerator|devices|strategy|precision|profiler|deterministic|gradient_clip_\w+"
+    r"|(max|min|limit)_\w+|val_check_interval|log_every_n_steps|accumulate_grad_batches"
+)
+
+
+@dataclass(kw_only=True)
+class Trust:
+    """What the user has vouched for.
+
+    Attributes:
+        everything: As with `trust_code=true`.
+        replaced: The dotted keys to which the command gives values of its own.
+        named: Each last key and value in the user's own configs, such as `_target_` and a class.
+    """
+
+    everything: bool = False
+    replaced: set[str] = field(default_factory=set)
+    named: set[tuple[str, str]] = field(default_factory=set)
+
+    def names(self, place: Place, value: Any) -> bool:
+        return self.everything or _pair(place, value) in self.named
+
+    def replaces(self, place: Place) -> bool:
+        return any(_dotted(place[:length]) in self.replaced for length in range(len(place) + 1))
+
+
+def named_in(configs: Iterable[Any]) -> set[tuple[str, str]]:
+    """Give these configs' settings for `Trust.named`."""
+    return {_pair(place, value) for config in configs for place, value in leaves(config)}
+
+
+def require_allowed(config: dict[str, Any], source: Path, trust: Trust) -> None:
+    """Refuse a config that would run someone's code or read the environment."""
+    for place, value in list(leaves(config)):
+        harm = _harm(place, value)
+        if harm is None or trust.names(place, value):
+            continue
+        if not trust.replaces(place):
+            raise UserError(
+                f"{source} has {_dotted(place)}={str(value)[:200]}, which {harm}. If you trust "
+                "that run, add trust_code=true (in Python, trust_code=True). Otherwise give that "
+                "setting a value of your own, or take only its weights with weights=."
+            )
+        set_value(config, place, None)
+
+
+def without_harm(config: dict[str, Any], trust: Trust) -> dict[str, Any]:
+    """Give a copy in which all that `require_allowed` would refuse counts as not set."""
+    config = copy.deepcopy(config)
+    for place, value in list(leaves(config)):
+        if _harm(place, value) and not trust.names(place, value):
+            set_value(config, place, MISSING)
+    return config
+
+
+def shipped_settings(group: str, choice: str = "*") -> list[Any]:
+    files = sorted((CONFIGS / group).glob(f"{choice}.yaml"))
+    return [yaml.safe_load(file.read_bytes()) for file in files]
+
+
+def _harm(place: Place, value: Any) -> str | None:
+    if "_target_" in place and not _is_our_target(place, value):
+        return "names code that isn't mart's own for that place"
+    if place[:2] == ("model", "factory") and value is not None:
+        return "names code that isn't mart's"
+    if place[0] in ("hydra", "defaults"):
+        return "steers Hydra"
+    if not isinstance(value, str):
+        return None
+    if place[0] == "trainer" and not _TRAINER_TEXTS.fullmatch(str(place[1])):
+        return "may name a file for Lightning to run or write"
+    plain = _ESCAPES.sub(" ", value)
+    if "${" in _HARMLESS_RESOLVERS.sub(" ", REFERENCE.sub(" ", plain)):
+        return "reads from the environment or calls a resolver"
+    return None
+
+
+def _is_our_target(place: Place, value: Any) -> bool:
+    """By place, since some functions of ours do harm when they are called with chosen values."""
+    group, *path, last = place if len(place) > 1 else (None, None)
+    if last != "_target_" or not isinstance(value, str):
+        return False
+    if group in ATTACK_GROUPS:  # a cascade has members, and they have objectives
+        return value in _shipped_targets("attack", 1) or _is_public_attack(value)
+    if group == "datamodule" and len(path) == 1:
+        return value == "mart.data.CocoDetection"
+    if group in ("model", "datamodule", "metric", "defense", "callbacks", "logger"):
+        return value in _shipped_targets(group, len(path))
+    return False
+
+
+@cache
+def _shipped_targets(group: str, depth: int) -> set[str]:
+    found = (leaf for settings in shipped_settings(group) for leaf in leaves(settings))
+    return {value for place, value in found if place[depth:] == ("_target_",)}
+
+
+def _is_public_attack(target: str) -> bool:
+    package, _, name = target.rpartition(".")
+    if package != "mart.attacks":
+        return False
+    from mart import attacks  # only here, because it imports torch
+
+    return name in attacks.__all__
+
+
+def _pair(place: Place, value: Any) -> tuple[str, str]:
+    keys = [key for key in place if isinstance(key, str)]
+    return keys[-1] if keys else "", str(value)
+
+
+def _dotted(place: Place) -> str:
+    return ".".join(map(str, place))
