@@ -46,7 +46,7 @@ def build_attacks(group: str, config: Mapping[str, Any]) -> dict[str, ChosenAtta
         for name, variant in variants:
             if name in chosen:
                 raise UserError(f"{group} has two attacks named {name}. Drop or rename one.")
-            attack = create(key, with_surrogates(key, variant, surrogates))
+            attack = create(key, with_surrogates(key, variant, surrogates, config))
             if not isinstance(attack, Attack):
                 raise UserError(f"{key}._target_ must give a mart.attacks.Attack, not {attack!r}.")
             chosen[name] = ChosenAttack(
