@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 _FLAT = {"detach", "data", "round", "floor", "ceil", "trunc", "sign", "floor_divide"}
 _FLAT |= {"round_", "floor_", "ceil_", "trunc_", "sign_", "__floordiv__"}
 _LEAVING_TORCH = {"numpy", "__array__", "tolist"}
+_QUESTIONS = {"shape", "size", "dim", "ndim", "dtype", "device", "is_floating_point", "__len__"}
 
 
 def straight_through(value: Tensor, source: Tensor) -> Tensor:
@@ -50,8 +51,11 @@ class Unmasking(TorchFunctionMode):
         name = getattr(func, "__self__").__name__ if name == "__get__" else name  # noqa: B009
         if not carries:
             # What comes from NumPy shows first as an argument.
-            args = [*map(self._rejoined, args[:1]), *args[1:]]
-            return self._rejoined(func(*args, **kwargs))
+            before = self.mended, self._cut
+            result = func(*map(self._rejoined, args[:1]), *args[1:], **kwargs)
+            if name in _QUESTIONS:  # the picture itself is yet to be used
+                self.mended, self._cut = before
+            return self._rejoined(result)
         assert source is not None
         if name in _LEAVING_TORCH:
             self._cut = source if self._is_picture(source) else self._cut

@@ -128,7 +128,7 @@ def test_a_lone_checkpoint_runs_nothing_that_it_names(trained, tmp_path):
     assert load_detector(tmp_path / "config.ckpt").class_names == ["pedestrian", "vehicle"]
     checkpoint.model_settings["min_size"] = trap
     checkpoint.save(tmp_path / "settings.ckpt")
-    with pytest.raises(UserError, match="no plain value"):
+    with pytest.raises(UserError, match=r"model_settings\.min_size"):
         load_detector(tmp_path / "settings.ckpt")
     checkpoint.architecture = "os.makedirs"
     checkpoint.save(tmp_path / "architecture.ckpt")

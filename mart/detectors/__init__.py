@@ -2,7 +2,7 @@
 
 from mart.detectors.adapter import Adapter
 from mart.detectors.builders import faster_rcnn, fcos, retinanet, small_faster_rcnn
-from mart.detectors.by_parts import verify
+from mart.detectors.by_parts import runs_as_it_is, verify
 from mart.detectors.class_map import ClassMap
 from mart.detectors.defenses import Defended
 from mart.detectors.families import as_detector, from_factory, open_weights
@@ -52,6 +52,7 @@ __all__ = [
     "onnx_model",
     "open_weights",
     "retinanet",
+    "runs_as_it_is",
     "small_faster_rcnn",
     "torchvision_model",
     "transformers_model",

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mart.checkpoints import tensors_sha256
+from mart.detectors.temporary import with_attributes
 from mart.errors import UserError, first_few
 from mart.isolation import own_draws
 from mart.types import EVERY_ABILITY, Ability, Candidates, Target
@@ -66,7 +67,7 @@ class Adapter(nn.Module):
     def fingerprint(self) -> str:
         """Hash the weights and settings, whatever the device, mode or memory format."""
         weights = tensors_sha256(self.network.state_dict())
-        described = type(self).__name__, self.class_names, self.settings(), weights
+        described = self.class_names, self.settings(), weights
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
     def name_classes(self, names: Sequence[str | None]) -> None:
@@ -90,6 +91,14 @@ class Adapter(nn.Module):
             with own_draws(index):
                 losses.append(self([image], [target], detect=False).losses)
         return losses
+
+    def after_pre_hooks(self, images: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Give the images that `forward` would get, for the methods that don't go through it."""
+        if not self._forward_pre_hooks:
+            return images
+        with with_attributes(self, forward=lambda given, *_, **__: given, _forward_hooks={}):
+            seen: Sequence[Tensor] = self(images)
+        return seen
 
 
 def not_finite(*batches: Tensor) -> Tensor:

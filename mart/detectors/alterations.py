@@ -16,7 +16,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from mart.isolation import once_while_frozen
 
-_LIBRARIES = {"numpy", "torch", "torchvision", "typing_extensions", "ultralytics"}
+_LIBRARIES = {"numpy", "torch", "torchvision", "transformers", "typing_extensions", "ultralytics"}
 _LIBRARIES |= sys.stdlib_module_names - {"unittest"}  # a mock stands for the user's code
 _HOOKS = {
     "_forward_pre_hooks": "a forward pre-hook",
@@ -50,6 +50,11 @@ def alterations(model: nn.Module, sources: tuple[str, ...] = ()) -> list[Alterat
         sources: The names of the Python modules whose functions the model's `forward` calls.
     """
     return once_while_frozen(("alterations", model, sources), lambda: [*_search(model, sources)])
+
+
+def is_overridden(owner: object, method: str) -> bool:
+    """Whether the user's code stands in for this method of a library's object."""
+    return method in vars(owner) or _is_users_code(getattr(type(owner), method, None))
 
 
 def _search(model: nn.Module, sources: tuple[str, ...]) -> Iterator[Alteration]:

@@ -12,6 +12,7 @@ from mart.detectors.agreement import are_among, are_same, show_same_objects
 from mart.detectors.alterations import Alteration, alterations
 from mart.detectors.from_detections import candidate_losses
 from mart.detectors.temporary import in_eval_mode
+from mart.detectors.true_gradients import IgnoringNoGrad
 from mart.detectors.wrapped import as_output
 from mart.errors import warn
 from mart.isolation import frozen, own_draws, seeded
@@ -103,7 +104,7 @@ class ByParts(Adapter, Generic[Encoding]):
     ) -> list[dict[str, Tensor]]:
         if self._between_parts():
             return super().losses_per_image(images, targets)
-        return self._losses_per_image(images, targets)
+        return self._losses_per_image(self.after_pre_hooks(images), targets)
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
         return self._read_candidates(images, self._candidates)
@@ -127,7 +128,12 @@ class ByParts(Adapter, Generic[Encoding]):
     def _losses_per_image(
         self, images: Sequence[Tensor], targets: Sequence[Target]
     ) -> list[dict[str, Tensor]]:
-        return super().losses_per_image(images, targets)
+        """Here from a pass for each image. A family may get them all from one."""
+        losses = []
+        for index, (image, target) in enumerate(zip(images, targets, strict=True)):
+            with own_draws(index):
+                losses.append(self._output(self.encode([image], [target]), detect=False).losses)
+        return losses
 
     def _parts_called_whole(self) -> Sequence[str]:
         """The paths of the parts that we call just as the model does, hooks and all."""
@@ -171,12 +177,25 @@ class ByParts(Adapter, Generic[Encoding]):
     def _read_candidates(
         self, images: Sequence[Tensor], read: Callable[[Encoding], list[Candidates]]
     ) -> list[Candidates]:
+        images = self.after_pre_hooks(images)
         if not self._between_parts():
             return read(self.encode(images))
         found = []
         for index, image in enumerate(images):
             with own_draws(index), self._as_deployed():
-                found.append(self._candidates_of_heads(image, read) or self._own_candidates(image))
+                found.append(self._candidates_as_deployed(image, read))
+        return found
+
+    def _candidates_as_deployed(
+        self, image: Tensor, read: Callable[[Encoding], list[Candidates]]
+    ) -> Candidates:
+        def candidates() -> Candidates:
+            return self._candidates_of_heads(image, read) or self._own_candidates(image)
+
+        found = candidates()
+        if _lost_gradient(image, found.logits):
+            with IgnoringNoGrad():
+                return _attempt(candidates) or found
         return found
 
     def _candidates_of_heads(
@@ -193,10 +212,19 @@ class ByParts(Adapter, Generic[Encoding]):
         self, images: Sequence[Tensor], targets: Sequence[Target]
     ) -> dict[str, Tensor]:
         """Not from training mode, in which `forward` might leave out a defence."""
+
+        def losses() -> dict[str, Tensor]:
+            return self._losses_of_heads(images, targets) or self._own_losses(images, targets)
+
         with self._as_deployed():
-            if of_heads := self._losses_of_heads(images, targets):
-                return of_heads
-            losses = list(map(candidate_losses, map(self._own_candidates, images), targets))
+            found = losses()
+            if _lost_gradient(images[0], *found.values()):
+                with IgnoringNoGrad():
+                    return _attempt(losses) or found
+        return found
+
+    def _own_losses(self, images: Sequence[Tensor], targets: Sequence[Target]) -> dict[str, Tensor]:
+        losses = list(map(candidate_losses, map(self._own_candidates, images), targets))
         return {name: torch.stack([each[name] for each in losses]).mean() for name in losses[0]}
 
     def _losses_of_heads(
@@ -217,10 +245,18 @@ def verify(detector: object, image: Tensor) -> None:
 
     Give every rank the same picture: Faster R-CNN takes its RoI scales from the first that it sees.
     """
+    for part in _adapters_in(detector):
+        part.verify(image)
+
+
+def runs_as_it_is(detector: object) -> bool:
+    """Whether a library's model in `detector`, or a part of one, is altered."""
+    return any(part.alterations() for part in _adapters_in(detector))
+
+
+def _adapters_in(detector: object) -> list[ByParts[Any]]:
     parts = detector.modules() if isinstance(detector, nn.Module) else ()
-    for part in parts:
-        if isinstance(part, ByParts):
-            part.verify(image)
+    return [part for part in parts if isinstance(part, ByParts)]
 
 
 def _attempt(work: Callable[[], Result]) -> Result | None:
@@ -231,6 +267,12 @@ def _attempt(work: Callable[[], Result]) -> Result | None:
         raise
     except _MISFITS:
         return None
+
+
+def _lost_gradient(image: Tensor, *outputs: Tensor) -> bool:
+    """As it does in a `forward` that was written for deployment, under `torch.no_grad()`."""
+    is_wanted = image.requires_grad and torch.is_grad_enabled()
+    return is_wanted and not any(each.requires_grad for each in outputs)
 
 
 def _trial_picture(image: Tensor, device: torch.device) -> Tensor:

@@ -13,12 +13,14 @@ from mart.detectors import (
     ultralytics_models,
 )
 from mart.detectors.adapter import Adapter, checked_names
+from mart.detectors.alterations import is_overridden
 from mart.detectors.wrapped import Wrapped
 from mart.errors import UserError
-from mart.files import require_whole
 from mart.unpickling import read_inertly
 
 _FAMILIES = (torchvision_models, transformers_adapter, ultralytics_models, onnx_adapter)
+# How a `YOLO` and a pipeline of transformers run the network that they hold.
+_WRAPPERS_METHODS = ("__call__", "predict", "preprocess", "_forward", "postprocess")
 
 
 def as_detector(model: object, *, class_names: Sequence[str | None] | None = None) -> Adapter:
@@ -54,7 +56,6 @@ def from_factory(*, factory: str | None) -> Adapter:
 
 def open_weights(path: Path) -> Checkpoint:
     """Open the weights of any family, with what the file says of their model. Runs no code."""
-    require_whole(path)
     if (checkpoint := onnx_adapter.read(path)) is not None:
         return checkpoint
     content = read_inertly(path)
@@ -67,6 +68,8 @@ def open_weights(path: Path) -> Checkpoint:
 def _adapt(model: object) -> Adapter:
     for family in _FAMILIES:
         if (detector := family.adapt(model)) is not None:
+            if callable(model) and detector.network is not model:
+                _require_stock_wrapper(model)
             return detector
     if isinstance(model, str | Path):
         raise UserError(f"{model} is no ONNX file. Open it with mart.load_detector.")
@@ -76,3 +79,13 @@ def _adapt(model: object) -> Adapter:
             "images to a list of detections."
         )
     return Wrapped(model)
+
+
+def _require_stock_wrapper(wrapper: object) -> None:
+    for method in _WRAPPERS_METHODS:
+        if is_overridden(wrapper, method):
+            raise UserError(
+                f"This {type(wrapper).__name__} has its own {method}, and mart would run only the "
+                "network inside it. Give a function that calls it, or give its .model, with your "
+                "change as defense= or as a hook on that."
+            )

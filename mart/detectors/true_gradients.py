@@ -43,6 +43,17 @@ class _TrueGradients(TorchFunctionMode):
         return output
 
 
+class IgnoringNoGrad(TorchFunctionMode):
+    """Inside the block, `torch.no_grad()` does nothing."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch._C._set_grad_enabled:
+            return func(True)
+        return func(*args, **(kwargs or {}))
+
+
 def _laid_out(gradient: Tensor, layout: torch.memory_format) -> Tensor:
     # `contiguous` overlooks the stride of a dimension of size 1, which is the one misread.
     if gradient.is_contiguous(memory_format=layout) and gradient.stride(0) == gradient.numel():
