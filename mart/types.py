@@ -19,6 +19,9 @@ class Target(TypedDict, total=False):
     labels: Required[Tensor]  # (M,) int64
     iscrowd: Tensor  # (M,)
     area: Tensor  # (M,)
+    difficult: Tensor  # (M,): VOC's objects that count neither found nor missed
+    neg_category_ids: Tensor  # LVIS: labels known to be absent. No other absent one was checked
+    not_exhaustive_category_ids: Tensor  # LVIS: labels of which some objects have no box
     bbox: Tensor  # (M, 4): the same boxes as the annotation file's xywh, in float64
     image_id: int | str | Tensor  # seeds the image's random draws
     index: int  # the image's position in its data set
@@ -27,6 +30,9 @@ class Target(TypedDict, total=False):
     depth_eps_m: float  # how far this image's depth may move, in metres, where the data says
 
 
+# The keys of a target that bring VOC's and LVIS's rules. Other data has none of them.
+LVIS_KEYS = ("neg_category_ids", "not_exhaustive_category_ids")
+RULE_KEYS = ("difficult", *LVIS_KEYS)
 # `boxes` (N, 4), `scores` (N,) and `labels` (N,), by falling score.
 Detections: TypeAlias = dict[str, Tensor]
 Batch: TypeAlias = tuple[list[Tensor], list[Target]]

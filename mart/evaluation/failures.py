@@ -37,7 +37,7 @@ def write_image_table(folder: RunFolder, board: Scoreboard) -> None:
     columns = {
         "image_id": [split.own_id(place) for place in places],
         "file_name": [split.file_name(place) for place in places],
-        "objects": _by_image(board, ~clean.truth_crowds).tolist(),
+        "objects": _by_image(board, clean.is_object).tolist(),
     }
     for name, own in _counts_by_image(board).items():
         columns |= {f"{name}/{key}": values.tolist() for key, values in own.items()}
@@ -47,7 +47,7 @@ def write_image_table(folder: RunFolder, board: Scoreboard) -> None:
 
 
 def _counts_by_image(board: Scoreboard) -> dict[str, dict[str, Array]]:
-    is_object, counts = ~board.records[CLEAN].truth_crowds, {}
+    is_object, counts = board.records[CLEAN].is_object, {}
     for name, diagnosis in board.diagnoses.items():
         counts[name] = {
             "found": _by_image(board, diagnosis.found),

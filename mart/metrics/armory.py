@@ -13,6 +13,7 @@ _CONFIDENT = 0.5
 
 def armory_figures(records: Records) -> Figures:
     """Give `armory_map`, three rates and `hallucinations_per_image`. Crowds count as objects."""
+    records = records.without_difficult()
     found_boxes = torch.from_numpy(xywh_to_xyxy(records.detection_boxes))
     true_boxes = torch.from_numpy(xywh_to_xyxy(records.truth_boxes))
     hits = np.zeros(len(found_boxes), dtype=bool)
@@ -22,13 +23,16 @@ def armory_figures(records: Records) -> Figures:
         iou = np.nan_to_num(box_iou(found_boxes[found], true_boxes[true]).numpy())
         same_class = records.detection_labels[found, None] == records.truth_labels[None, true]
         overlaps = (iou > _OVERLAP)[scores > _CONFIDENT]
-        hallucinations.append(int(np.count_nonzero(~overlaps.any(axis=1))))
+        excused = records.detection_excused[found][scores > _CONFIDENT]
+        hallucinations.append(int(np.count_nonzero(~overlaps.any(axis=1) & ~excused)))
         if iou.shape[1]:
             right = same_class[scores > _CONFIDENT]
             right_rates.append((overlaps & right).any(axis=0).mean())
             wrong_rates.append((overlaps & ~right).any(axis=0).mean())
             hits[found] = _match(iou * same_class, scores)
 
+    counted = hits | ~records.detection_excused
+    records, hits = records.with_detections(counted), hits[counted]
     precisions = [_eleven_point_precision(records, hits, label) for label in records.labels()]
     right_rate, wrong_rate = _mean(right_rates), _mean(wrong_rates)
     return {

@@ -12,6 +12,8 @@ from mart.metrics.base import DetectionMetric
 from mart.metrics.records import Array, Records
 
 COCO_LIMIT = 100
+IOUS = np.linspace(0.5, 0.95, 10)
+_EVERYWHERE = [-1e9, -1e9, 2e9, 2e9]  # a box around any picture
 _SIZES = {"small": 1, "medium": 2, "large": 3}  # positions on hotcoco's area axis
 _IOU_50, _IOU_75 = 0, 5  # positions on its IoU axis
 
@@ -93,11 +95,22 @@ def precision_at_recalls(records: Records, max_detections: int | None = None) ->
 def _evaluate(records: Records, limits: list[int], *, by_size: bool = True) -> tuple[Array, Array]:
     """Give precision (IoU, recall, class, area, limit) and recall (IoU, class, area, limit)."""
     labels = records.labels()
-    if len(records.truth_labels) == 0:
+    if records.truth_difficult.all():  # or there is no truth at all
         shape = (len(labels), 1 + len(_SIZES), len(limits))
         return np.full((10, 101, *shape), -1.0), np.full((10, *shape), -1.0)
 
-    evaluation = coco_evaluation(records, limits, by_size=by_size)
+    if not records.truth_difficult.any():
+        return _curves(coco_evaluation(records, limits, by_size=by_size))
+    # Which detections lie on a difficult object depends on the IoU, so each is scored alone.
+    overlaps, curves = records.difficult_overlaps(), []
+    for iou in IOUS.tolist():
+        counted = records.with_detections(overlaps < iou)
+        curves.append(_curves(coco_evaluation(counted, limits, by_size=by_size, iou=iou)))
+    precisions, recalls = zip(*curves, strict=True)
+    return np.concatenate(precisions), np.concatenate(recalls)
+
+
+def _curves(evaluation: hotcoco.COCOeval) -> tuple[Array, Array]:
     evaluation.evaluate()
     evaluation.accumulate()
     curves = evaluation.eval
@@ -106,19 +119,28 @@ def _evaluate(records: Records, limits: list[int], *, by_size: bool = True) -> t
 
 
 def coco_evaluation(
-    records: Records, limits: list[int], *, by_size: bool = False
+    records: Records, limits: list[int], *, by_size: bool = False, iou: float | None = None
 ) -> hotcoco.COCOeval:
-    """Hand the records to hotcoco. Its classes are positions in `records.labels()`."""
+    """Hand the records to hotcoco, without their difficult objects.
+
+    Its classes are positions in `records.labels()`, and an object's id is its row plus 1.
+    """
     # hotcoco gets positions for ids: it reads results as floats, which lose ids above 2**53.
     labels, positions = records.labels(), np.arange(len(records))
+    rows = np.flatnonzero(~records.truth_difficult)
+    # To excuse a class in an image, as LVIS does, is to cover the image with a crowd of it.
+    pairs = np.column_stack([records.detection_images(), records.detection_labels])
+    excused = np.unique(pairs[records.detection_excused], axis=0)
+    covers = len(excused)
     truth = hotcoco.COCO.from_arrays(
         [{"id": position, "width": 0, "height": 0} for position in range(len(records))],
         [{"id": index, "name": str(index)} for index in range(len(labels))],
-        np.repeat(positions, records.truth_counts),
-        np.searchsorted(labels, records.truth_labels),
-        records.truth_boxes,
-        area=records.truth_areas,
-        iscrowd=records.truth_crowds,
+        np.concatenate([records.truth_images()[rows], excused[:, 0]]),
+        np.searchsorted(labels, np.concatenate([records.truth_labels[rows], excused[:, 1]])),
+        np.concatenate([records.truth_boxes[rows], np.tile(_EVERYWHERE, (covers, 1))]),
+        ids=1 + np.concatenate([rows, len(records.truth_labels) + np.arange(covers)]),
+        area=np.concatenate([records.truth_areas[rows], np.ones(covers)]),
+        iscrowd=np.concatenate([records.truth_crowds[rows], np.ones(covers, dtype=bool)]),
     )
     results = np.column_stack(
         [
@@ -131,6 +153,8 @@ def coco_evaluation(
     evaluation = hotcoco.COCOeval(truth, truth.load_res(results), "bbox")
     parameters = evaluation.params
     parameters.max_dets = limits
+    if iou is not None:
+        parameters.iou_thrs = [iou]
     if not by_size:
         parameters.area_rng = parameters.area_rng[:1]
         parameters.area_rng_lbl = parameters.area_rng_lbl[:1]

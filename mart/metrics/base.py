@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mart.boxes import possible_areas
 from mart.compat import Metric
 from mart.distributed import gather_states
 from mart.metrics.batches import batch_states, concatenate
@@ -22,11 +23,13 @@ _STATES: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
     "detection_boxes": (torch.float64, (0, 4)),
     "detection_scores": (torch.float64, (0,)),
     "detection_labels": (torch.int64, (0,)),
+    "detection_excused": (torch.bool, (0,)),
     "truth_counts": (torch.int64, (0,)),
     "truth_boxes": (torch.float64, (0, 4)),
     "truth_is_xywh": (torch.bool, (0,)),
     "truth_labels": (torch.int64, (0,)),
     "truth_crowds": (torch.bool, (0,)),
+    "truth_difficult": (torch.bool, (0,)),
     "truth_areas": (torch.float64, (0,)),
 }
 
@@ -63,7 +66,9 @@ class DetectionMetric(Metric):
             preds: Per image, `boxes` (N, 4) xyxy, `scores` (N,) and `labels` (N,).
             targets: Per image, `boxes` (M, 4) xyxy and `labels` (M,). Optionally `iscrowd` (M,);
                 `area` (M,); `bbox` (M, 4), the same boxes as the annotation file's xywh; and
-                `image_id`, with which an image counts once however often it comes.
+                `image_id`, with which an image counts once however often it comes. VOC's
+                `difficult` (M,), and LVIS's `neg_category_ids` and `not_exhaustive_category_ids`
+                as lists of labels, bring those data sets' rules.
         """
         if len(preds) != len(targets):
             raise ValueError(f"There are {len(preds)} predictions for {len(targets)} targets.")
@@ -98,6 +103,11 @@ class DetectionMetric(Metric):
 
     def add_local_states(self, states: Mapping[str, Tensor]) -> None:
         """Take back what `local_states` gave."""
+        states = dict(states)
+        # Earlier releases' checkpoints lack these.
+        for name, rows in (("detection_excused", "detection"), ("truth_difficult", "truth")):
+            if name not in states:
+                states[name] = torch.zeros_like(states[f"{rows}_labels"], dtype=torch.bool)
         for name in _STATES:
             getattr(self, name).append(states[name])
 
@@ -141,7 +151,7 @@ def _to_records(ranks: list[dict[str, Tensor]]) -> Records:
     found, true, areas = arrays["detection_boxes"], arrays["truth_boxes"], arrays["truth_areas"]
     found[:, 2:] -= found[:, :2]
     true[~is_xywh, 2:] -= true[~is_xywh, :2]
-    arrays["truth_areas"] = np.where(np.isnan(areas), true[:, 2] * true[:, 3], areas)
+    arrays["truth_areas"] = possible_areas(areas, true)
 
     # Score ties are broken by image order, so it must not depend on the sharding.
     named = np.flatnonzero(has_id)

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mart.types import Detections, Target
+from mart.boxes import excused_by_lvis
+from mart.types import RULE_KEYS, Detections, Target
 
 
 def batch_states(preds: Sequence[Detections], targets: Sequence[Target]) -> dict[str, Tensor]:
@@ -19,20 +20,29 @@ def batch_states(preds: Sequence[Detections], targets: Sequence[Target]) -> dict
     true_boxes = [_boxes(truth.get("bbox", truth["boxes"])) for truth in targets]
     detections = [boxes.shape[0] for boxes in found_boxes]
     truths = [boxes.shape[0] for boxes in true_boxes]
+    labels = _column(preds, "labels", detections).long()
     return {
         "image_ids": _column(targets, "image_id", [1] * len(targets), default=0),
         "has_id": torch.tensor(["image_id" in truth for truth in targets]),
         "detection_counts": torch.tensor(detections),
         "detection_boxes": concatenate(found_boxes),
         "detection_scores": _column(preds, "scores", detections),
-        "detection_labels": _column(preds, "labels", detections).long(),
+        "detection_labels": labels,
+        "detection_excused": _excused(labels, detections, targets),
         "truth_counts": torch.tensor(truths),
         "truth_boxes": concatenate(true_boxes),
         "truth_is_xywh": torch.from_numpy(np.repeat(["bbox" in each for each in targets], truths)),
         "truth_labels": _column(targets, "labels", truths).long(),
         "truth_crowds": _column(targets, "iscrowd", truths, default=False).bool(),
+        "truth_difficult": _column(targets, "difficult", truths, default=False).bool(),
         "truth_areas": _column(targets, "area", truths, default=torch.nan),
     }
+
+
+def _excused(labels: Tensor, counts: list[int], targets: Sequence[Target]) -> Tensor:
+    if not any(key in truth for truth in targets for key in RULE_KEYS):
+        return torch.zeros(len(labels), dtype=torch.bool)
+    return concatenate(list(map(excused_by_lvis, labels.split(counts), targets)))
 
 
 def _boxes(given: Any) -> Tensor:

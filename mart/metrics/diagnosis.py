@@ -25,9 +25,10 @@ _AREAS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 
 def error_costs(records: Records, max_detections: int | None = None) -> Figures:
     """Give the `map_50` that mending each kind of error would bring back; NaN without objects."""
-    if records.truth_crowds.all():
+    if not records.is_object.any():
         return dict.fromkeys(_ERRORS, float("nan"))
-    evaluation = coco_evaluation(records, [limit_on(records, max_detections)])
+    limit, records = limit_on(records, max_detections), records.without_difficult()
+    evaluation = coco_evaluation(records, [limit])
     evaluation.evaluate()
     gains = evaluation.tide_errors(pos_thr=0.5, bg_thr=0.1)["delta_ap"]
     gains["Miss"] += _share_of_unseen_classes(records)
@@ -40,7 +41,7 @@ class Diagnosis:
 
     Attributes:
         found: For each row of the truth, whether a detection of its class matches it.
-        false: For each image, the detections that match no object and lie on no crowd.
+        false: For each image, the detections that match no object and are not ignored.
         confusion: By an object's label and a detection's, how often they met, whatever the class.
     """
 
@@ -67,7 +68,7 @@ def diagnose(records: Records, max_detections: int | None = None) -> Diagnosis:
 
 def object_counts(records: Records) -> dict[str, dict[str, int]]:
     """Count the objects by COCO's sizes and by label. As there, a size includes both its ends."""
-    areas, labels = (e[~records.truth_crowds] for e in (records.truth_areas, records.truth_labels))
+    areas, labels = (e[records.is_object] for e in (records.truth_areas, records.truth_labels))
     return {
         "by_size": {k: int(((areas >= a) & (areas <= b)).sum()) for k, (a, b) in _AREAS.items()},
         "by_label": {str(label): int((labels == label).sum()) for label in np.unique(labels)},
@@ -79,7 +80,7 @@ def _share_of_unseen_classes(records: Records) -> float:
 
     hotcoco mends a miss by dropping the object, and scores the emptied class 0 instead of 1.
     """
-    classes = np.unique(records.truth_labels[~records.truth_crowds])
+    classes = np.unique(records.truth_labels[records.is_object])
     undetected = np.setdiff1d(classes, records.detection_labels)
     confusion = _confusion(records) if undetected.size else {}
     return sum(confusion[str(label)].keys() == {NOTHING} for label in undetected) / len(classes)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mart.metrics.average_precision import coco_evaluation, limit_on
+from mart.metrics.average_precision import IOUS, coco_evaluation, limit_on
 from mart.metrics.records import Array, Records, rows_of_groups
 
-THRESHOLDS = 10  # IoUs from 0.5 to 0.95
+THRESHOLDS = len(IOUS)
 _IMAGES_AT_ONCE = 100  # hotcoco gives its matches as Python lists, which are large
 
 
@@ -17,7 +17,8 @@ class Matches:
 
     Attributes:
         hits: It found an object.
-        ignored: It counts neither way: it lies on a crowd, or beyond the limit of detections.
+        ignored: It counts neither way: it lies on a crowd or on a difficult object, LVIS's rules
+            excuse it, or it is beyond the limit of detections.
         objects: The row in the truth of the object that it found at IoU 0.5, or -1.
     """
 
@@ -29,7 +30,10 @@ class Matches:
 def match(records: Records, max_detections: int | None = None) -> Matches:
     max_detections = limit_on(records, max_detections)
     count, asked = len(records.detection_labels), _in_doubt(records, max_detections)
-    hits, ignored = np.zeros((THRESHOLDS, count), bool), np.tile(asked, (THRESHOLDS, 1))
+    # A detection on a difficult object finds no other: it is ignored, or false at a higher IoU.
+    on_difficult = records.difficult_overlaps() >= IOUS[:, None]
+    asked &= ~on_difficult[0]
+    hits, ignored = np.zeros((THRESHOLDS, count), bool), asked | on_difficult
     objects, fewer = np.full(count, -1), records.with_detections(asked)
     for first in range(0, len(records), _IMAGES_AT_ONCE):
         images = np.arange(first, min(first + _IMAGES_AT_ONCE, len(records)))
@@ -55,4 +59,5 @@ def _in_doubt(records: Records, max_detections: int) -> Array:
     own = records.detection_images() * len(labels) + labels.searchsorted(records.detection_labels)
     true = records.truth_images() * len(labels) + labels.searchsorted(records.truth_labels)
     _, groups, sizes = np.unique(own, return_inverse=True, return_counts=True)
-    return np.isin(own, true) | (sizes[groups] > max_detections)
+    in_doubt = np.isin(own, true) | records.detection_excused | (sizes[groups] > max_detections)
+    return np.asarray(in_doubt)

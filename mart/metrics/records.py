@@ -5,28 +5,44 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+
+from mart.boxes import difficult_overlaps
+from mart.types import Target
 
 Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
 class Records:
-    """Rows are grouped by image, in the order of `image_ids`. Boxes are float64 xywh, as COCO's."""
+    """Rows are grouped by image, in the order of `image_ids`. Boxes are float64 xywh, as COCO's.
+
+    Attributes:
+        detection_excused: By LVIS's rules, it is ignored where it would be false.
+        truth_difficult: By VOC's rules, it counts neither found nor missed.
+    """
 
     image_ids: Array
     detection_counts: Array
     detection_boxes: Array
     detection_scores: Array
     detection_labels: Array
+    detection_excused: Array
     truth_counts: Array
     truth_boxes: Array
     truth_labels: Array
     truth_crowds: Array
+    truth_difficult: Array
     truth_areas: Array
 
     def __len__(self) -> int:
         return len(self.image_ids)
+
+    @property
+    def is_object(self) -> Array:
+        """For each row of the truth, whether a detector must find it."""
+        return np.asarray(~self.truth_crowds & ~self.truth_difficult)
 
     def select(self, positions: Array) -> Self:
         """Take the images at these positions, in this order. A repeat counts as a new image."""
@@ -38,10 +54,12 @@ class Records:
             detection_boxes=self.detection_boxes[detections],
             detection_scores=self.detection_scores[detections],
             detection_labels=self.detection_labels[detections],
+            detection_excused=self.detection_excused[detections],
             truth_counts=self.truth_counts[positions],
             truth_boxes=self.truth_boxes[truths],
             truth_labels=self.truth_labels[truths],
             truth_crowds=self.truth_crowds[truths],
+            truth_difficult=self.truth_difficult[truths],
             truth_areas=self.truth_areas[truths],
         )
 
@@ -53,6 +71,37 @@ class Records:
             detection_boxes=self.detection_boxes[kept],
             detection_scores=self.detection_scores[kept],
             detection_labels=self.detection_labels[kept],
+            detection_excused=self.detection_excused[kept],
+        )
+
+    def difficult_overlaps(self) -> Array:
+        """Give each detection's IoU with its best object, or 0 unless that one is difficult."""
+        overlaps = np.zeros(len(self.detection_labels))
+        for found, true in self.image_slices():
+            if self.truth_difficult[true].any():
+                truth: Target = {
+                    "boxes": torch.from_numpy(xywh_to_xyxy(self.truth_boxes[true])),
+                    "labels": torch.from_numpy(self.truth_labels[true]),
+                    "difficult": torch.from_numpy(self.truth_difficult[true]),
+                }
+                boxes = torch.from_numpy(xywh_to_xyxy(self.detection_boxes[found]))
+                labels = torch.from_numpy(self.detection_labels[found])
+                overlaps[found] = difficult_overlaps(boxes, labels, truth).numpy()
+        return overlaps
+
+    def without_difficult(self) -> Self:
+        """Leave out the difficult objects, and the detections on them at an IoU of 0.5."""
+        if not self.truth_difficult.any():
+            return self
+        kept = ~self.truth_difficult
+        return replace(
+            self.with_detections(self.difficult_overlaps() < 0.5),
+            truth_counts=np.bincount(self.truth_images()[kept], minlength=len(self)),
+            truth_boxes=self.truth_boxes[kept],
+            truth_labels=self.truth_labels[kept],
+            truth_crowds=self.truth_crowds[kept],
+            truth_difficult=self.truth_difficult[kept],
+            truth_areas=self.truth_areas[kept],
         )
 
     def image_slices(self) -> Iterator[tuple[slice, slice]]:

@@ -11,6 +11,10 @@ from mart.metrics.average_precision import COCO_LIMIT, MeanAveragePrecision, det
 from mart.metrics.base import DetectionMetric
 from mart.metrics.records import Records, xywh_to_xyxy
 
+NO_OTHER_RULES = (
+    "metric=torchmetrics_map knows neither VOC's difficult objects nor LVIS's rules, and this "
+    "data has them. Use metric=average_precision."
+)
 _FIGURES = (
     *("map", "map_50", "map_75", "map_small", "map_medium", "map_large"),
     *("mar_1", "mar_10", "mar_100", "mar_small", "mar_medium", "mar_large"),
@@ -30,6 +34,8 @@ class TorchmetricsMAP(DetectionMetric):
         if len(records.detection_labels) == 0 or len(records.truth_labels) == 0:
             # Nothing can match, and torchmetrics' releases disagree on what to say then.
             return MeanAveragePrecision(class_names=self.class_names).score(records)
+        if records.truth_difficult.any() or records.detection_excused.any():
+            raise UserError(NO_OTHER_RULES)
         if records.detection_counts.max() > COCO_LIMIT:
             _require_coco_limit(detection_limit_for(records.most_objects()))
         if records.truth_crowds.any():
