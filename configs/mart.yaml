@@ -44,6 +44,7 @@ trainer:
 # Not in datamodule/, so that a resumed run that was saved without them has them too.
 datamodule:
   eval_batch_size: null # images that share a pass: 1 on a CPU, and up to 8 on a GPU
+  keep_overlap: false # train on pictures that the test or validation split has too
   train_dataset: { split: null, limit: null, value_range: null }
   val_dataset: { split: null, limit: null, value_range: null }
   test_dataset: { split: null, limit: null, value_range: null, unlabelled: false }

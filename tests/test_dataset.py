@@ -127,6 +127,7 @@ def test_names_stay_text_and_exports_stay_inside(demo, tmp_path):
         f"datamodule.{s}_dataset.{k}={v}" for s in ("train", "val", "test") for k, v in data.items()
     ]
     outside = {path: path.read_bytes() for path in tmp_path.rglob("*.png")}
+    splits.append("datamodule.keep_overlap=true")
     run(tmp_path / "run", *demo, *splits, "trainer.max_steps=3", "attack=fgsm")
     assert len(list((tmp_path / "run/attacks/fgsm/images").rglob("*.png"))) == len(names)
     assert {p: p.read_bytes() for p in tmp_path.rglob("*.png") if "run" not in p.parts} == outside

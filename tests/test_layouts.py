@@ -193,7 +193,8 @@ def test_two_years_of_voc(tmp_path):
 
 def test_the_printed_keys_run_and_overlap_is_counted(demo, tmp_path, capsys):
     top = tmp_path / "my pets (v1), é"
-    truth = {"train": one_box(["a.png", "b.png"]), "val": one_box(["a.png", "c.png", "d.png"])}
+    names = {"train": ["a.png", "b.png", "e.png"], "val": ["a.png", "c.png", "d.png"]}
+    truth = {split: one_box(own) for split, own in names.items()}
     LAYOUTS["roboflow_yolo"](truth, top)
     shutil.copy(top / "train/images/b.png", top / "valid/images/c.png")
     overlap = "that are also in the train split (2): a.png, c.png."
@@ -206,7 +207,7 @@ def test_the_printed_keys_run_and_overlap_is_counted(demo, tmp_path, capsys):
         *(*demo, *unset, "datamodule.train_dataset.modalities=null", "trainer.max_steps=3"),
         *shlex.split(keys.replace("\\\n", "")),
     )
-    assert [results["data"][split]["images"] for split in ("train", "test")] == [2, 3]
+    assert [results["data"][split]["images"] for split in ("train", "test")] == [1, 3]
     assert sum(overlap in warning for warning in results["warnings"]) == 1
 
 

@@ -79,9 +79,8 @@ def test_formats_that_need_another_program_are_not_opened(tmp_path):
 @pytest.mark.parametrize("name", ["a.tif", "a.gif", "a.png", "a.webp"])
 def test_several_pages(name, tmp_path):
     more = {"save_all": True, "append_images": [Image.new("L", (80, 60), 99)]}
-    with pytest.warns(MartWarning, match=f"only the first is read.*{name}"):
-        dataset = CocoDetection(*saved(tmp_path, bright_picture(), name, **more))
-    assert_boxes_are_on_the_bright_area(dataset, images=1)
+    with pytest.raises(UserError, match=f"{name} has 2 pages.*frame_index"):
+        CocoDetection(*saved(tmp_path, bright_picture(), name, **more))
 
 
 def save_16_bit_colours(values, path):
@@ -115,9 +114,8 @@ def test_sensor_values(name, dtype, ends, tmp_path):
     if ends[0] < 0:
         with pytest.raises(UserError, match=r"Set value_range=\[low,high\]"):
             read_levels(root / name)
-    else:
-        with pytest.warns(MartWarning, match=rf"value_range=\[{ends[0]},{ends[1]}\]"):
-            CocoDetection(root, labels)
+    with pytest.raises(UserError, match=rf"value_range=\[{ends[0]},{ends[1]}\]"):
+        CocoDetection(root, labels)
 
 
 def test_a_value_range_is_linear_and_clips(tmp_path):
@@ -127,7 +125,7 @@ def test_a_value_range_is_linear_and_clips(tmp_path):
 
 
 def test_a_value_range_that_misses_the_values(tmp_path):
-    with pytest.warns(MartWarning, match=r"only 1 of 256 levels.*value_range=\[20,235\]"):
+    with pytest.raises(UserError, match=r"have 8 bits.*value_range=\[20,235\]"):
         CocoDetection(*saved(tmp_path, bright_picture(), "a.png"), value_range=[7400, 8100])
 
 

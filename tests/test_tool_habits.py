@@ -47,17 +47,23 @@ def assert_right(root, path, warning=None):
 @pytest.mark.parametrize(
     "keypoints", [" 0.2 0.2 2 0.4 0.3 2", " 0.2 0.2 1", " 0.2 0.2 2.0 0 0 0 0.3 0.3 1"]
 )
-def test_keypoints_need_kpt_shape(keypoints, root, tmp_path):
+def test_keypoints_that_are_no_polygon(keypoints, root, tmp_path):
+    labels = edit("yolo", tmp_path, "$", keypoints)
+    assert_right(root, labels)
+    write(tmp_path / "data.yaml", "names: [car]\nkpt_shape: [2, 3]")
+    assert_right(root, labels)
+
+
+@pytest.mark.parametrize("keypoints", [" 0.2 0.2", " 0.2 0.2 1 0 0 0", " 0.2 0.2 0.9 0.4 0.3 0.8"])
+def test_keypoints_that_could_be_a_polygon(keypoints, root, tmp_path):
     labels = edit("yolo", tmp_path, "$", keypoints)
     with pytest.raises(UserError, match="kpt_shape"):
         CocoDetection(root, labels)
     write(tmp_path / "data.yaml", "names: [car]\nkpt_shape: [2, 3]")
     assert_right(root, labels)
-
-
-def test_keypoints_that_could_be_a_polygon(root, tmp_path):
-    with pytest.warns(MartWarning, match="kpt_shape"):
-        CocoDetection(root, edit("yolo", tmp_path, "$", " 0.2 0.2"))
+    write(tmp_path / "data.yaml", "names: [car]\nkpt_shape: null")
+    with pytest.warns(MartWarning, match="read as polygons"):
+        assert CocoDetection(root, labels)[0][1]["boxes"][0, 0] != pytest.approx(8)
 
 
 @pytest.mark.parametrize("again", [r"\g<0>", r"\g<0>00 "])
@@ -119,7 +125,7 @@ def test_a_rotation_that_is_no_number(tmp_path):
 
 def test_lvis(root, tmp_path):
     new = '"neg_category_ids": [], "coco_url": "http://example.org/val2017/a.png"'
-    assert_right(root, edit("coco", tmp_path, '"file_name": "a.png"', new), "not LVIS's")
+    assert_right(root, edit("coco", tmp_path, '"file_name": "a.png"', new))
 
 
 def test_a_voc_picture_without_xml(root, tmp_path):
@@ -134,7 +140,7 @@ def test_a_voc_picture_without_xml(root, tmp_path):
         ("<bndbox>", "<difficult>Unspecified</difficult><bndbox>", None),
         ("<bndbox>", "<difficult>unknown</difficult><bndbox>", None),
         ("<width>80", "<width>Unspecified", None),
-        ("<bndbox>", "<difficult>1</difficult><bndbox>", "marked difficult"),
+        ("<bndbox>", "<difficult>1</difficult><bndbox>", None),
     ],
 )
 def test_voc_fields_that_are_not_filled_in(old, new, warning, root, tmp_path):

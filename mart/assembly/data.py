@@ -1,24 +1,35 @@
 """The splits that a run uses, and no others."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mart.assembly.objects import create, without
+from mart.assembly.objects import create, mistakes_under, without
+from mart.assembly.recipe import finished_stages
+from mart.checkpoints import Checkpoint
 from mart.console import say
 from mart.data import CocoDetection, synthesize
-from mart.data.overlap import overlap_warning
+from mart.data.dataset import checked_range
+from mart.data.images import ValueRange
+from mart.data.overlap import Picture, describe_overlap, shared_pictures
 from mart.data.synthetic import CARLA_FOLDER
 from mart.datamodules import DetectionDataModule
-from mart.distributed import gather_to_all, global_rank, world_size
+from mart.distributed import from_rank_zero, gather_to_all, global_rank, world_size
 from mart.errors import UserError, warn
+from mart.metrics.torchmetrics_map import NO_OTHER_RULES
 
+_OUR_CLASS = "mart.data.CocoDetection"
 _SPLIT_KEYS = ("train_dataset", "val_dataset", "test_dataset")
 # Passed on only where they are set: a user's own data set class may not take them.
 _OPTIONAL_KEYS = ("split", "limit", "value_range", "unlabelled")
 
 
-def build_data(config: Mapping[str, Any], *, fits_attack: bool) -> DetectionDataModule:
+def build_data(
+    config: Mapping[str, Any], *, fits_attack: bool, weights: Checkpoint | None = None
+) -> DetectionDataModule:
+    """`weights` are those that the run starts from, whose `value_range` holds by default."""
     settings, trainer = config["datamodule"], config["trainer"]
     if settings.get("synthesize_if_missing"):
         _synthesize_if_missing(Path(config["paths"]["data_dir"]))
@@ -32,16 +43,21 @@ def build_data(config: Mapping[str, Any], *, fits_attack: bool) -> DetectionData
             say("No validation split is given, so validation is skipped and there is no best.ckpt.")
     if config["test"]:
         splits.append("test")
-    datasets = {split: _dataset(split, settings[f"{split}_dataset"]) for split in splits}
+    value_range = _shared_value_range(settings, weights)
+    datasets = {s: _dataset(s, settings[f"{s}_dataset"], value_range) for s in splits}
     if len({dataset.channels for dataset in datasets.values()}) > 1:
         found = ", ".join(f"{split} {each.modalities}" for split, each in datasets.items())
         raise UserError(f"All splits need depth, or none. Their modalities are: {found}.")
-    if global_rank() == 0:
-        _warn_of_overlap(datasets)
+    _require_known_rules(config, datasets)
+    if config["fit"] and (used := getattr(datasets["train"], "value_range", None)):
+        # The recipe is made from the config, and takes the range along with the weights.
+        settings["train_dataset"]["value_range"] = list(used)
+    if "train" in datasets:
+        _settle_overlap(settings, datasets, value_range)
 
     data: DetectionDataModule = create(
         "datamodule",
-        without(settings, "synthesize_if_missing", "eval_batch_size", *_SPLIT_KEYS),
+        without(settings, "synthesize_if_missing", "eval_batch_size", "keep_overlap", *_SPLIT_KEYS),
         datasets=datasets,
         seed=config["seed"],
         pin_memory=trainer["accelerator"] in ("gpu", "cuda"),
@@ -55,7 +71,29 @@ def build_data(config: Mapping[str, Any], *, fits_attack: bool) -> DetectionData
     return data
 
 
-def _dataset(split: str, settings: Mapping[str, Any]) -> CocoDetection:
+def trained_value_range(weights: Checkpoint) -> ValueRange | None:
+    """The `value_range` of the pictures that these weights last learned from."""
+    stages = finished_stages(weights)
+    stored = stages[-1]["settings"].get("datamodule.train_dataset.value_range") if stages else None
+    return None if stored is None else checked_range(stored)
+
+
+def _shared_value_range(
+    settings: Mapping[str, Any], weights: Checkpoint | None
+) -> ValueRange | None:
+    """The range of a split that sets none: the training's, the weights', or another split's."""
+    ranges = []
+    for key in _SPLIT_KEYS:
+        with mistakes_under(f"datamodule.{key}"):
+            given = settings[key].get("value_range")
+            ranges.append(None if given is None else checked_range(given))
+    train, val, test = ranges
+    return train or (trained_value_range(weights) if weights else None) or val or test
+
+
+def _dataset(
+    split: str, settings: Mapping[str, Any], value_range: ValueRange | None
+) -> CocoDetection:
     key = f"datamodule.{split}_dataset"
     if settings.get("unlabelled") and split != "test":
         raise UserError(f"{key}.unlabelled is for the test split. Training needs annotations.")
@@ -72,20 +110,64 @@ def _dataset(split: str, settings: Mapping[str, Any]) -> CocoDetection:
         )
     unused = [name for name in _OPTIONAL_KEYS if settings.get(name) is None]
     unused += ["unlabelled"] if settings.get("unlabelled") is False else []
-    return create(key, {"_target_": "mart.data.CocoDetection", **without(settings, *unused)})
+    arguments = {"_target_": _OUR_CLASS, **without(settings, *unused)}
+    if value_range is None:
+        return create(key, arguments)
+    if arguments["_target_"] == _OUR_CLASS:
+        return create(key, arguments, default_value_range=value_range)
+    return create(key, arguments, value_range=list(value_range))
 
 
-def _warn_of_overlap(datasets: Mapping[str, CocoDetection]) -> None:
-    # A user's own data set class need not keep its pictures in files.
-    pictures = {
-        split: [dataset.picture_path(index) for index in range(len(dataset))]
-        for split, dataset in datasets.items()
-        if "train" in datasets and isinstance(dataset, CocoDetection)
-    }
-    trained_on = pictures.pop("train", [])
-    for split, paths in pictures.items():
-        if message := overlap_warning("train", trained_on, split, paths):
-            warn(message)
+def _require_known_rules(config: Mapping[str, Any], datasets: Mapping[str, CocoDetection]) -> None:
+    if config["metric"]["_target_"] == "mart.metrics.TorchmetricsMAP":
+        for dataset in datasets.values():
+            if dataset.annotations.difficult.any() or dataset.annotations.lvis_lists:
+                raise UserError(NO_OTHER_RULES)
+
+
+def _settle_overlap(
+    settings: Mapping[str, Any],
+    datasets: Mapping[str, CocoDetection],
+    value_range: ValueRange | None,
+) -> None:
+    """Take the pictures on which the run is scored out of its training split."""
+    keep, train = settings.get("keep_overlap", False), datasets["train"]
+    if not isinstance(keep, bool):
+        raise UserError(f"datamodule.keep_overlap={keep} must be true or false.")
+    test = datasets.get("test") or _test_split_for_later(settings["test_dataset"], value_range)
+    for split, held_out in (("test", test), ("val", datasets.get("val"))):
+        ours, theirs = _pictures(train), _pictures(held_out)
+        found = shared_pictures(ours, theirs) if global_rank() == 0 else None
+        if not (shared := from_rank_zero(found)):
+            continue
+        finding = describe_overlap("train", [ours[at] for at in shared], split, theirs)
+        if not keep and len(shared) < len(ours):
+            train.leave_out(shared)
+            warn(f"{finding} Training leaves out {len(shared)} of its {len(ours)} pictures.")
+        elif not keep and split == "test" and "test" in datasets:
+            raise UserError(
+                f"{finding} Without them, nothing is left to train on. Give a test split of other "
+                "pictures, or set datamodule.keep_overlap=true to test on what was trained on."
+            )
+        else:
+            warn(f"{finding} They are trained on, so figures on them are too good.")
+
+
+def _test_split_for_later(
+    settings: Mapping[str, Any], value_range: ValueRange | None
+) -> CocoDetection | None:
+    """A run with `test=false` may be resumed for its test. Until then, that split may be amiss."""
+    if settings.get("_target_", _OUR_CLASS) == _OUR_CLASS:
+        with suppress(UserError), warnings.catch_warnings(action="ignore"):
+            return _dataset("test", settings, value_range)
+    return None
+
+
+def _pictures(dataset: CocoDetection | None) -> Sequence[Picture]:
+    if not isinstance(dataset, CocoDetection):  # a user's own class need not keep them in files
+        return []
+    frame = dataset.annotations.frame
+    return [Picture(dataset.picture_path(index), frame(index)) for index in range(len(dataset))]
 
 
 def _synthesize_if_missing(folder: Path) -> None:

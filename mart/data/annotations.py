@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mart.boxes import possible_areas
+from mart.data.box_formats import note_other_formats, reach_outside
 from mart.data.limits import limit
 from mart.data.problems import Problems
 from mart.data.text import looks_of, tidy_name
@@ -37,6 +39,9 @@ class PackedValues:
 
     def __getitem__(self, index: int) -> Any:
         return json.loads(self._bytes[self._ends[index] : self._ends[index + 1]])
+
+    def select(self, positions: Array) -> "PackedValues":
+        return PackedValues([self[at] for at in positions])
 
     def tolist(self) -> list[Any]:
         return [self[index] for index in range(len(self))]
@@ -62,10 +67,14 @@ class Annotations:
     image_numbers: Array  # the ids as int64, or else their ranks from 1
     file_names: PackedValues
     image_sizes: Array  # (N, 2) width and height; 0 where the file gives none
+    frames: Array  # each image's `frame_index`, or -1
+    # None, or for each image LVIS's two lists by their keys, as positions in `categories`
+    lvis_lists: PackedValues | None
     first_box: Array
     boxes: Array  # (M, 4) float64 xywh
     box_categories: Array  # positions in `categories`
     crowds: Array
+    difficult: Array
     areas: Array
     warnings: list[str]
     root: Path | None = None  # the folder that `file_names` start from, if it is known
@@ -77,6 +86,9 @@ class Annotations:
 
     def rows(self, index: int) -> slice:
         return slice(self.first_box[index], self.first_box[index + 1])
+
+    def frame(self, index: int) -> int | None:
+        return int(self.frames[index]) if self.frames[index] >= 0 else None
 
     def most_objects(self) -> int:
         """The boxes of the fullest image."""
@@ -92,19 +104,26 @@ class Annotations:
         stems = (PurePosixPath(name).stem for name in self.file_names.tolist())
         lots = [hashlib.sha256(ascii(stem).encode()).hexdigest() for stem in stems]
         kept = np.sort(np.argsort(lots, kind="stable")[:count])
+        sha256 = hashlib.sha256(f"{self.sha256} {kept.tolist()}".encode()).hexdigest()
+        return replace(self.select(kept), sha256=sha256)
+
+    def select(self, kept: Array) -> "Annotations":
+        """Keep the images at these rising positions. `sha256` stays that of the source."""
         counts = np.diff(self.first_box)
         rows = np.repeat(np.isin(np.arange(len(self)), kept), counts)
         return replace(
             self,
-            sha256=hashlib.sha256(f"{self.sha256} {kept.tolist()}".encode()).hexdigest(),
-            image_ids=PackedValues([self.image_ids[at] for at in kept]),
+            image_ids=self.image_ids.select(kept),
             image_numbers=self.image_numbers[kept],
-            file_names=PackedValues([self.file_names[at] for at in kept]),
+            file_names=self.file_names.select(kept),
             image_sizes=self.image_sizes[kept],
+            frames=self.frames[kept],
+            lvis_lists=self.lvis_lists and self.lvis_lists.select(kept),
             first_box=np.concatenate([[0], np.cumsum(counts[kept])]),
             boxes=self.boxes[rows],
             box_categories=self.box_categories[rows],
             crowds=self.crowds[rows],
+            difficult=self.difficult[rows],
             areas=self.areas[rows],
         )
 
@@ -122,9 +141,12 @@ class Table:
     box_category_ids: Sequence[Id] | Array
     boxes: Array
     crowds: Array
+    difficult: Array
     areas: Array  # NaN where the file gives none
     describe_box: Callable[[int], str]
     sha256: str
+    frames: Sequence[int] = ()  # each image's `frame_index`, or -1
+    lvis_lists: Sequence[dict[str, list[Id]]] = ()  # for each image, by their keys
     synthetic: bool = False
     warnings: Sequence[str] = ()
     root: Path | None = None
@@ -149,6 +171,7 @@ def assemble(table: Table, source: Path, problems: Problems) -> Annotations:
         lambda row: f"{table.describe_box(row)} is {boxes[row].tolist()}",
     )
     problems.add_where("Areas that are infinite", np.isinf(table.areas), table.describe_box)
+    sizes = table.image_sizes[image_order]
     counts = np.bincount(box_images[box_images >= 0], minlength=len(image_numbers))
     problems.add_where(
         f"Images with over {limit('MART_MAX_BOXES')} boxes; set MART_MAX_BOXES to allow more",
@@ -158,10 +181,12 @@ def assemble(table: Table, source: Path, problems: Problems) -> Annotations:
     used = np.bincount(box_categories[box_categories >= 0], minlength=len(category_numbers))
     names = _distinct_names(table, category_order, used, problems)
     problems.raise_if_any(source)
+    note_other_formats(boxes, box_images, sizes[box_images], table.describe_box, problems)
+    problems.raise_if_any(source)
 
-    sizes = table.image_sizes[image_order]
-    areas = np.where(np.isnan(table.areas), boxes[:, 2] * boxes[:, 3], table.areas)
+    areas = possible_areas(table.areas, boxes)
     order = np.argsort(box_images, kind="stable")
+    frames = np.array(table.frames or [-1] * len(sizes), dtype=np.int64)
     return Annotations(
         source=source,
         sha256=table.sha256,
@@ -178,10 +203,13 @@ def assemble(table: Table, source: Path, problems: Problems) -> Annotations:
             [table.file_names[at].replace("\\", "/") for at in image_order.tolist()]
         ),
         image_sizes=sizes,
+        frames=frames[image_order],
+        lvis_lists=_lvis_lists(table, image_order, category_order),
         first_box=np.concatenate([[0], np.cumsum(counts)]),
         boxes=boxes[order],
         box_categories=box_categories[order],
         crowds=table.crowds[order],
+        difficult=table.difficult[order],
         areas=areas[order],
         warnings=[
             *table.warnings,
@@ -226,6 +254,19 @@ def _link(
     return numbers, order, np.where(known, np.searchsorted(numbers, references), -1)
 
 
+def _lvis_lists(table: Table, image_order: Array, category_order: Array) -> PackedValues | None:
+    """A file that keeps only some of LVIS's categories still has the others in these lists."""
+    if not any(table.lvis_lists):
+        return None
+    places = {_id_key(table.category_ids[at]): place for place, at in enumerate(category_order)}
+
+    def as_places(ids: list[Id]) -> list[int]:
+        return [places[key] for key in map(_id_key, ids) if key in places]
+
+    images = (table.lvis_lists[at] for at in image_order.tolist())
+    return PackedValues([{key: as_places(ids) for key, ids in each.items()} for each in images])
+
+
 def _whole_numbers(ids: Sequence[Id] | Array) -> Array | None:
     try:
         return np.asarray(ids, dtype=np.int64)
@@ -264,28 +305,16 @@ def _alike(names: list[str], used: Array) -> list[str]:
 
 
 def _oddities(table: Table, sizes: Array, areas: Array) -> list[str]:
-    corner, extent = table.boxes[:, :2], table.boxes[:, 2:]
-    size_known = (sizes > 0).all(axis=1)
-    # Tools round to two decimals, and may overshoot by that much.
-    outside = (corner < -0.02).any(axis=1) | (
-        (corner + extent > sizes + 0.02).any(axis=1) & size_known
-    )
-    found = Problems()
+    is_empty, found = (table.boxes[:, 2:] <= 0).any(axis=1), Problems()
     found.add_where(
         "Boxes that are empty or reach outside their image; training drops or clips them, "
         "scoring keeps them",
-        (extent <= 0).any(axis=1) | outside,
+        is_empty | reach_outside(table.boxes, sizes),
         table.describe_box,
     )
-    for name, count in Counter(table.file_names).items():
-        if count > 1:
-            found.add("Pictures listed more than once; each listing counts as an image", name)
-    box_areas = extent.prod(axis=1)
     found.add_where(
-        "Areas that can't be their box's; the small, medium and large figures will be wrong",
-        (box_areas > 0) & ((areas > 2 * box_areas + 16) | (areas <= 0)),
+        "Areas that can't be their object's; the small, medium and large figures use the box's",
+        (np.abs(areas - table.areas) >= 1) & ~is_empty,
         table.describe_box,
     )
-    if len(extent) and size_known.all() and (sizes > 8).all() and (corner + extent <= 1.001).all():
-        found.add("All boxes lie within one pixel; are they scaled to 0-1?", table.describe_box(0))
     return found.lines()

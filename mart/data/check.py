@@ -8,16 +8,19 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
 
-from tqdm import tqdm
+from tqdm import trange
 
 from mart.data.annotations import Table, assemble
+from mart.data.folders import role_of
 from mart.data.images import ValueRange
 from mart.data.layout import ImageFolders, carla_modalities
-from mart.data.overlap import overlap_warning
+from mart.data.overlap import Picture, describe_overlap
+from mart.data.pages import PageError
 from mart.data.problems import DataError, Problems, unreadable
 from mart.data.reading import read_table
-from mart.data.splits import WHOLE, Split, role_of
-from mart.data.survey import survey
+from mart.data.repeats import join_repeats
+from mart.data.splits import WHOLE, Split
+from mart.data.survey import Survey
 from mart.errors import UserError
 
 
@@ -45,7 +48,7 @@ class FindingsBySplit(Findings):
 class _Checked:
     findings: Findings = field(default_factory=Findings)
     folders: ImageFolders | None = None
-    pictures: list[Path] = field(default_factory=list)  # those that can be read
+    pictures: list[Picture] = field(default_factory=list)  # those that can be read
 
 
 def check_data(
@@ -78,7 +81,7 @@ def check_splits(
     parts = [name for name in splits if role_of(name) != "trainval" or "train" not in roles]
     for first, second in combinations(sorted(parts, key=_trained_on_first), 2):
         pictures = checked[first].pictures, checked[second].pictures
-        found.warnings += filter(None, [overlap_warning(first, pictures[0], second, pictures[1])])
+        found.warnings += filter(None, [describe_overlap(first, pictures[0], second, pictures[1])])
     per_class: Counter[str] = Counter()
     for name in parts:
         per_class.update(found.splits[name].per_class)
@@ -152,27 +155,33 @@ def _check(
         if folders is not None:
             checked.folders = folders
             checked.pictures, findings.errors = _read_pictures(table, folders)
-        annotations = assemble(table, path, problems)
+        annotations = join_repeats(assemble(table, path, problems))
+        findings.images, findings.boxes = len(annotations), len(annotations.boxes)
+        findings.per_class = {category.name: category.boxes for category in annotations.categories}
+        findings.warnings = list(annotations.warnings)
+        if folders is not None:
+            survey = Survey(annotations, folders.colours)
+            findings.warnings += survey.warnings
+            findings.warnings += survey.check_contrast(value_range)
     except UserError as error:
         is_own = isinstance(error, DataError) and str(error).startswith(f"{path}: ")
         findings.errors[:0] = getattr(error, "problems", []) if is_own else [str(error)]
-        return checked
-    findings.per_class = {category.name: category.boxes for category in annotations.categories}
-    seen = survey(annotations, folders.colours, value_range) if folders else []
-    findings.warnings = [*annotations.warnings, *seen]
     return checked
 
 
-def _read_pictures(table: Table, folders: ImageFolders) -> tuple[list[Path], list[str]]:
+def _read_pictures(table: Table, folders: ImageFolders) -> tuple[list[Picture], list[str]]:
     """Give the pictures that can be read, and the problems of the others."""
     readable, problems = [], Problems()
-    images = list(zip(table.file_names, table.image_sizes.tolist(), strict=True))
-    for stated, (width, height) in tqdm(images, "Reading", unit="image", disable=None, leave=False):
-        name = stated.replace("\\", "/")
+    for index in trange(len(table.file_names), desc="Reading", disable=None, leave=False):
+        name = table.file_names[index].replace("\\", "/")
+        width, height = table.image_sizes[index].tolist()
+        frame = table.frames[index] if table.frames and table.frames[index] >= 0 else None
         if not folders.note_missing(name, problems):
             try:
-                folders.stored(name, (width, height))
-                readable.append(folders.colours / name)
+                folders.stored(name, (width, height), frame)
+                readable.append(Picture(folders.colours / name, frame))
+            except PageError:
+                continue  # the survey reports that
             except UserError as error:
                 wrong_size = "its annotation says" in str(error)
                 kind = "Pictures of another size" if wrong_size else "Unreadable pictures"

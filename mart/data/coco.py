@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -21,15 +21,12 @@ from mart.data.annotations import Id, Table
 from mart.data.folders import absolute, spellings
 from mart.data.problems import DataError, Problems, unreadable
 from mart.data.rotation import enclosing_box
-from mart.data.text import as_text, read_bytes, to_flag, to_number, to_size
+from mart.data.text import as_text, is_set, read_bytes, to_flag, to_number, to_size
+from mart.types import LVIS_KEYS
 
 _NAN = float("nan")
 _SKIPPED = msgspec.Raw()
 _OTHER_SPELLINGS = {"annotation": "annotations", "image": "images", "category": "categories"}
-_LVIS = (
-    "This is an LVIS file, but the figures follow COCO's rules and not LVIS's: a detection of a "
-    "class that its picture was not checked for counts as false."
-)
 Record = TypeVar("Record")
 
 
@@ -42,8 +39,17 @@ class _Box(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     id: Any = None
     area: float = _NAN
     iscrowd: int = 0
+    difficult: bool = False
     segmentation: msgspec.Raw = _SKIPPED
     attributes: Any = None
+
+
+class _Image(NamedTuple):
+    id: Id
+    file_name: str
+    size: tuple[int, int]
+    frame: int
+    lvis_lists: dict[str, list[Id]]
 
 
 class _TidyFile(msgspec.Struct, forbid_unknown_fields=True):
@@ -64,7 +70,7 @@ def read_coco(path: Path, problems: Problems, root: Path | None = None) -> Table
     file = _decode(text, path, problems)
     places = [root] if root else _picture_places(path)
     images = _tidy_all("image", file.images, partial(_tidy_image, places=places), problems)
-    names = [image[1] for image in images]
+    names = [image.file_name for image in images]
     categories = _tidy_all("category", file.categories, _tidy_category, problems)
     boxes = file.annotations
     box_ids = [box.id for box in boxes]
@@ -84,20 +90,22 @@ def read_coco(path: Path, problems: Problems, root: Path | None = None) -> Table
                 problems.add("Unreadable attributes", f"{describe(row)} ({error})")
     coordinates = chain.from_iterable([box.bbox for box in boxes])
     return Table(
-        image_ids=[image[0] for image in images],
+        image_ids=[image.id for image in images],
         file_names=names,
-        image_sizes=np.array([image[2:] for image in images], dtype=np.int64).reshape(-1, 2),
+        image_sizes=np.array([image.size for image in images], dtype=np.int64).reshape(-1, 2),
         category_ids=[category[0] for category in categories],
         category_names=[category[1] for category in categories],
         box_image_ids=[box.image_id for box in boxes],
         box_category_ids=[box.category_id for box in boxes],
         boxes=np.fromiter(coordinates, np.float64, 4 * len(boxes)).reshape(-1, 4),
         crowds=crowds == 1,
+        difficult=np.array([box.difficult for box in boxes], dtype=bool),
         areas=np.array([box.area for box in boxes], dtype=np.float64),
         describe_box=describe,
         sha256=sha256,
         synthetic=isinstance(file.info, dict) and file.info.get("synthetic") is True,
-        warnings=[_LVIS] if any(map(_is_lvis, file.images[:1])) else [],
+        frames=[image.frame for image in images],
+        lvis_lists=[image.lvis_lists for image in images],
         root=root or next((place for place in places if _holds_any(place, names[:20])), None),
     )
 
@@ -113,11 +121,6 @@ def _picture_places(path: Path) -> list[Path]:
 
 def _holds_any(folder: Path, names: Sequence[str]) -> bool:
     return any(os.path.isfile(folder / name.replace("\\", "/")) for name in names)  # noqa: PTH113
-
-
-def _is_lvis(image: Any) -> bool:
-    keys = set(map(_plain_key, image)) if isinstance(image, dict) else set()
-    return "negcategoryids" in keys or ("cocourl" in keys and "filename" not in keys)
 
 
 def _decode(text: str, path: Path, problems: Problems) -> _TidyFile:
@@ -178,7 +181,7 @@ def _tidy_all(
     return tidied
 
 
-def _tidy_image(fields: dict[str, Any], places: Sequence[Path]) -> tuple[Id, str, int, int]:
+def _tidy_image(fields: dict[str, Any], places: Sequence[Path]) -> _Image:
     name = fields.get("filename")
     if not name and isinstance(fields.get("cocourl"), str):
         # LVIS's splits mix the pictures of COCO's folders.
@@ -192,7 +195,23 @@ def _tidy_image(fields: dict[str, Any], places: Sequence[Path]) -> tuple[Id, str
         found = (each for each in spellings(name) for place in places if _holds_any(place, [each]))
         name = next(found, name)
     size = to_size(fields.get("width")), to_size(fields.get("height"))
-    return _to_id(fields, "id"), name, *size
+    lists = {key: _to_ids(fields, key) for key in LVIS_KEYS if _plain_key(key) in fields}
+    return _Image(_to_id(fields, "id"), name, size, _to_frame(fields.get("frameindex")), lists)
+
+
+def _to_frame(value: object) -> int:
+    """A video's frames lie in files of their own, and may be numbered in any way."""
+    try:
+        return -1 if value in (None, "") else to_size(value)
+    except ValueError:
+        return -1
+
+
+def _to_ids(fields: dict[str, Any], key: str) -> list[Id]:
+    values = fields[_plain_key(key)] or []
+    if not isinstance(values, list):
+        raise ValueError(f"its {key} is {values!r}, not a list")
+    return [_to_id({_plain_key(key): value}, key) for value in values]
 
 
 def _tidy_category(fields: dict[str, Any]) -> tuple[Id, str]:
@@ -214,6 +233,7 @@ def _tidy_box(fields: dict[str, Any]) -> _Box:
         id=fields.get("id"),
         area=_NAN if area in (None, "") else to_number(area),
         iscrowd=to_flag(fields.get("iscrowd")),
+        difficult=is_set(fields.get("difficult")),
         attributes=fields.get("attributes"),
     )
 

@@ -1,5 +1,6 @@
 """Images with their annotations, as a PyTorch data set."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from mart.data.layout import ImageFolders, as_float
 from mart.data.problems import Problems
 from mart.data.reading import read_annotations
 from mart.data.splits import choose_split, find_splits
-from mart.data.survey import survey
+from mart.data.survey import Survey
 from mart.data.unlabelled import list_pictures
 from mart.errors import UserError, require_int, warn
 from mart.types import Target
@@ -35,7 +36,8 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
     The target has torchvision's `boxes` (xyxy) and `labels`, as the file has them, with `iscrowd`,
     `area`, `bbox` (the file's own xywh, in float64), `image_id` and `index`. Where `root` has
     CARLA's folders, it also has `perturbable_mask`, bool (H, W), and `patch_corners` (4, 2).
-    With depth, CARLA's test splits also give `depth_eps_m`.
+    With depth, CARLA's test splits also give `depth_eps_m`. A picture with one of VOC's difficult
+    objects has `difficult`. LVIS's `neg_category_ids` and `not_exhaustive_category_ids` are labels.
 
     Args:
         root: The image folder. Without it, the pictures are looked for beside the annotations.
@@ -45,11 +47,14 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
         split: Which split of a `data.yaml`, or of a data set's top folder.
         limit: Keep a sample of this many pictures, the same in every run.
         value_range: The stored values that become black and white, as `[low, high]`.
+        default_value_range: That of the training. It holds where `value_range` is not given,
+            unless it is a sensor's range and these pictures have 8 bits.
         unlabelled: `root` is a folder of pictures, or one picture, and `annFile` is not read.
             There are no boxes, and the categories are whatever `use_class_names` is given.
 
     Attributes:
         images_before_limit: The number of images that there would be without `limit`.
+        warnings: What was said while it was built. `mart.evaluate` puts that into its results.
     """
 
     def __init__(
@@ -62,6 +67,7 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
         split: str | None = None,
         limit: int | None = None,
         value_range: Sequence[float] | None = None,
+        default_value_range: Sequence[float] | None = None,
         unlabelled: bool = False,
     ) -> None:
         if not isinstance(unlabelled, bool):
@@ -86,9 +92,36 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
         if class_names is None:
             class_names = [category.name for category in self.annotations.categories]
         self.use_class_names(class_names)
-        seen = survey(self.annotations, self._folders.colours, self.value_range, _MOST_SURVEYED)
-        for message in (*self.annotations.warnings, *seen):
-            warn(f"{annotations.source}: {message}")
+        self.warnings: list[str] = []
+        self._survey = Survey(self.annotations, self._folders.colours, _MOST_SURVEYED)
+        self._warn(*annotations.warnings, *self._survey.warnings)
+        self.follow_value_range(default_value_range)
+        self._warn(*self._survey.check_contrast(self.value_range))
+
+    def _warn(self, *findings: str) -> None:
+        for message in (f"{self.annotations.source}: {finding}" for finding in findings):
+            if message not in self.warnings:
+                self.warnings = [*self.warnings, message]  # a copy of this data set has its own
+                warn(message)
+
+    def follow_value_range(self, trained: Sequence[float] | None) -> None:
+        """Scale the pictures as the detector's training did, unless they have their own range."""
+        if trained is None or not self._survey.scales_any(value_range := checked_range(trained)):
+            return
+        if self.value_range is None:
+            self._warn(*self._survey.check_contrast(value_range))
+            self._folders = copy.copy(self._folders)
+            self.value_range = self._folders.value_range = value_range
+        elif self.value_range != value_range:
+            self._warn(
+                "It is read with its own value_range=[{:g},{:g}], and not with the training's "
+                "[{:g},{:g}].".format(*self.value_range, *value_range)
+            )
+
+    def leave_out(self, indices: Sequence[int]) -> None:
+        """Drop these images. The categories and their labels stay."""
+        self.annotations = self.annotations.select(np.delete(np.arange(len(self)), list(indices)))
+        self.images_before_limit -= len(indices)
 
     def _labelled(
         self, root: Path | None, annFile: str | Path | None, modalities: Sequence[str] | None
@@ -152,7 +185,7 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
         annotations, index = self.annotations, range(len(self))[index]
         name, rows = annotations.file_names[index], annotations.rows(index)
         width, height = annotations.image_sizes[index].tolist()
-        image, extras = self._folders.stored(name, (width, height))
+        image, extras = self._folders.stored(name, (width, height), annotations.frame(index))
         bbox = torch.tensor(annotations.boxes[rows])
         target: Target = {
             "boxes": torch.cat([bbox[:, :2], bbox[:, :2] + bbox[:, 2:]], dim=1).float(),
@@ -163,6 +196,11 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
             "image_id": int(annotations.image_numbers[index]),
             "index": index,
         }
+        if annotations.difficult[rows].any():
+            target["difficult"] = torch.tensor(annotations.difficult[rows])
+        if annotations.lvis_lists:
+            for key, categories in annotations.lvis_lists[index].items():
+                extras[key] = torch.tensor(self._labels[categories])
         if (metres := self._folders.depth_eps_m(name)) is not None:
             target["depth_eps_m"] = metres
         return image, target | cast(Target, extras)

@@ -2,29 +2,49 @@
 
 import hashlib
 import os
+import re
 import unicodedata
 from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from mart.data.images import IMAGE_SUFFIXES
-from mart.errors import warn
+from mart.data.problems import Problems
 
 PICTURE_FOLDERS = ("images", "JPEGImages")
-_HIDDEN = (".", "__MACOSX")
+_HIDDEN = (".", "__MACOSX", "lost+found")
+ROLES = {
+    "trainval": ("trainval",),
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing", "dev"),
+}
 
 
-def list_files(folder: Path, suffixes: Sequence[str]) -> list[str]:
+def role_of(name: str) -> str | None:
+    """What a split is for: `val` for `valid`, `val2017` and `VOC2007/val`."""
+    words = re.findall("[a-z]+", name.rpartition("/")[2].lower())
+    return next((role for role, names in ROLES.items() if set(words) & set(names)), None)
+
+
+def list_files(folder: Path, suffixes: Sequence[str], lost: Problems | None = None) -> list[str]:
     """Give the sorted relative names below `folder`, without hidden files and folders.
 
     Links to folders are followed last, and a folder is listed once, so they add no duplicates.
+
+    Args:
+        lost: Takes note of links that lead nowhere, and of folders that may not be read.
     """
+    lost = lost or Problems()
     names, waiting, seen = [], deque([""]), set(folder.resolve().parents)
     while waiting:
         inside = waiting.popleft()
         if (real := (folder / inside).resolve()) in seen:
             continue
         seen.add(real)
+        if real.is_dir() and not os.access(real, os.R_OK | os.X_OK):
+            lost.add("Folders that may not be read", str(folder / inside))
+            continue
         for entry in _entries(folder / inside):
             if entry.is_symlink() and os.path.isdir(entry):  # noqa: PTH112 - it may be a loop
                 waiting.append(f"{inside}{entry.name}/")
@@ -33,7 +53,7 @@ def list_files(folder: Path, suffixes: Sequence[str]) -> list[str]:
             elif entry.name.lower().endswith(tuple(suffixes)):
                 names.append(inside + entry.name)
             elif entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110
-                warn(f"{entry.path} is a link that leads nowhere, so it is left out.")
+                lost.add("Folders or files that are missing", f"{entry.path} is a link to nowhere")
     return sorted(names)
 
 
@@ -44,9 +64,6 @@ def visible(folder: Path) -> list[Path]:
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(_HIDDEN)]
-    except PermissionError:
-        warn(f"{folder} may not be read, so it is left out.")
-        return []
     except OSError:
         return []
     return sorted(entries, key=lambda entry: entry.name)
@@ -92,9 +109,9 @@ def relative(folder: Path, root: Path) -> Path | None:
     return None
 
 
-def images_by_stem(root: Path) -> dict[str, list[str]]:
+def images_by_stem(root: Path, lost: Problems | None = None) -> dict[str, list[str]]:
     images: dict[str, list[str]] = {}
-    for name in list_files(root, IMAGE_SUFFIXES):
+    for name in list_files(root, IMAGE_SUFFIXES, lost):
         images.setdefault(stem_of(name), []).append(name)
     return images
 

@@ -16,6 +16,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from mart.data.limits import limit
+from mart.data.pages import turn_to_page
 from mart.errors import UserError
 
 ValueRange = tuple[float, float]
@@ -38,11 +39,13 @@ class Header:
     turned: bool  # by its EXIF orientation
     sideways: bool  # so that its width and height swap
     deep: bool  # over 8 bits a channel
-    has_pages: bool
 
 
 def read_levels(
-    path: Path, size: tuple[int, int] = (0, 0), value_range: ValueRange | None = None
+    path: Path,
+    size: tuple[int, int] = (0, 0),
+    value_range: ValueRange | None = None,
+    frame: int | None = None,
 ) -> Tensor:
     """Give uint8 (3, H, W), turned upright.
 
@@ -50,12 +53,14 @@ def read_levels(
         size: The annotation's width and height, or zeros. If only the picture as it is stored
             has this size, it is not turned.
         value_range: The values that become black and white; by default all that its type holds.
+            An 8-bit picture is left as it is unless the range `fits_8_bits`.
+        frame: Which page, from 0, if the file has several.
     """
-    with _opened(path) as stored:
+    with _opened(path, frame) as stored:
         header = _header(stored)
         # The size decides: a PNG may keep its EXIF behind the pixels, unseen in the header.
         turn = size != stored.size if all(size) and size != header.size else header.turned
-        planes = [stored, *(_low_bytes(stored, path) if value_range else [])]
+        planes = [stored, *(_low_bytes(stored, path, frame) if value_range else [])]
         stored_size = stored.size
         for plane in planes if turn else []:
             ImageOps.exif_transpose(plane, in_place=True)
@@ -74,14 +79,14 @@ def read_levels(
         return torch.from_numpy(levels)
 
 
-def read_values(path: Path) -> NDArray[Any]:
+def read_values(path: Path, frame: int | None = None) -> NDArray[Any]:
     """Give the values as the file holds them: (H, W, 1) or (H, W, 3), of the file's own type."""
-    with _opened(path) as picture:
-        return _values([picture, *_low_bytes(picture, path)])
+    with _opened(path, frame) as picture:
+        return _values([picture, *_low_bytes(picture, path, frame)])
 
 
-def read_header(path: Path) -> Header:
-    with _opened(path) as picture:
+def read_header(path: Path, frame: int | None = None) -> Header:
+    with _opened(path, frame) as picture:
         return _header(picture)
 
 
@@ -95,8 +100,14 @@ def white_of(values: NDArray[Any]) -> int:
     return 255 if values.dtype == np.uint8 else 1 if values.dtype.kind == "f" else 65535
 
 
+def fits_8_bits(value_range: ValueRange) -> bool:
+    """Any other range is a sensor's, and an 8-bit picture has been scaled from that already."""
+    low, high = value_range
+    return low >= 0 and 1 < high <= 255
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+def _opened(path: Path, frame: int | None) -> Iterator[ImageFile.ImageFile]:
     most_pixels = limit("MART_MAX_PIXELS")
     pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # ours stands in for it
     try:
@@ -105,6 +116,7 @@ def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
             path.open("rb") as file,  # given a name, Pillow garbles a plain TIFF that lies sideways
             _pillows_open()(file, formats=_FORMATS) as picture,
         ):
+            turn_to_page(picture, frame, path)
             if picture.width * picture.height > most_pixels:
                 raise UserError(
                     f"{path} is {picture.width}x{picture.height}, over the limit of {most_pixels} "
@@ -131,8 +143,6 @@ def _header(picture: ImageFile.ImageFile) -> Header:
         turned=orientation in _TURNED,
         sideways=sideways,
         deep=picture.mode.startswith(("I", "F")) or _has_deep_colours(picture),
-        # A camera's previews and an editor's layers are no pages.
-        has_pages=picture.format not in ("MPO", "PSD") and getattr(picture, "is_animated", False),
     )
 
 
@@ -145,11 +155,13 @@ def _raw_mode(decoder_arguments: Any) -> str:
     return str(decoder_arguments[0] if is_tuple else decoder_arguments)
 
 
-def _low_bytes(picture: ImageFile.ImageFile, path: Path) -> list[ImageFile.ImageFile]:
+def _low_bytes(
+    picture: ImageFile.ImageFile, path: Path, frame: int | None
+) -> list[ImageFile.ImageFile]:
     """Pillow keeps the high byte of 16-bit colours. Told the other byte order, it keeps the low."""
     if not _has_deep_colours(picture):
         return []
-    with _opened(path) as low:
+    with _opened(path, frame) as low:
         for position, tile in enumerate(low.tile):
             mode = _raw_mode(tile.args)
             other = mode[:-1] + ("L" if mode.endswith("B") else "B")
@@ -169,7 +181,7 @@ def _values(planes: list[Image.Image]) -> NDArray[Any]:
 
 
 def _to_levels(values: NDArray[Any], value_range: ValueRange | None, path: Path) -> NDArray[Any]:
-    if value_range is None and values.dtype == np.uint8:
+    if values.dtype == np.uint8 and not (value_range and fits_8_bits(value_range)):
         return values
     if np.isnan(values).any():
         raise UserError(f"{path} has values that are NaN. Replace them.")

@@ -42,15 +42,19 @@ class ImageFolders:
         image, extras = self.stored(name, stated_size)
         return as_float(image), extras
 
-    def stored(self, name: str, stated_size: tuple[int, int]) -> tuple[Tensor, dict[str, Tensor]]:
+    def stored(
+        self, name: str, stated_size: tuple[int, int], frame: int | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """Like `read`, but an image without depth is uint8."""
-        image, extras = read_levels(self.colours / name, stated_size, self.value_range), {}
+        image, extras = read_levels(self.colours / name, stated_size, self.value_range, frame), {}
         size = image.shape[2], image.shape[1]
         if len(self.modalities) > 1:
-            depth = decode_depth(read_levels(self.root / _DEPTH / name, size))
+            depth = decode_depth(read_levels(self.root / _DEPTH / name, size, frame=frame))
             image = torch.cat([as_float(image), depth])
         if self._has_masks:
-            extras["perturbable_mask"] = read_levels(self.root / _MASKS / name, size).any(0).bool()
+            # With this range, a 16-bit mask's ones aren't rounded to black.
+            mask = read_levels(self.root / _MASKS / name, size, (0, 1), frame)
+            extras["perturbable_mask"] = mask.any(0).bool()
         if self._has_corners:
             extras["patch_corners"] = _read_corners(self._corners_path(name))
         return image, extras

@@ -21,17 +21,21 @@ class Listing:
     _sizes: list[tuple[int, int]] = field(default_factory=list)
     _box_images: list[int] = field(default_factory=list)
     _boxes: list[float] = field(default_factory=list)
+    _difficult: list[bool] = field(default_factory=list)
     _places: list[tuple[str, int]] = field(default_factory=list)
 
     def add_image(self, file_name: str, size: tuple[int, int]) -> None:
         self._file_names.append(file_name)
         self._sizes.append(size)
 
-    def add_box(self, kind: int | str, xywh: list[float], place: tuple[str, int]) -> None:
+    def add_box(
+        self, kind: int | str, xywh: list[float], place: tuple[str, int], *, difficult: bool = False
+    ) -> None:
         """`place` is what a message says before a number, and that number."""
         self.classes.append(kind)
         self._box_images.append(len(self._file_names))
         self._boxes += xywh
+        self._difficult.append(difficult)
         self._places.append(place)
 
     def table(
@@ -41,6 +45,7 @@ class Listing:
         ids = {name: number for number, name in names_by_id.items()}
         box_ids = [ids[kind] if isinstance(kind, str) else kind for kind in self.classes]
         content = self._file_names, self._sizes, names_by_id, self._box_images, box_ids, self._boxes
+        flags = [self._difficult] if any(self._difficult) else []
         return Table(
             image_ids=range(1, len(self._file_names) + 1),
             file_names=self._file_names,
@@ -51,9 +56,10 @@ class Listing:
             box_category_ids=box_ids,
             boxes=np.array(self._boxes, dtype=np.float64).reshape(-1, 4),
             crowds=np.zeros(len(box_ids), dtype=bool),
+            difficult=np.array(self._difficult, dtype=bool),
             areas=np.full(len(box_ids), np.nan),
             describe_box=lambda row: "{} {}".format(*self._places[row]),
-            sha256=combined_sha256(content),
+            sha256=combined_sha256([*content, *flags]),
             warnings=self.oddities.lines(),
             root=root,
             ids_are_ours=True,

@@ -7,6 +7,7 @@ from mart.data.annotations import Annotations, Table, assemble
 from mart.data.coco import read_coco
 from mart.data.folders import absolute, child, list_files, relative
 from mart.data.problems import DataError, Problems
+from mart.data.repeats import join_repeats
 from mart.data.split_lists import is_picture, read_entries
 from mart.data.splits import choose_split, find_splits
 from mart.data.voc import read_voc
@@ -37,7 +38,7 @@ def read_annotations(
     """
     problems = Problems()
     table = read_table(Path(path), None if root is None else Path(root), problems, split)
-    return assemble(table, Path(path), problems)
+    return join_repeats(assemble(table, Path(path), problems))
 
 
 def read_table(

@@ -5,7 +5,15 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from mart.data.folders import PICTURE_FOLDERS, absolute, child, images_by_stem, spellings, stem_of
+from mart.data.folders import (
+    PICTURE_FOLDERS,
+    absolute,
+    child,
+    images_by_stem,
+    role_of,
+    spellings,
+    stem_of,
+)
 from mart.data.images import IMAGE_SUFFIXES
 from mart.data.problems import DataError, Problems
 from mart.data.text import read_text
@@ -31,10 +39,10 @@ def is_picture(entry: str) -> bool:
 
 
 def listed_stems(
-    path: Path, known: Collection[str], problems: Problems, oddities: Problems
+    path: Path, folder: Path, known: Collection[str], problems: Problems, oddities: Problems
 ) -> set[str]:
-    """Give the `known` stems that the list names, with or without folders and a suffix."""
-    stems: set[str] = set()
+    """Give the `known` stems of `folder` that the list names, with or without folders or suffix."""
+    stems: dict[str, str] = {}  # each with the entry that named it
     for entry in read_entries(path):
         name = (
             entry if any(each in known for each in spellings(entry)) else _CLASS_FLAG.sub("", entry)
@@ -44,16 +52,16 @@ def listed_stems(
         bare = stem_of(name) if is_picture(name) or name.lower().endswith(".xml") else name
         options = (each for end in (name, *_ends(bare)) for each in spellings(end))
         stem = next(filter(known.__contains__, options), None)
-        if stem is None:
+        if stem is None or _is_another_splits(bare, stem, folder):
             problems.add("Listed pictures that don't exist", entry)
         elif stem in stems:
-            oddities.add("Pictures listed more than once; each is read once", entry)
+            _note_repeat(stems[stem], entry, absolute(folder) / stem, problems, oddities)
         else:
-            stems.add(stem)
+            stems[stem] = entry
             above = PurePosixPath(bare).parts[: -len(PurePosixPath(stem).parts)]
             if above and above[-1] not in ("Annotations", *PICTURE_FOLDERS):
                 oddities.add(_MOVED, f"{entry} as {stem}")
-    return stems
+    return set(stems)
 
 
 def listed_pictures(
@@ -65,18 +73,31 @@ def listed_pictures(
     entries = read_entries(path)
     if not any(map(is_picture, entries)) and (folder := next(iter([*folders, *bases]), None)):
         names = images_by_stem(folder)
-        stems = listed_stems(path, names, problems, oddities)
+        stems = listed_stems(path, folder, names, problems, oddities)
         return [absolute(folder / name) for stem in sorted(stems) for name in names[stem]]
-    pictures: set[Path] = set()
+    pictures: dict[Path, str] = {}  # each with the entry that named it
     for entry in entries:
         picture = locate(entry, [above[0], *bases, *above[1:], *folders], oddities)
         if picture is None:
             problems.add("Listed pictures that don't exist", entry)
         elif picture in pictures:
-            oddities.add("Pictures listed more than once; each is read once", entry)
+            _note_repeat(pictures[picture], entry, picture, problems, oddities)
         else:
-            pictures.add(picture)
+            pictures[picture] = entry
     return sorted(pictures)
+
+
+def _note_repeat(
+    first: str, second: str, found: Path, problems: Problems, oddities: Problems
+) -> None:
+    """`day/images/a.jpg` and `night/images/a.jpg` are two pictures, though their ends are one."""
+    folders = (reversed(PurePosixPath(entry).parent.parts) for entry in (first, second))
+    differ = [{a, b} for a, b in zip(*folders, strict=False) if a != b]
+    if differ and not differ[0] & {"..", "Annotations", *PICTURE_FOLDERS}:
+        kind = "Different paths whose ends find the same picture; correct them"
+        problems.add(kind, f"{first} and {second} as {found}")
+    else:
+        oddities.add("Pictures listed more than once; each is read once", second)
 
 
 def locate(entry: str, bases: Sequence[Path], oddities: Problems) -> Path | None:
@@ -88,12 +109,29 @@ def locate(entry: str, bases: Sequence[Path], oddities: Problems) -> Path | None
             break
         # Roboflow writes a `../` too many.
         ways = [*spellings(end.removeprefix("../")), *spellings(end)]
-        options = (base / way for base in bases for way in dict.fromkeys(ways))
+        own_bases = (base for base in bases if not _is_another_splits(str(written), end, base))
+        options = (base / way for base in own_bases for way in dict.fromkeys(ways))
         if found := next(filter(os.path.exists, options), None):
             if str(written) not in (end, f"data/{end}"):  # darknet runs from above `data`
                 oddities.add(_MOVED, f"{entry} as {end}")
             return absolute(found)
     return None
+
+
+def _is_another_splits(written: str, end: str, base: Path) -> bool:
+    """Whether `end` has lost its split's name, as `images/a.jpg` of `val/images/a.jpg` has.
+
+    Only the nearest folder that was cut off is asked. One further up may be a project's name.
+    """
+    kept = PurePosixPath(end).parts
+    if end == written or any(map(role_of, kept[:-1] if is_picture(end) else kept)):
+        return False
+    cut_off, above = (
+        next((part for part in reversed(parts) if part not in PICTURE_FOLDERS), "")
+        for parts in (PurePosixPath(written).parts[: -len(kept)], absolute(base).parts)
+    )
+    role = role_of(re.split("[^a-z]", cut_off.lower())[0])
+    return role is not None and role != role_of(above)
 
 
 def _ends(name: str) -> Iterator[str]:

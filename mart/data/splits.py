@@ -1,20 +1,13 @@
 """Find the splits of a data set as it was downloaded."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from mart.data.folders import child, list_files, visible
+from mart.data.folders import ROLES, child, list_files, role_of, visible
 from mart.data.yolo_layout import is_label_file, is_settings, label_files, settings_file, split_keys
 from mart.errors import UserError, first_few
 
 WHOLE = "all"  # the one split of a data set that names none
-_ROLES = {
-    "trainval": ("trainval",),
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
-    "test": ("test", "testing", "dev"),
-}
 # COCO's files for other tasks, and the notes that tools leave.
 _NO_BOXES = ("captions", "person_keypoints", "image_info", "panoptic", "stuff", "notes")
 
@@ -23,12 +16,6 @@ _NO_BOXES = ("captions", "person_keypoints", "image_info", "panoptic", "stuff", 
 class Split:
     path: Path  # its annotations
     key: str | None = None  # its name in there, if that is a `data.yaml`
-
-
-def role_of(name: str) -> str | None:
-    """What a split is for: `val` for `valid`, `val2017` and `VOC2007/val`."""
-    words = re.findall("[a-z]+", name.rpartition("/")[2].lower())
-    return next((role for role, names in _ROLES.items() if set(words) & set(names)), None)
 
 
 def find_splits(path: Path, depth: int = 2) -> dict[str, Split]:
@@ -63,7 +50,7 @@ def choose_split(path: Path, name: str | None) -> Split:
     elif name in splits:
         fitting = [name]
     else:
-        fitting = [each for each in splits if name.lower() in _ROLES.get(role_of(each) or "", ())]
+        fitting = [each for each in splits if name.lower() in ROLES.get(role_of(each) or "", ())]
     if len(fitting) == 1:
         return splits[fitting[0]]
     if not splits.keys() - {WHOLE}:

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 from mart.data.street_drawing import PEDESTRIAN, VEHICLE, StreetScene, draw_scene
-from mart.errors import UserError, require_int
-from mart.files import write_json
+from mart.errors import UserError, first_few, require_int
+from mart.files import file_sha256, write_json
 from mart.pixels import DEPTH_RANGE_M, encode_depth, to_array
 
 CARLA_FOLDER = "carla_over_obj_det"
@@ -31,7 +31,7 @@ def synthesize(
 ) -> Path:
     """Draw `train/`, `val/` and `dev/` into `directory/carla_over_obj_det/`, and give that folder.
 
-    It appears whole or not at all. Earlier synthetic scenes there are replaced; other data never.
+    It appears whole or not at all. Earlier scenes are replaced, unless a file was added or changed.
 
     Args:
         images: In `train/`. By default `val/` has a third as many, and `dev/` as many, up to 20.
@@ -43,16 +43,16 @@ def synthesize(
     counts["val"] = max(images // 3, 1) if val_images is None else val_images
     counts["dev"] = min(images, 20) if dev_images is None else dev_images
     destination = Path(directory) / CARLA_FOLDER
-    if destination.exists() and not _is_replaceable(destination):
-        raise UserError(f"{destination} holds data that is not synthetic. Choose another folder.")
     try:
+        _require_replaceable(destination)
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".drawing-", dir=destination.parent) as scratch:
             staged = Path(scratch) / CARLA_FOLDER
             for number, (split, count) in enumerate(counts.items()):
                 require_int(f"{split}_images", count, minimum=1)
                 _write_split(staged / split, count, (width, height), [seed, number])
-            (staged / _MARKER).write_text("Drawn by mart.data.synthesize. This is not CARLA.\n")
+            note = "Drawn by mart.data.synthesize. This is not CARLA."
+            (staged / _MARKER).write_text("\n".join([note, *_checksums(staged), ""]), "utf-8")
             shutil.rmtree(destination, ignore_errors=True)
             staged.rename(destination)
     except OSError as error:
@@ -60,9 +60,29 @@ def synthesize(
     return destination
 
 
-def _is_replaceable(folder: Path) -> bool:
-    names = {path.name for path in folder.iterdir()}
-    return not names or names == {_MARKER, "train", "val", "dev"}
+def _require_replaceable(folder: Path) -> None:
+    """The marker lists each file that was drawn, with its checksum."""
+    marker = folder / _MARKER
+    if marker.is_file():
+        drawn = set(marker.read_text("utf-8", errors="replace").splitlines())
+        others = [line.partition("  ")[2] for line in _checksums(folder) if line not in drawn]
+    else:
+        others = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
+    if others:
+        raise UserError(
+            f"{folder} holds data that is not synthetic, or that its {_MARKER} doesn't list: "
+            f"{first_few(others)}. Choose another folder, or move this one away."
+        )
+
+
+def _checksums(folder: Path) -> list[str]:
+    lines = []
+    for path in sorted(folder.rglob("*")):
+        if path != folder / _MARKER and (path.is_symlink() or not path.is_dir()):
+            is_plain = path.is_file() and not path.is_symlink()
+            name = path.relative_to(folder).as_posix()
+            lines.append(f"{file_sha256(path) if is_plain else 'link'}  {name}")
+    return lines
 
 
 def _write_split(folder: Path, count: int, size: tuple[int, int], seed: list[int]) -> None:

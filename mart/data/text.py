@@ -64,11 +64,14 @@ def to_number(value: object) -> float:
     raise ValueError(f"{value!r} is no number")
 
 
+def is_set(flag: object) -> bool:
+    return str(flag).strip().lower() in ("1", "1.0", "true", "yes")
+
+
 def to_flag(value: object) -> bool:
-    text = str(value).strip().lower()
-    if text in ("1", "1.0", "true", "yes"):
+    if is_set(value):
         return True
-    if text in ("0", "0.0", "false", "no", "none", ""):
+    if str(value).strip().lower() in ("0", "0.0", "false", "no", "none", ""):
         return False
     raise ValueError(f"{value!r} is neither 0 nor 1")
 

@@ -16,7 +16,7 @@ def list_pictures(path: Path) -> Annotations:
     """`path` is a folder of pictures, or one picture."""
     listing, problems = Listing(), Problems()
     folder = path if path.is_dir() else path.parent
-    names = list_files(path, IMAGE_SUFFIXES) if path.is_dir() else [path.name]
+    names = list_files(path, IMAGE_SUFFIXES, listing.oddities) if path.is_dir() else [path.name]
     if not names:
         raise UserError(f"root={path} holds no pictures that Pillow reads, such as JPEG or PNG.")
     for name in names:

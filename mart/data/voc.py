@@ -7,14 +7,18 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml import DefusedXmlException, ElementTree
 
 from mart.data.annotations import Table
-from mart.data.folders import images_by_stem, picture_folder, stem_of
+from mart.data.folders import images_by_stem, list_files, picture_folder, stem_of
 from mart.data.listing import Listing
 from mart.data.problems import DataError, Problems, unreadable
 from mart.data.rotation import enclosing_box
 from mart.data.split_lists import listed_stems
-from mart.data.text import as_text, read_bytes, tidy_name, to_number, to_size
+from mart.data.text import as_text, is_set, read_bytes, tidy_name, to_number, to_size
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_LISTED_WITHOUT_XML = (
+    "Listed pictures without an XML file; give each one, with no <object> if it shows none, or "
+    "take it off the list"
+)
 
 
 def read_voc(
@@ -31,10 +35,13 @@ def read_voc(
         listed: A split's list, which chooses among them.
     """
     root = picture_folder(folder, root)
-    listing, images = Listing(), {} if root is None else images_by_stem(root)
+    listing = Listing()
+    images = {} if root is None else images_by_stem(root, listing.oddities)
+    if listed is None:  # a list names each file that it misses
+        list_files(folder, [".xml"], problems)
     stems = {*images, *map(stem_of, names)}
     if listed is not None:
-        stems = listed_stems(listed, stems, problems, listing.oddities)
+        stems = listed_stems(listed, root or folder, stems, problems, listing.oddities)
         names = [name for name in names if stem_of(name) in stems]
     unlabelled = stems - set(map(stem_of, names))
     for name in names:
@@ -56,15 +63,17 @@ def read_voc(
             problems.add("Files with a <bndbox> outside an <object> of the <annotation>", name)
         for number, thing in enumerate(things, start=1):
             try:
-                listing.add_box(*_read_object(thing), place=(f"{name} object", number))
-                if _text(thing, "difficult").lower() in ("1", "1.0", "true", "yes"):
-                    listing.oddities.add(
-                        "Objects marked difficult; they count like any other", name
-                    )
+                difficult = is_set(_text(thing, "difficult"))
+                place = f"{name} object", number
+                listing.add_box(*_read_object(thing), place, difficult=difficult)
             except ValueError as error:
                 problems.add(unreadable("annotation"), f"{name} object {number} ({error})")
     for stem in sorted(unlabelled):
-        listing.oddities.add("Pictures without an XML file; they are left out", images[stem][0])
+        picture = images[stem][0] if stem in images else stem
+        if listed is None:
+            listing.oddities.add("Pictures without an XML file; they are left out", picture)
+        else:
+            problems.add(_LISTED_WITHOUT_XML, picture)
     classes = sorted({str(kind) for kind in listing.classes})
     return listing.table(dict(enumerate(classes, start=1)), root=root)
 

@@ -1,13 +1,16 @@
 """Read YOLO labels: for each picture a text file, with a box on each line."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from mart.data.annotations import Table
 from mart.data.folders import absolute, images_by_stem, list_files, stem_of
 from mart.data.images import upright_size
+from mart.data.keypoints import read_as
 from mart.data.listing import Listing
 from mart.data.problems import DataError, Problems, unreadable
 from mart.data.text import read_text, to_number
@@ -19,6 +22,11 @@ __all__ = ["label_files", "read_yolo"]
 # Boxes may reach a little outside their picture; numbers beyond this are pixels.
 _LARGEST_SHARE = 2
 _IF_KEYPOINTS = "keypoints after the box need kpt_shape in data.yaml"
+_EITHER = (
+    "Lines that may be a box with keypoints, or a polygon; add kpt_shape: [POINTS, 2 or 3] to "
+    "data.yaml for keypoints, or kpt_shape: null for polygons"
+)
+_MOST_JUDGED = 2000  # long lines, from which the kind of all is told
 
 
 def read_yolo(layout: YoloLayout, problems: Problems) -> Table:
@@ -28,6 +36,8 @@ def read_yolo(layout: YoloLayout, problems: Problems) -> Table:
     folders = [absolute(images) for images, _ in layout.folders]
     folders += {picture.parent for picture in layout.listed}
     root = Path(os.path.commonpath(folders)) if folders else None
+    if layout.has_keypoints is None:
+        layout.has_keypoints = _find_keypoints(filter(None, labelled.values()), problems)
     for picture, labels in labelled.items():
         name = picture.relative_to(root or "").as_posix()
         try:
@@ -52,8 +62,8 @@ def read_yolo(layout: YoloLayout, problems: Problems) -> Table:
 def _in_folders(layout: YoloLayout, problems: Problems) -> Iterator[tuple[Path, Path | None]]:
     """Give each picture with its label file."""
     for images, labels in layout.folders:
-        pictures = images_by_stem(images)
-        files = {stem_of(name): labels / name for name in list_files(labels, [".txt"])}
+        pictures = images_by_stem(images, layout.oddities)
+        files = {stem_of(name): labels / name for name in list_files(labels, [".txt"], problems)}
         if not pictures:
             advice = "YOLO boxes are shares of a picture's size, so give the image folder as root."
             raise DataError(images, [f"It holds no pictures. {advice}"])
@@ -79,6 +89,23 @@ def _listed(layout: YoloLayout) -> list[tuple[Path, Path | None]]:
     return pairs
 
 
+def _find_keypoints(files: Iterable[Path], problems: Problems) -> bool:
+    long_lines = list(islice(_long_lines(files), _MOST_JUDGED))
+    reading = read_as([numbers for _, numbers in long_lines]) if long_lines else "polygons"
+    if reading == "either":
+        problems.add(_EITHER, long_lines[0][0].name, count=len(long_lines))
+    return reading != "polygons"
+
+
+def _long_lines(files: Iterable[Path]) -> Iterator[tuple[Path, list[float]]]:
+    """Give the numbers after the class, of each line that holds more than a box and a score."""
+    for file in files:
+        with suppress(ValueError):  # reading its boxes reports that
+            for words in map(str.split, read_text(file).splitlines()):
+                if len(words) > 6 and not words[0].startswith("#"):
+                    yield file, [to_number(word) for word in words[1:]]
+
+
 def _add_boxes(
     text: str,
     name: str,
@@ -102,8 +129,7 @@ def _add_boxes(
             continue
         seen.add((kind, *shares))
         if len(words) > 5:
-            kind_of_line = f"Lines read as polygons, whose bounding boxes are used; {_IF_KEYPOINTS}"
-            listing.oddities.add(kind_of_line, name)
+            listing.oddities.add("Lines read as polygons, whose bounding boxes are used", name)
         box = [share * side for share, side in zip(shares, size * 2, strict=True)]
         listing.add_box(kind, box, place=(f"{name} line", number))
 

@@ -34,7 +34,7 @@ _MOST_CLASSES = 100_000
 class YoloLayout:
     folders: list[tuple[Path, Path]] = field(default_factory=list)  # of pictures, of labels
     names: dict[int, str] | None = None
-    has_keypoints: bool = False
+    has_keypoints: bool | None = None  # None where no `kpt_shape` says
     listed: list[Path] = field(default_factory=list)  # pictures from a split's list
     oddities: Problems = field(default_factory=Problems)
 
@@ -168,7 +168,9 @@ def _read_settings(path: Path) -> tuple[YoloLayout, dict[str, Any]]:
             isinstance(item, str) for item in (value if isinstance(value, list) else [value])
         ):
             raise DataError(path, [f"Its {key} must be a folder, or a list of folders."])
-    layout, count = YoloLayout(has_keypoints="kpt_shape" in settings), str(settings.get("nc"))
+    layout, count = YoloLayout(), str(settings.get("nc"))
+    if "kpt_shape" in settings:
+        layout.has_keypoints = settings["kpt_shape"] not in ("", "null", "None", "~", [])
     if not settings.get("names") and count.isdecimal() and float(count) <= _MOST_CLASSES:
         settings["names"] = [str(number) for number in range(int(count))]
         layout.oddities.add("Classes named by their numbers", f"{path.name} has nc, but no names")

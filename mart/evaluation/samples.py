@@ -8,15 +8,17 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import convert_bounding_box_format, pil_to_tensor
 
+from mart.boxes import look_normalized, require_canvas
+from mart.data import CocoDetection
 from mart.errors import UserError, first_few
 from mart.evaluation.splits import Split
 from mart.isolation import image_number
 from mart.metrics import Records
-from mart.types import Target
+from mart.types import LVIS_KEYS, RULE_KEYS, Target
 
 _FORMAT = "A sample is (image, target), whose target has boxes (M, 4) as xyxy, and labels (M,)."
 
@@ -35,7 +37,9 @@ class Samples(Split):
         self._ids: dict[int, int | str] = {}
         self._indices: dict[int, int] = {}
         self._truths: dict[int, tuple[int, bytes]] = {}
+        self._lvis_lists: dict[int, dict[str, list[int]]] = {}
         self.channels = len(self[0][0])
+        self.warnings = _warnings_of(data)
 
     @property
     def scored_names(self) -> dict[int, str]:
@@ -52,7 +56,8 @@ class Samples(Split):
             if not isinstance(sample, Sequence) or len(sample) != 2:
                 raise UserError(f"It is a {type(sample).__name__}. {_FORMAT}")
             # Random draws fill a tensor in the order of its memory.
-            image, target = _as_image(sample[0]).contiguous(), self._as_target(sample[1], index)
+            image = _as_image(sample[0]).contiguous()
+            target = self._as_target(sample[1], index, *image.shape[1:])
         except UserError as error:
             raise UserError(f"data[{index}]: {error}") from None
         number, given = image_number(target), target.get("image_id")
@@ -62,7 +67,9 @@ class Samples(Split):
                 "as one image. Give each its own, or none at all."
             )
         self._ids[index] = given if isinstance(given, str) else number
-        truth = repr([target["boxes"].tolist(), target["labels"].tolist()]).encode()
+        known = dict[str, Any](target)
+        keys = (key for key in ("boxes", "labels", *RULE_KEYS) if key in known)
+        truth = repr([known[key].tolist() for key in keys]).encode()
         self._truths[index] = len(target["labels"]), hashlib.sha256(truth).digest()
         return image, target
 
@@ -74,6 +81,9 @@ class Samples(Split):
 
     def index_of(self, number: int) -> int:
         return self._indices[number]
+
+    def lvis_lists(self, index: int) -> dict[str, list[Any]]:
+        return self._lvis_lists.get(index, {})
 
     def categories(self, records: Records) -> dict[int, dict[str, Any]]:
         if not self.class_names:
@@ -92,24 +102,47 @@ class Samples(Split):
             "synthetic": False,
         }
 
-    def _as_target(self, given: Any, index: int) -> Target:
+    def _as_target(self, given: Any, index: int, height: int, width: int) -> Target:
         if not isinstance(given, Mapping) or not {"boxes", "labels"} <= given.keys():
             raise UserError(f"Its target has no boxes and labels. {_FORMAT}")
         boxes, labels = given["boxes"], torch.as_tensor(given["labels"]).cpu().reshape(-1).long()
+        require_canvas(boxes, height, width)
         if isinstance(boxes, tv_tensors.BoundingBoxes):
             boxes = convert_bounding_box_format(boxes, new_format="XYXY")
         boxes = torch.as_tensor(boxes).as_subclass(Tensor).cpu().float()
         if boxes.numel() != 4 * len(labels) or (len(labels) and boxes.shape[-1] != 4):
             raise UserError(f"It has boxes {tuple(boxes.shape)} for {len(labels)} labels.")
         boxes = boxes.reshape(-1, 4)
+        if look_normalized(boxes, height, width):
+            raise UserError(
+                "Its boxes look normalized, on a scale of 0 to 1. They must be in pixels: multiply "
+                f"them by the picture's width and height, {width} and {height}."
+            )
         if not (boxes[:, 2:] >= boxes[:, :2]).all():
             raise UserError(f"A box ends before it starts, as xywh ones do. {_FORMAT}")
         target: Any = {**given, "boxes": boxes, "labels": self._relabel(labels), "index": index}
         target.pop("bbox", None)  # the data's own meaning of it is unknown
         for key in {"iscrowd", "area", "perturbable_mask", "patch_corners"} & target.keys():
             target[key] = torch.as_tensor(target[key]).cpu()
+        self._take_rules(target, index)
         checked: Target = target
         return checked
+
+    def _take_rules(self, target: dict[str, Any], index: int) -> None:
+        """Bring VOC's and LVIS's keys into the form that our own data sets give them."""
+        if (flags := target.pop("difficult", None)) is not None:
+            difficult = torch.as_tensor(flags).cpu().reshape(-1) != 0
+            if len(difficult) != len(target["labels"]):
+                raise UserError(f"It has {len(difficult)} difficult flags, not one for each box.")
+            if difficult.any():
+                target["difficult"] = difficult
+        for key in (key for key in LVIS_KEYS if key in target):
+            labels = torch.as_tensor(target[key]).long().reshape(-1).tolist()
+            self._lvis_lists.setdefault(index, {})[key] = labels
+            if self._own_names != self.class_names:
+                names = dict(enumerate(self._own_names, start=1))
+                labels = [self._label_of(names.get(label)) for label in labels]
+            target[key] = torch.tensor(labels, dtype=torch.int64)
 
     def _relabel(self, labels: Tensor) -> Tensor:
         last = len(self._own_names) or torch.iinfo(torch.int64).max
@@ -139,6 +172,14 @@ def _class_names_of(data: Any) -> Sequence[str | None] | None:
     if isinstance(data, Subset):
         return _class_names_of(data.dataset)
     return getattr(data, "class_names", None)
+
+
+def _warnings_of(data: Any) -> list[str]:
+    if isinstance(data, Subset):
+        return _warnings_of(data.dataset)
+    if isinstance(data, ConcatDataset):
+        return [message for part in data.datasets for message in _warnings_of(part)]
+    return data.warnings if isinstance(data, CocoDetection) else []
 
 
 def _as_image(given: Any) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mart.boxes import is_object
 from mart.data import CocoDetection
 from mart.metrics import Records
 from mart.types import Target
@@ -20,6 +21,7 @@ class Split(ABC):
     channels: int
     synthetic = False
     unlabelled = False
+    warnings: Sequence[str] = ()  # what the data set said while it was built
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -48,11 +50,13 @@ class Split(ABC):
         """As `results.json` has it under `data`."""
 
     def object_labels(self) -> Tensor:
-        """The labels of all objects, without the crowds."""
+        """The labels of all objects, without the crowds and the difficult ones."""
         targets = (self[index][1] for index in range(len(self)))
-        return torch.cat(
-            [t["labels"][t["iscrowd"] == 0] if "iscrowd" in t else t["labels"] for t in targets]
-        )
+        return torch.cat([target["labels"][is_object(target)] for target in targets])
+
+    def lvis_lists(self, index: int) -> dict[str, list[Any]]:
+        """What LVIS adds to an image's record, in the data's own category ids."""
+        return {}
 
     def size(self, index: int) -> dict[str, int]:
         """The `width` and `height`, where they are known without reading the picture."""
@@ -83,6 +87,7 @@ class AnnotatedSplit(Split):
         self.dataset, self._source = dataset, dataset.annotations
         self.class_names, self.channels = dataset.class_names, dataset.channels
         self.synthetic, self.unlabelled = self._source.synthetic, dataset.unlabelled
+        self.warnings = getattr(dataset, "warnings", ())  # a user's own class may have none
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -105,7 +110,12 @@ class AnnotatedSplit(Split):
         return {label: {"id": each.id, "name": each.name} for label, each in by_label.items()}
 
     def object_labels(self) -> Tensor:
-        return torch.from_numpy(self.dataset.box_labels()[self._source.crowds == 0])
+        counts = ~self._source.crowds & ~self._source.difficult
+        return torch.from_numpy(self.dataset.box_labels()[counts])
+
+    def lvis_lists(self, index: int) -> dict[str, list[Any]]:
+        lists = self._source.lvis_lists[index] if self._source.lvis_lists else {}
+        return {key: [self._source.categories[at].id for at in own] for key, own in lists.items()}
 
     def size(self, index: int) -> dict[str, int]:
         width, height = self._source.image_sizes[index].tolist()
@@ -119,6 +129,7 @@ class AnnotatedSplit(Split):
             "images": len(self),
             "images_before_limit": self.dataset.images_before_limit,
             "boxes": len(self._source.boxes),
+            "value_range": getattr(self.dataset, "value_range", None),
             "synthetic": self.synthetic,
             "unlabelled": self.unlabelled,
         }

@@ -1,0 +1,74 @@
+"""What holds across a run's splits: one value range, and no picture both learned and scored."""
+
+import numpy as np
+import pytest
+
+import mart
+from mart.data import CocoDetection
+from mart.errors import MartWarning
+from tests.datasets import bright_picture, one_box, write_coco
+from tests.helpers import QUICK, refusal, run
+
+BRIEF = (
+    *(
+        "experiment=custom",
+        *QUICK,
+        "attack=[]",
+        "trainer.max_steps=1",
+        "model.backbone_weights=null",
+    ),
+    *("model.min_size=64", "model.max_size=80", "logger=[]"),
+)
+
+
+def split(folder, use, grounds, *, peak=235, dtype=np.uint8):
+    """Write a picture for each level of the ground, and give the keys that use them."""
+    folder.mkdir()
+    for ground in grounds:
+        bright_picture(levels=(ground, peak), dtype=dtype).save(folder / f"{use}{ground}.png")
+    path = write_coco(one_box([f"{use}{ground}.png" for ground in grounds]), folder)
+    return f"datamodule.{use}_dataset.root={folder}", f"datamodule.{use}_dataset.annFile={path}"
+
+
+def counts(results):
+    return {use: each["images"] for use, each in results["data"].items()}
+
+
+def test_training_leaves_out_the_pictures_that_are_scored(tmp_path):
+    keys = (
+        *(*BRIEF, *split(tmp_path / "train", "train", [1, 2, 3, 4, 5])),
+        *(*split(tmp_path / "val", "val", [3, 7]), *split(tmp_path / "test", "test", [1, 2, 9])),
+    )
+    results = run(tmp_path / "run", *keys)
+    assert counts(results) == {"train": 2, "val": 2, "test": 3}
+    assert "test1.png, test2.png. Training leaves out 2 of its 5" in str(results["warnings"])
+    assert counts(run(tmp_path / "later", *keys, "test=false"))["train"] == 2
+
+
+def test_a_test_split_that_is_the_training_split(tmp_path, capsys):
+    keys = *BRIEF, *split(tmp_path / "a", "train", [1, 2]), *split(tmp_path / "b", "test", [1, 2])
+    assert "datamodule.keep_overlap=true" in refusal(capsys, tmp_path / "refused", *keys)
+    results = run(tmp_path / "run", *keys, "datamodule.keep_overlap=true")
+    assert counts(results) == {"train": 2, "test": 2}
+    assert "too good" in str(results["warnings"])
+
+
+def test_a_value_range_holds_for_every_split_and_travels_with_the_weights(tmp_path, capsys):
+    thermal, trained = {"peak": 8100, "dtype": np.uint16}, [7000, 9000]
+    train = split(tmp_path / "train", "train", [7400, 7500], **thermal)
+    test = split(tmp_path / "test", "test", [7600], **thermal)
+    assert "value_range=[7400,8100]" in refusal(capsys, tmp_path / "no", *BRIEF, *train, *test)
+    given = "datamodule.train_dataset.value_range=[7000,9000]"
+    first = run(tmp_path / "first", *BRIEF, *train, *test, given)["data"]["test"]
+    assert first["value_range"] == trained
+
+    run(tmp_path / "tuned", *BRIEF, *train, "test=false", f"weights={tmp_path}/first")
+    weights = *BRIEF, f"weights={tmp_path}/tuned/checkpoints/last.ckpt", "fit=false"
+    again = run(tmp_path / "again", *weights, *test)["data"]["test"]
+    assert again["pixels_sha256"] == first["pixels_sha256"]
+    scaled = split(tmp_path / "scaled", "test", [20])
+    assert run(tmp_path / "bytes", *weights, *scaled)["data"]["test"]["value_range"] is None
+
+    own = CocoDetection(tmp_path / "test", tmp_path / "test/coco.json", value_range=[7600, 8100])
+    with pytest.warns(MartWarning, match=r"not with the training's \[7000,9000\]"):
+        mart.evaluate(mart.load_detector(tmp_path / "tuned"), own)
