@@ -96,6 +96,18 @@ def test_goes_on_where_it_was_cut_off(faults, starts, server, tmp_path):
     assert (tmp_path / "data/val/rgb/2.png").read_bytes() == PICTURE
 
 
+def test_the_users_files_in_the_folder_stay(server, tmp_path):
+    archive, data = offer(server), tmp_path / "data"
+    (data / "val").mkdir(parents=True)
+    for name in ("notes.md", "val/mine.png"):
+        (data / name).write_text("mine")
+    with pytest.raises(UserError, match="val holds other data"):
+        fetch(server, archive, data)
+    (data / "val").rename(data / "own")
+    fetch(server, archive, data)
+    assert [(data / name).read_text() for name in ("notes.md", "own/mine.png")] == ["mine"] * 2
+
+
 def test_giving_up_keeps_what_came(server, tmp_path):
     archive, server.faults = offer(server), ["cut", *["error"] * 4]
     with pytest.raises(UserError, match=r"503.*Run this again"):
