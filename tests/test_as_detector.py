@@ -130,7 +130,7 @@ def test_a_lone_checkpoint_runs_nothing_that_it_names(trained, tmp_path):
     checkpoint.save(tmp_path / "settings.ckpt")
     with pytest.raises(UserError, match=r"model_settings\.min_size"):
         load_detector(tmp_path / "settings.ckpt")
-    checkpoint.architecture = "os.makedirs"
+    checkpoint.model_settings["min_size"], checkpoint.architecture = 96, "os.makedirs"
     checkpoint.save(tmp_path / "architecture.ckpt")
     with pytest.raises(UserError, match="none of mart's models"):
         load_detector(tmp_path / "architecture.ckpt")

@@ -4,7 +4,7 @@ Such code may act on only some pictures, so no trial could rule it out.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial, partialmethod
 from types import FunctionType, MethodType
@@ -67,7 +67,8 @@ def _search(model: nn.Module, sources: tuple[str, ...]) -> Iterator[Alteration]:
         for name, value in vars(sys.modules[source]).items():
             if _is_users_code(value):
                 yield Alteration("", f"a replaced {source}.{name}")
-    users_methods = cache(_users_methods)  # for this search only: a class may yet change
+    # For this search only, since a class may yet change.
+    users_methods: Callable[[type], list[str]] = cache(_users_methods)
     for path, part in _parts(model):
         for name, hook_kind in _HOOKS.items():
             if vars(part).get(name):

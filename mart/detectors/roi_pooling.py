@@ -6,6 +6,7 @@ sums for all levels at once, on whole pixel vectors. It also has a gradient for 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ from mart.detectors.feature_table import FeatureTable
 from mart.detectors.prepared import constant
 
 
-def can_pool(pooler: object) -> bool:
+def can_pool(pooler: Any) -> bool:
     return type(pooler) is MultiScaleRoIAlign and pooler.sampling_ratio > 0
 
 
