@@ -98,8 +98,12 @@ def _fault_of_zip(path: Path) -> str | None:
     return None if damaged is None else f"is damaged: its part {damaged} fails its checksum"
 
 
-def require_plain(value: object, source: str) -> None:
-    """Allow numbers, text and tensors, in lists and dicts of a bounded size."""
+def require_plain(value: object, source: str, *, objects: bool = False) -> None:
+    """Allow numbers, text and tensors, in lists and dicts of a bounded size.
+
+    Args:
+        objects: Also allow placeholders, whose attributes the caller won't read.
+    """
     sizes: dict[int, int] = {}
 
     def size_of(item: object, level: int) -> int:
@@ -108,6 +112,8 @@ def require_plain(value: object, source: str) -> None:
         if isinstance(item, str):
             return 1 + len(item)
         if item is None or isinstance(item, int | float | Tensor):
+            return 1
+        if objects and isinstance(item, Placeholder):
             return 1
         if not isinstance(item, dict | list | tuple):
             raise UserError(f"{source} holds a {type(item).__name__}, which is no plain value.")

@@ -90,8 +90,8 @@ def test_a_guessed_order_of_classes_is_tried_and_the_right_one_named(tmp_path):
     voc = write_voc(json.loads(file.read_text()), tmp_path)
     data = CocoDetection(root, voc)
     assert data.class_names == ["green", "red"]  # and the detector has red first
-    (warning,) = [each for each in mart.evaluate(tiny.Tiny(), data).warnings if "order t" in each]
-    assert "model.class_names=[red,green]" in warning
+    with pytest.raises(UserError, match=r"model\.class_names=\[red,green\]"):
+        mart.evaluate(tiny.Tiny(), data)
     right = mart.evaluate(tiny.Tiny(), data, class_names=["red", "green"])
     assert not right.warnings
     assert right.metrics["test_metrics/map_50"] > 0.9

@@ -15,6 +15,7 @@ from mart.__main__ import main
 from mart.checkpoints import Checkpoint, load_checkpoint
 from mart.detectors import open_weights
 from mart.errors import UserError
+from tests import families
 from tests.helpers import checkpoint_of, refusal
 
 
@@ -133,3 +134,23 @@ def test_a_small_file_that_stands_for_a_boundless_one_is_refused(tmp_path):
         archive.writestr("w/data.pkl", bytes(10**7))
     with pytest.raises(UserError, match="100 times its size"):
         load_checkpoint(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda layers: layers["backbone"][2].__setitem__(1, 10**7), "C2f 10000000 times"),
+        (lambda layers: layers["head"][0].__setitem__(1, 10**7), "Upsample 10000000 times"),
+        (lambda layers: layers["scales"]["n"].__setitem__(0, 1e7), "depth_multiple"),
+        (lambda layers: layers["scales"].update(n=[1, 1000, 10**7]), "asks for"),
+        (lambda layers: layers["head"][0][3].__setitem__(1, 1000), "asks for a tensor"),
+        (lambda layers: layers.update(activation="nn.Linear(99999, 99999)"), "asks for"),
+        (lambda layers: layers.update(nc=10**9), "layers.nc"),
+    ],
+)
+def test_a_boundless_yolo_is_refused(change, named, tmp_path):
+    model = families.yolo_model("yolov8n")
+    change(model.yaml)
+    with pytest.raises(UserError, match=named):
+        mart.load_detector(families.save_as_its_trainer(model, tmp_path / "best.pt"))
+    assert type(mart.detectors.yolo(arch="yolov8n").model.model[0].act) is torch.nn.SiLU

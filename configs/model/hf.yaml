@@ -5,6 +5,7 @@ repo: null
 pretrained: true
 min_size: null
 max_size: null
+trainable_backbone_layers: null # 5 for all
 detections_per_image: null
 fast_paths: true
 class_names: null

@@ -2,8 +2,9 @@ _target_: mart.detectors.hugging_face
 name: hf_detr
 repo: facebook/detr-resnet-50
 pretrained: true
-min_size: 800
-max_size: 1333
+min_size: null # that of the repo's image processor, or else 800
+max_size: null # or else 1333
+trainable_backbone_layers: null # those that transformers chooses; 5 for all
 detections_per_image: 100
 fast_paths: true
 class_names: null

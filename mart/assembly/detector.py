@@ -2,17 +2,25 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from mart.assembly.defenses import build_defense
+from mart.assembly.model_settings import (
+    download_nothing,
+    fit_detection_limit,
+    require_known_eps,
+    stored_group,
+    take_settings,
+    train_all_layers,
+)
 from mart.assembly.objects import create, mistakes_under, without
 from mart.checkpoints import (
     MOST_CLASSES,
-    MOST_SIDE,
     TRAVELLING_KEYS,
     Checkpoint,
     find_weight,
@@ -21,17 +29,14 @@ from mart.checkpoints import (
 )
 from mart.console import say
 from mart.data import ClassNames, CocoDetection, labels_by_name
-from mart.detectors import Adapter, ClassMap, as_detector, count_outputs
+from mart.detectors import Adapter, ClassMap, HuggingFaceDetector, as_detector, count_outputs
 from mart.detectors.adapter import checked_names
+from mart.detectors.pickled_models import apply_settings, differences
 from mart.errors import UserError, first_few, warn
-from mart.evaluation.naming import name_after_data
-from mart.privacy import with_home
-from mart.yaml_files import load_yaml
+from mart.evaluation.naming import name_after_data, try_guesses
 
 _RUN_KEYS = ["name", "class_names", "class_map", "training_metrics", "gradient_clip_norm"]
 _RUN_KEYS += ["optimizer"]
-# The most that a file may ask for. The command itself may ask for more.
-_LIMITS = {"min_size": MOST_SIDE, "max_size": MOST_SIDE, "detections_per_image": 100_000}
 
 
 @dataclass(kw_only=True)
@@ -42,6 +47,8 @@ class BuiltDetector:
     class_names: ClassNames
     network_names: ClassNames  # before the class map
     settings: dict[str, Any]  # as the builder got them
+    # What a model that was pickled whole has otherwise than the builder makes it, by layer.
+    attributes: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def travelling_settings(self) -> dict[str, Any]:
@@ -55,6 +62,8 @@ class BuiltDetector:
         checkpoint.class_names, checkpoint.architecture = self.network_names, self.architecture
         checkpoint.model_settings = self.travelling_settings
         checkpoint.blueprint = self.detector.blueprint
+        if self.attributes:
+            checkpoint.blueprint = {**(checkpoint.blueprint or {}), "attributes": self.attributes}
 
 
 def build_detector(
@@ -64,9 +73,19 @@ def build_detector(
     overridden: Sequence[str],
     *,
     resumes: bool = False,
+    most_objects: int | None = None,
+    device: torch.device | None = None,
 ) -> BuiltDetector:
-    """Build for the classes of `start`'s weights, of a pretrained model, or else of `dataset`."""
-    model, fit = dict(config["model"]), config["fit"]
+    """Build for the classes of `start`'s weights, of a pretrained model, or else of `dataset`.
+
+    Args:
+        most_objects: In the fullest picture of any split; by default of `dataset`.
+        device: Where the run's pictures will be.
+    """
+    if most_objects is None:
+        most_objects = dataset.annotations.most_objects()
+    model = _settled_model(config, start, overridden, resumes, most_objects)
+    fit = config["fit"]
     architecture, class_map = model.get("name") or model["_target_"], model.get("class_map")
     given = _given_names(model.get("class_names"))
     if fit and class_map is not None:
@@ -74,15 +93,14 @@ def build_detector(
     is_trained = start is not None or model.get("pretrained") or "factory" in model
     renews = fit and is_trained and not resumes and "factory" not in model  # its head, if need be
 
+    attributes: dict[str, dict[str, Any]] = {}
     if start is not None:
         path, checkpoint = start
-        _require_architecture(path, checkpoint, architecture)
-        for key in _take_settings(model, path, checkpoint, overridden):
-            say(f"model.{key}={model[key]}, as in the checkpoint.")
         if resumes and "model.class_names" not in overridden:
             given = checkpoint.class_names or given  # the run may have replaced that head
         given = given or checkpoint.class_names
         detector = _with_weights(model, path, checkpoint, given, dataset.channels, dataset)
+        attributes = _fit_to_file(detector, model, path, checkpoint)
     elif is_trained:
         detector = _ready_made(model, given, dataset)
         if renews and given and detector.class_count not in (None, len(given)):
@@ -95,6 +113,12 @@ def build_detector(
     if fit:
         _require_trainable(detector, architecture)
 
+    if isinstance(detector, HuggingFaceDetector):
+        say(str(detector.preprocessing))
+        # What mart trains is at the size of this config, whatever the repo lacks.
+        detector.guesses_size &= bool(is_trained) and not (start and start[1].architecture)
+
+    guesses_order = not (given or detector.class_names or class_map)
     try:
         _name(detector, given, dataset, class_map)
         if renews:
@@ -103,6 +127,10 @@ def build_detector(
         if not renews:
             raise
         detector = _with_new_head(model, detector, dataset.class_names, dataset.channels)
+        apply_settings(detector.network, attributes)
+    else:
+        size = start is not None and _guesses_size(model, start[1], overridden)
+        try_guesses(detector, dataset, order=guesses_order, size=size, device=device)
 
     network_names, detector = detector.class_names or [], _dressed(detector, config)
     return BuiltDetector(
@@ -112,14 +140,59 @@ def build_detector(
         class_names=detector.class_names or [],
         network_names=network_names,
         settings=_builder_settings(model),
+        attributes=attributes,
     )
+
+
+def _settled_model(
+    config: Mapping[str, Any],
+    start: tuple[Path, Checkpoint] | None,
+    overridden: Sequence[str],
+    resumes: bool,
+    most_objects: int,
+) -> dict[str, Any]:
+    model = dict(config["model"])
+    hardens = config["fit"] and config.get("train_attack")
+    if start is not None:
+        _require_architecture(*start, model.get("name") or model["_target_"])
+        for key in take_settings(model, *start, overridden):
+            say(f"model.{key}={model[key]}, as in the checkpoint.")
+        if hardens and resumes and stored_group(*start, "train_attack"):
+            hardens = False  # it goes on as it began
+    if hardens:
+        train_all_layers(model, config, overridden)
+    fit_detection_limit(model, most_objects, overridden)
+    return model
+
+
+def _fit_to_file(
+    detector: Adapter, model: Mapping[str, Any], path: Path, checkpoint: Checkpoint
+) -> dict[str, dict[str, Any]]:
+    """Settle what no state dict holds, and give the attributes that this set, by layer."""
+    if checkpoint.architecture is None and checkpoint.blueprint is None:
+        require_known_eps(detector.network, model, path)
+    keep_eps = model.get("norm_eps") is not None
+    attributes = differences(detector.network, checkpoint, path, keep_eps=keep_eps)
+    apply_settings(detector.network, attributes)
+    return attributes
+
+
+def _guesses_size(
+    model: Mapping[str, Any], checkpoint: Checkpoint, overridden: Sequence[str]
+) -> bool:
+    is_bare = checkpoint.architecture is None and "max_size" not in checkpoint.model_settings
+    is_chosen = "model.min_size" in overridden or "model.max_size" in overridden
+    return is_bare and "max_size" in model and not is_chosen
 
 
 def rebuild_detector(config: Mapping[str, Any], path: Path, checkpoint: Checkpoint) -> Adapter:
     """Build the detector of a checkpoint that names its model, with no data set at hand."""
     model, names = dict(config["model"]), checkpoint.class_names
-    _take_settings(model, path, checkpoint, overridden=())
+    take_settings(model, path, checkpoint, overridden=())
     detector = _with_weights(model, path, checkpoint, names, None, None)
+    _fit_to_file(detector, model, path, checkpoint)
+    if isinstance(detector, HuggingFaceDetector):
+        detector.guesses_size = False
     if names:
         detector.name_classes(names)
     return _dressed(detector, config)
@@ -144,17 +217,10 @@ def make_detector(
         channels = 3 if stem is None or "arch" in model else stem.shape[1]
     offered = {"channels": channels} | ({} if outputs is None else {"num_classes": outputs})
     if saved is not None:
-        _download_nothing(settings)
+        download_nothing(settings)
         if "saved" in inspect.signature(_builder(model)).parameters:
             settings["saved"] = saved
     return create("model", settings, **offered)
-
-
-def stored_group(path: Path, checkpoint: Checkpoint, group: str) -> dict[str, Any]:
-    """Give a group of the config in a checkpoint, with its interpolations as text."""
-    config = load_yaml(checkpoint.config or "", f"The config in {path}")
-    settings = config.get(group) if isinstance(config, dict) else None
-    return settings if isinstance(settings, dict) else {}
 
 
 def _builder(model: Mapping[str, Any]) -> Callable[..., Any]:
@@ -164,8 +230,9 @@ def _builder(model: Mapping[str, Any]) -> Callable[..., Any]:
 
 
 def _builder_settings(model: Mapping[str, Any]) -> dict[str, Any]:
-    # A journal is named by these, and release 0.1.0 had no `norm_eps`.
-    return without(model, *_RUN_KEYS, *(["norm_eps"] if model.get("norm_eps") is None else []))
+    # A journal is named by these, and not every model of release 0.1.0 had these two.
+    unset = [key for key in ("norm_eps", "trainable_backbone_layers") if model.get(key) is None]
+    return without(model, *_RUN_KEYS, *unset)
 
 
 def _with_weights(
@@ -270,31 +337,3 @@ def _require_architecture(path: Path, checkpoint: Checkpoint, architecture: str)
 def _given_names(given: Any) -> ClassNames | None:
     with mistakes_under("model"):
         return None if given is None else checked_names(given)
-
-
-def _take_settings(
-    settings: dict[str, Any], path: Path, checkpoint: Checkpoint, overridden: Sequence[str]
-) -> list[str]:
-    """Give the keys that the checkpoint changed."""
-    _download_nothing(settings)  # the checkpoint has every weight
-    taken = []
-    for key in TRAVELLING_KEYS:
-        if key not in settings or f"model.{key}" in overridden:
-            continue
-        value = with_home(checkpoint.model_settings.get(key, settings[key]))
-        # `${oc.env:NAME}` stands for a value that was kept out of the file.
-        if value != settings[key] and "${" not in str(value):
-            settings[key] = value
-            taken.append(key)
-        if key in _LIMITS and isinstance(value, int) and value > _LIMITS[key]:
-            raise UserError(
-                f"{path} comes with model.{key}={value}, and a file may ask for at most "
-                f"{_LIMITS[key]:,}. Set model.{key} yourself."
-            )
-    return taken
-
-
-def _download_nothing(settings: dict[str, Any]) -> None:
-    for key, nothing in (("backbone_weights", None), ("pretrained", False)):
-        if key in settings:
-            settings[key] = nothing

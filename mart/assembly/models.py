@@ -9,7 +9,8 @@ import torch
 import yaml
 from omegaconf import OmegaConf
 
-from mart.assembly.detector import make_detector, stored_group
+from mart.assembly.detector import make_detector
+from mart.assembly.model_settings import stored_group
 from mart.checkpoints import MOST_CLASSES, Checkpoint, load_weights
 from mart.console import say
 from mart.detectors import as_detector, count_outputs

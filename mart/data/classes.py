@@ -1,9 +1,11 @@
 """Match a detector's labels to a data set's categories."""
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
+from mart.checkpoints import MOST_CLASSES
 from mart.data.annotations import Annotations, Category
 from mart.data.text import looks_of
 from mart.errors import UserError, first_few, warn
@@ -15,6 +17,11 @@ _COCO_NAMES: ClassNames = [
     None if name == "N/A" else name
     for name in FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"][1:]
 ]
+
+
+class Numbering(NamedTuple):
+    first_label: int  # 1, or 0 where that is a class too
+    names: ClassNames  # from the first label on
 
 
 def labels_by_name(annotations: Annotations, class_names: Sequence[str | None]) -> list[int]:
@@ -84,6 +91,24 @@ def names_for_unnamed_head(
         f"{first_few((category.id for category in categories), 6)}. Give the weights' label order "
         "as model.class_names=[...], or use weights for these classes."
     )
+
+
+def numberings_of(annotations: Annotations, mapped: Collection[str] = ()) -> list[Numbering]:
+    """Give what `names_for_unnamed_head` might, for a head of unknown size, in its rules' order."""
+    if any(name in _COCO_NAMES for name in mapped):
+        return [Numbering(1, list(_COCO_NAMES))]
+    categories = annotations.categories
+    real = [category for category in categories if category.number != 0 or category.boxes]
+    by_id = {category.number: category.name for category in real}
+    found = []
+    if by_id and min(by_id) >= 0 and max(by_id) <= MOST_CLASSES:
+        first = min(1, *by_id)
+        found.append(Numbering(first, [by_id.get(n) for n in range(first, max(by_id) + 1)]))
+    if _speaks_of_coco(real, ()):
+        found.append(Numbering(1, list(_COCO_NAMES)))
+    for first, listed in ((1, real), (1, categories), (0, real)):
+        found.append(Numbering(first, [category.name for category in listed]))
+    return [each for place, each in enumerate(found) if each not in found[:place]]
 
 
 def _speaks_of_coco(categories: Sequence[Category], mapped: Collection[str]) -> bool:

@@ -37,6 +37,11 @@ class _Settings:
         for key in ("min_size", "max_size", "detections_per_image"):
             require_int(key, getattr(self, key), minimum=1)
 
+    @property
+    def candidates(self) -> int:
+        """The boxes that NMS chooses from: torchvision's 1000, and more for a higher limit."""
+        return max(1000, 3 * self.detections_per_image)
+
     def pyramid(
         self, name: str, stages: dict[int, int], *, width: int = 256, top: Any = None
     ) -> BackboneWithFPN:
@@ -85,6 +90,8 @@ def faster_rcnn(**given: Unpack[DetectorSettings]) -> FasterRCNNDetector:
         settings.pyramid("resnet50", {1: 256, 2: 512, 3: 1024, 4: 2048}),
         settings.num_classes,
         box_detections_per_img=settings.detections_per_image,
+        rpn_pre_nms_top_n_test=settings.candidates,
+        rpn_post_nms_top_n_test=settings.candidates,
         **settings.input_arguments(),
     )
     return FasterRCNNDetector(settings.laid_out(model), fast_paths=settings.fast_paths)
@@ -127,6 +134,7 @@ def _one_stage(kind: type[RetinaNet | FCOS], settings: _Settings) -> OneStageDet
         settings.pyramid("resnet50", {2: 512, 3: 1024, 4: 2048}, top=LastLevelP6P7(256, 256)),
         settings.num_classes,
         detections_per_img=settings.detections_per_image,
+        topk_candidates=settings.candidates,
         **settings.input_arguments(),
     )
     return OneStageDetector(settings.laid_out(model), fast_paths=settings.fast_paths)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
-from mart.checkpoints import Checkpoint
+from mart.checkpoints import MOST_SIDE, Checkpoint
 from mart.detectors.adapter import Adapter, require_colours
 from mart.detectors.letterbox import MOST_DETECTIONS, Letterbox, suppressed
 from mart.detectors.wrapped import as_output
@@ -22,11 +22,16 @@ _DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 
 
 class OnnxDetector(Adapter):
-    """Runs on the CPU, an image at a time. Its one weight, `graph`, is the file's bytes."""
+    """Runs on the CPU, an image at a time. Its one weight, `graph`, is the file's bytes.
+
+    Attributes:
+        first_label: Of a torchvision file, the label that has the first name: 1, or 0 where that is
+            a class too. Labels without a name are dropped. None until data has shown which it is.
+    """
 
     gives = frozenset({"detections"})
 
-    def __init__(self, graph: Tensor) -> None:
+    def __init__(self, graph: Tensor, first_label: int | None = None) -> None:
         super().__init__()
         self.model = nn.Module()
         self.model.register_buffer("graph", graph)
@@ -36,16 +41,34 @@ class OnnxDetector(Adapter):
         if len(inputs) != 1 or inputs[0].type not in _DTYPES or len(inputs[0].shape) not in (3, 4):
             raise self._unknown_layout()
         self._shape = [side if isinstance(side, int) else None for side in inputs[0].shape]
-        self._frame = self._stride = None
+        self._frame: tuple[int, int] | None = None
+        self._stride: int | None = None
         if self._shape[-3] not in (3, None):
             raise self._unknown_layout()
         if notes.get("task") == "detect" and notes.get("head") != "RTDETRDecoder":
+            self._read_yolo_notes(notes)
+        self._count = self.class_names and len(self.class_names)
+        example = [side or 64 for side in self._shape[-2:]]
+        if max(*example, *(self._frame or ())) > MOST_SIDE:
+            raise UserError(
+                f"The ONNX model asks for an imgsz of {self._frame or example}, and the limit is "
+                f"{MOST_SIDE:,}."
+            )
+        self.first_label: int | None = 1
+        self._detect(torch.zeros(3, *example))  # may refuse it
+        self.first_label = 1 if self._frame else first_label
+
+    def _read_yolo_notes(self, notes: dict[str, str]) -> None:
+        try:
             names = ast.literal_eval(notes["names"])
             self.class_names = [str(names[index]) for index in range(len(names))]
-            self._frame = tuple(ast.literal_eval(notes["imgsz"]))
-            self._stride = None if self._shape[-1] else int(notes["stride"])
-        self._count = self.class_names and len(self.class_names)
-        self._detect(torch.zeros(3, *(side or 64 for side in self._shape[-2:])))  # may refuse it
+            height, width = map(int, ast.literal_eval(notes["imgsz"]))
+            self._frame = height, width
+            self._stride = None if self._shape[-1] else min(int(notes["stride"]), MOST_SIDE)
+        except (LookupError, RecursionError, SyntaxError, TypeError, ValueError) as error:
+            raise UserError(
+                f"The ONNX model's names, imgsz or stride is damaged ({error})."
+            ) from error
 
     @property
     def class_count(self) -> int | None:
@@ -55,8 +78,12 @@ class OnnxDetector(Adapter):
     def detection_limit(self) -> int | None:
         return MOST_DETECTIONS if self._frame else None
 
+    @property
+    def blueprint(self) -> dict[str, Any] | None:
+        return {"first_label": self.first_label}
+
     def settings(self) -> dict[str, Any]:
-        return {}
+        return {"first_label": 0} if self.first_label == 0 else {}
 
     def forward(
         self,
@@ -96,7 +123,19 @@ class OnnxDetector(Adapter):
                 found["boxes"] = each
         if len(found) < 3:
             raise self._unknown_layout()
-        return {key: values[found["labels"] > 0] for key, values in found.items()}
+        return self._named(found)
+
+    def _named(self, found: Detections) -> Detections:
+        if self.first_label is None and (found["scores"][found["labels"] == 0] > 0.5).any():
+            raise UserError(
+                "The ONNX model uses its label 0 as a class. Give the data as a "
+                "mart.data.CocoDetection, or wrap it in a function that adds 1 to its labels."
+            )
+        labels = found["labels"] + (self.first_label == 0)
+        kept = labels > 0
+        if self.first_label is not None and self.class_names:
+            kept &= labels <= len(self.class_names)
+        return {key: values[kept] for key, values in {**found, "labels": labels}.items()}
 
     def _run(self, image: Tensor) -> list[Tensor]:
         (source,) = self._session.get_inputs()
@@ -155,4 +194,5 @@ def onnx_model(*, channels: int = 3, saved: Checkpoint | None = None) -> OnnxDet
     require_colours("onnx", channels)
     if saved is None or "graph" not in saved.state_dict:
         raise UserError("model=onnx needs the file: weights=model.onnx.")
-    return OnnxDetector(saved.state_dict["graph"])
+    first_label = (saved.blueprint or {}).get("first_label")
+    return OnnxDetector(saved.state_dict["graph"], first_label if first_label in (0, 1) else None)

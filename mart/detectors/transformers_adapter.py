@@ -9,18 +9,28 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torchvision.ops import box_convert
 
 from mart.detectors.adapter import Adapter, best_pairs, not_finite, require_colours
-from mart.detectors.backbones import resnet
-from mart.detectors.folding import folded_stages
 from mart.detectors.log_odds import softmax_log_odds
 from mart.detectors.prepared import constant, widened
-from mart.detectors.transformers_inputs import OwnPreprocessing, Preprocessing, padded, processor_of
+from mart.detectors.transformers_inputs import (
+    OwnPreprocessing,
+    Preprocessing,
+    Sides,
+    is_stored,
+    padded,
+    prepares_as_detr,
+    saved_processor,
+    set_sides,
+    sides_of,
+    usual_processor,
+)
+from mart.detectors.transformers_loading import load_model
 from mart.detectors.true_gradients import true_gradients
-from mart.errors import UserError, require_int
+from mart.errors import UserError, require_int, warn
 from mart.types import Candidates, Detections, DetectorOutput, Target
 
 
@@ -31,6 +41,8 @@ class HuggingFaceDetector(Adapter):
         processor: Its image processor, which then decides in place of `min_size` and `max_size`.
         detections_per_image: None for as many as the processor would give.
     """
+
+    guesses_size = False  # it came without a processor, and nobody chose a size
 
     def __init__(
         self,
@@ -44,13 +56,13 @@ class HuggingFaceDetector(Adapter):
         super().__init__()
         self.model: Any = model
         self.training = model.training
-        config, own = model.config, None if processor is None else OwnPreprocessing(processor)
+        config = model.config
         if config.model_type.startswith("pp_"):
             raise UserError(
                 f"A {type(model).__name__} reads documents, and its outputs are not a DETR's. Wrap "
                 "it in a function from a list of images to a list of detections."
             )
-        self._takes_mask = "pixel_mask" in inspect.signature(model.forward).parameters
+        own = None if processor is None else OwnPreprocessing(processor)
         self.preprocessing = own or Preprocessing(min_size=min_size, max_size=max_size)
         if detections_per_image is None:
             queries = getattr(config, "num_queries", None) or config.num_detection_tokens
@@ -67,6 +79,18 @@ class HuggingFaceDetector(Adapter):
     @property
     def detection_limit(self) -> int:
         return self.limit
+
+    @property
+    def _takes_mask(self) -> bool:
+        """A user's own `forward` may pass on whatever the library's takes."""
+        own = inspect.signature(self.model.forward).parameters
+        if "pixel_mask" in own or all(each.kind is not each.VAR_KEYWORD for each in own.values()):
+            return "pixel_mask" in own
+        return any(
+            "pixel_mask" in inspect.signature(vars(kind)["forward"]).parameters
+            for kind in type(self.model).__mro__
+            if "forward" in vars(kind)
+        )
 
     def settings(self) -> dict[str, Any]:
         config = self.model.config.to_json_string()
@@ -114,12 +138,12 @@ class HuggingFaceDetector(Adapter):
         """Give the model's arguments, and for each image the pixels that its boxes' 1 means."""
         resized, canvas = [self.preprocessing(i) for i in images], self.preprocessing.canvas
         pixels, mask = padded(resized, canvas)
-        extents = []
+        extents, takes_mask = [], self._takes_mask
         for image, seen in zip(images, resized, strict=True):
-            frame = seen if self._takes_mask and not canvas else pixels
+            frame = seen if takes_mask and not canvas else pixels
             sides = tuple(image.shape[n] * frame.shape[n] / seen.shape[n] for n in (-1, -2))
             extents.append(constant(sides * 2, image.device))
-        masks = {"pixel_mask": mask} if self._takes_mask else {}
+        masks = {"pixel_mask": mask} if takes_mask else {}
         return {"pixel_values": pixels, **masks}, extents
 
     def _predict(self, inputs: dict[str, Tensor], labels: Any = None) -> tuple[Tensor, Tensor, Any]:
@@ -129,8 +153,8 @@ class HuggingFaceDetector(Adapter):
             true_gradients(self.model, pixels, "transformers"),
             _WideBoxes() if is_halved else nullcontext(),
         ):
-            outputs = self.model(**inputs, labels=labels)
-        denoising = outputs.get("denoising_meta_values")
+            outputs = self.model(**inputs, **({} if labels is None else {"labels": labels}))
+        denoising = getattr(outputs, "denoising_meta_values", None)
         first = denoising["dn_num_split"][0] if denoising else 0
         return widened(outputs.logits[:, first:]), widened(outputs.pred_boxes[:, first:]), outputs
 
@@ -196,25 +220,23 @@ def adapt(model: Any) -> Adapter | None:
     if "ObjectDetectionPipeline" in kinds:
         model, processor = model.model, model.image_processor
     elif any(name.endswith("ForObjectDetection") for name in kinds):
-        processor = processor_of(model.config, model.name_or_path, offline=True, sizes=[None] * 2)
+        processor = saved_processor(model.name_or_path) if is_stored(model.name_or_path) else None
     else:
         return None
-    return HuggingFaceDetector(model, processor=processor, detections_per_image=None)
+    return _with_processor(model, processor, (None, None), None)
 
 
-class _FoldedResNet50(nn.Module):
-    """Stands in for timm's ResNet-50, whose weights have the same names."""
-
-    def __init__(self, original: nn.Module) -> None:
-        super().__init__()
-        for name, child in resnet("resnet50", weights=None, trainable_layers=3).named_children():
-            self.add_module(name, child)
-        self.load_state_dict(original.state_dict())
-        self.to(memory_format=torch.channels_last)
-
-    def forward(self, pixels: Tensor) -> list[Tensor]:
-        pixels = pixels.contiguous(memory_format=torch.channels_last)
-        return list(folded_stages(self, pixels).values())
+def _with_processor(model: Any, saved: Any, sides: Sides, limit: int | None) -> HuggingFaceDetector:
+    processor = saved or usual_processor(model.config)
+    set_sides(processor, sides)
+    detector = HuggingFaceDetector(model, processor=processor, detections_per_image=limit)
+    detector.guesses_size = saved is None and sides == (None, None)
+    if saved is None and model.name_or_path:
+        warn(
+            f"{model.name_or_path} has no image processor, so it gets the usual one of its kind. "
+            f"{detector.preprocessing}"
+        )
+    return detector
 
 
 def hugging_face(
@@ -223,20 +245,41 @@ def hugging_face(
     num_classes: int | None = None,
     pretrained: bool = True,
     channels: int = 3,
-    min_size: int = 800,
-    max_size: int = 1333,
+    min_size: int | None = None,
+    max_size: int | None = None,
     detections_per_image: int = 100,
+    trainable_backbone_layers: int | None = None,
     fast_paths: bool = True,
 ) -> HuggingFaceDetector:
-    """Load a DETR from the hub or a folder. Another `num_classes` gives it a new class head."""
+    """Load a DETR from the hub or a folder. Another `num_classes` gives it a new class head.
+
+    Args:
+        min_size: With `max_size`, None for that of its processor, or else DETR's 800 and 1333.
+        trainable_backbone_layers: 5 lets all learn, and None those that transformers chooses.
+    """
     require_colours("hf_detr", channels)
-    model = _load(repo, num_classes, pretrained, fast_paths)
+    model = load_model(
+        repo,
+        num_classes=num_classes,
+        pretrained=pretrained,
+        trainable_backbone_layers=trainable_backbone_layers,
+        fast_paths=fast_paths,
+    )
     if model.config.model_type != "detr":
         raise UserError(f"repo={repo} is a {model.config.model_type}, not a DETR. Use model=hf.")
     model.config.auxiliary_loss = False
-    return HuggingFaceDetector(
-        model, min_size=min_size, max_size=max_size, detections_per_image=detections_per_image
+    saved, sides = saved_processor(str(repo)), (min_size, max_size)
+    if saved is not None and not prepares_as_detr(saved):
+        return _with_processor(model, saved, sides, detections_per_image)
+    own = Preprocessing().sides if saved is None else sides_of(saved)
+    detector = HuggingFaceDetector(
+        model,
+        min_size=own[0] if min_size is None else min_size,
+        max_size=own[1] if max_size is None else max_size,
+        detections_per_image=detections_per_image,
     )
+    detector.guesses_size = saved is None and sides == (None, None)
+    return detector
 
 
 def transformers_model(
@@ -248,46 +291,17 @@ def transformers_model(
     min_size: int | None = None,
     max_size: int | None = None,
     detections_per_image: int | None = None,
+    trainable_backbone_layers: int | None = None,
     fast_paths: bool = True,
 ) -> HuggingFaceDetector:
     """Load any `AutoModelForObjectDetection` with its processor. None keeps its own setting."""
     require_colours("hf", channels)
-    model = _load(repo, num_classes, pretrained, fast_paths)
-    processor = processor_of(model.config, str(repo), offline=False, sizes=[min_size, max_size])
-    return HuggingFaceDetector(
-        model, processor=processor, detections_per_image=detections_per_image
+    model = load_model(
+        repo,
+        num_classes=num_classes,
+        pretrained=pretrained,
+        trainable_backbone_layers=trainable_backbone_layers,
+        fast_paths=fast_paths,
     )
-
-
-def _load(repo: str | None, num_classes: int | None, pretrained: bool, fast_paths: bool) -> Any:
-    if repo is None:
-        raise UserError("repo= must be set, to a name on the hub or to a folder.")
-    try:
-        import transformers
-    except ImportError as error:
-        raise UserError('A Hugging Face model needs an extra: pip install ".[hf]"') from error
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    kind: Any = transformers.AutoModelForObjectDetection
-    try:
-        config = transformers.AutoConfig.from_pretrained(repo, trust_remote_code=False)
-        if num_classes is not None and num_classes - 1 != config.num_labels:
-            config.num_labels = num_classes - 1
-        common = {"config": config, "trust_remote_code": False, "dtype": torch.float32}
-        if pretrained:
-            model = kind.from_pretrained(repo, **common, ignore_mismatched_sizes=True)
-        else:
-            model = kind.from_config(**common)
-    except (OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(
-            f"repo={repo} can't be loaded ({cause}). Give an object detector's repo or folder."
-        ) from error
-    if (
-        fast_paths
-        and config.model_type == "detr"
-        and getattr(config.backbone_config, "backbone", None) == "resnet50"
-        and not config.dilation
-    ):
-        model.model.backbone.model = _FoldedResNet50(model.model.backbone.model)
-    return model.train()
+    saved = saved_processor(str(repo))
+    return _with_processor(model, saved, (min_size, max_size), detections_per_image)

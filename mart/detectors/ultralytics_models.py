@@ -4,6 +4,7 @@ Such a file pickles the whole model. It is read as plain values, and the model i
 its list of layers, so nothing in the file runs.
 """
 
+import copy
 import json
 import os
 import re
@@ -12,24 +13,46 @@ import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NotRequired, TypedDict
 from unittest.mock import patch
 
+import msgspec
 import numpy as np
 import torch
 from PIL import Image
 from torch import nn
 
-from mart.checkpoints import Checkpoint
+from mart.checkpoints import MOST_CLASSES, Checkpoint, checked_checkpoint, require_type
 from mart.detectors.adapter import Adapter, require_colours
+from mart.detectors.dry_build import MOST_REPEATS, dry_build
 from mart.detectors.letterbox import MOST_DETECTIONS
 from mart.detectors.ultralytics_adapter import LOSS_GAINS, YoloDetector, arguments_of
 from mart.errors import UserError
-from mart.unpickling import layers_of, weights_of
+from mart.unpickling import MOST_LAYERS, layers_of, require_plain, weights_of
 
 _HEADS = ("Detect", "v10Detect")
 # ultralytics hands a model's `activation` to `eval`.
 _ACTIVATION = re.compile(r"(torch\.)?nn\.[A-Z]\w*\([\d., ]*(inplace=)?(True|False)?\)")
+_MOST_ROWS = 1_000
+_Word = Annotated[str, msgspec.Meta(max_length=200)]
+# Its inputs, its repeats, its kind and its arguments.
+_Row = tuple[int | list[int], int, str, list[float | bool | _Word | list[Any] | None]]
+
+
+class _Layers(TypedDict):
+    backbone: Annotated[list[_Row], msgspec.Meta(max_length=_MOST_ROWS)]
+    head: Annotated[list[_Row], msgspec.Meta(min_length=1, max_length=_MOST_ROWS)]
+    nc: Annotated[int, msgspec.Meta(le=MOST_CLASSES)]
+    channels: NotRequired[int]
+    depth_multiple: NotRequired[float]
+    scales: NotRequired[dict[str, tuple[float, float, float]] | None]
+    activation: NotRequired[_Word | None]
+
+
+class _Blueprint(TypedDict):
+    layers: _Layers
+    gains: NotRequired[dict[str, float]]
+    activations: NotRequired[dict[str, str]]
 
 
 def adapt(model: Any) -> Adapter | None:
@@ -39,38 +62,52 @@ def adapt(model: Any) -> Adapter | None:
     if not isinstance(network, nn.Module):
         raise UserError("This YOLO holds an exported model. Give its .pt or .onnx file instead.")
     layers: Any = network.model
-    _require_detection_head(type(layers[-1]).__name__)
+    kinds = type(layers[-1]).__mro__  # a user's own head counts as the one that it extends
+    head = next((kind for kind in kinds if kind.__module__.startswith("ultralytics.")), kinds[0])
+    _require_detection_head(head.__name__)
     size = _longer_side(arguments_of(network))
     return YoloDetector(network, max_size=size, nms=not layers[-1].end2end)
 
 
-def read(content: object) -> Checkpoint | None:
+def read(content: object, path: Path | None = None) -> Checkpoint | None:
     """Give the model in what `read_inertly` found, if ultralytics saved it."""
     if not isinstance(content, Mapping):
         return None
     model = content.get("ema") or content.get("model")
     if not type(model).__module__.startswith("ultralytics."):
         return None
+    try:
+        stored = _stored_by_trainer(model, content.get("train_args"), path or Path())
+        return checked_checkpoint(stored, path) if path else Checkpoint(**stored)
+    except UserError:
+        raise
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UserError(f"{path} holds no YOLO as ultralytics saves it ({error}).") from error
+
+
+def _stored_by_trainer(model: Any, train_args: Any, path: Path) -> dict[str, Any]:
     own = vars(model)
-    arguments = {**arguments_of(model), **(content.get("train_args") or {})}
-    names = own.get("names") or {}
-    names = [names[key] for key in sorted(names)] if isinstance(names, Mapping) else names
+    arguments = {**arguments_of(model), **(train_args or {})}
+    names, layers = own.get("names") or {}, own.get("yaml") or {}
     blueprint = {
-        "layers": own.get("yaml"),
+        # A `yaml_file` names a folder of whoever trained the model.
+        "layers": {key: value for key, value in dict(layers).items() if key != "yaml_file"},
         "gains": {name: arguments.get(name, gain) for name, gain in LOSS_GAINS.items()},
         "activations": {
-            path: type(layer).__name__
-            for path, layer in layers_of(model)
+            place: type(layer).__name__
+            for place, layer in layers_of(model)
             if type(layer).__module__ == nn.ReLU.__module__
         },
     }
-    return Checkpoint(
-        state_dict=weights_of(model),
-        class_names=[str(name) for name in names] or None,
-        architecture="yolo",
-        model_settings={"max_size": _longer_side(arguments)},
-        blueprint=json.loads(json.dumps(blueprint, default=lambda _placeholder: None)),
-    )
+    require_plain([names, blueprint, arguments.get("imgsz")], str(path), objects=True)
+    names = [names[key] for key in sorted(names)] if isinstance(names, Mapping) else names
+    return {
+        "state_dict": weights_of(model),
+        "class_names": [str(name) for name in names] or None,
+        "architecture": "yolo",
+        "model_settings": {"max_size": _longer_side(arguments)},
+        "blueprint": json.loads(json.dumps(blueprint, default=lambda _placeholder: None)),
+    }
 
 
 def yolo(
@@ -92,12 +129,10 @@ def yolo(
     require_colours("yolo", channels)
     tasks = _import_quietly()
     blueprint = (saved and saved.blueprint) or {"layers": _layers_of_arch(tasks, arch)}
-    layers = _checked(tasks, blueprint["layers"])
-    count = num_classes and num_classes - 1
-    try:
-        model = tasks.DetectionModel(dict(layers), layers.get("channels", 3), count, verbose=False)
-    except (TypeError, ValueError, LookupError, RuntimeError) as error:
-        raise UserError(f"ultralytics can't build the YOLO's list of layers ({error}).") from error
+    require_plain(blueprint, "The YOLO's list of layers")
+    require_type(blueprint, _Blueprint, "The YOLO's list of layers")
+    _require_known_layers(tasks, blueprint["layers"])
+    model = _built(tasks, blueprint["layers"], num_classes and num_classes - 1)
     model.args = blueprint.get("gains", {})
     built = {path: type(layer).__name__ for path, layer in layers_of(model)}
     for path, kind in blueprint.get("activations", {}).items():
@@ -113,6 +148,23 @@ def yolo(
     return YoloDetector(
         model, max_size=max_size, detections_per_image=detections_per_image, nms=nms
     )
+
+
+def _built(tasks: Any, layers: dict[str, Any], classes: int | None) -> Any:
+    layers = {**layers, "nc": classes or layers["nc"]}
+    channels, activation = layers.get("channels", 3), tasks.Conv.default_act
+    try:
+        with dry_build("The YOLO's list of layers"):
+            outline = tasks.BaseModel()
+            outline.model, outline.save = tasks.parse_model(copy.deepcopy(layers), channels, False)
+            outline.predict(torch.zeros(2, channels, 256, 256))  # ultralytics measures its strides
+        return tasks.DetectionModel(layers, channels, verbose=False)
+    except UserError:
+        raise
+    except Exception as error:  # each layer has its own kinds
+        raise UserError(f"ultralytics can't build the YOLO's list of layers ({error}).") from error
+    finally:
+        tasks.Conv.default_act = activation  # a build that fails leaves its own for all models
 
 
 def _import_quietly() -> Any:
@@ -148,22 +200,28 @@ def _layers_of_arch(tasks: Any, arch: str | None) -> Any:
     raise UserError(f"arch={arch} is no file and no model of ultralytics, such as yolo11n.yaml.")
 
 
-def _checked(tasks: Any, layers: Any) -> Any:
+def _require_known_layers(tasks: Any, layers: Mapping[str, Any]) -> None:
     """Let a list of layers name only layers, and none that downloads."""
-    try:
-        names = [str(row[2]) for row in layers["backbone"] + layers["head"]]
-        _require_detection_head(names[-1])
-    except (TypeError, LookupError) as error:
-        raise UserError("The YOLO has no list of layers that can be read.") from error
-    for name in names:
+    rows = layers["backbone"] + layers["head"]
+    _require_detection_head(rows[-1][2])
+    scales = (layers.get("scales") or {}).values()
+    depth = max([1, layers.get("depth_multiple", 1), *(scale[0] for scale in scales)])
+    repeats = sum(max(row[1], 1) for row in rows) * depth
+    if not repeats <= MOST_LAYERS or any(row[1] * depth > MOST_REPEATS for row in rows):
+        _, most, name, _ = max(rows, key=lambda row: row[1])
+        raise UserError(
+            f"The YOLO's list of layers repeats a {name} {most} times, at a depth_multiple of "
+            f"{depth}. The limits are {MOST_REPEATS:,} repeats, and {MOST_LAYERS:,} layers in all."
+        )
+    for _, _, name, _ in rows:
         kind = getattr(nn, name[3:], None) if name.startswith("nn.") else vars(tasks).get(name)
         home = getattr(kind, "__module__", "")
-        is_layer = home.startswith(("torch.nn.modules.", "ultralytics.nn.modules."))
+        is_class = isinstance(kind, type) and issubclass(kind, nn.Module)
+        is_layer = is_class and home.startswith(("torch.nn.modules.", "ultralytics.nn.modules."))
         if not (is_layer or name == "Silence") or name == "TorchVision":
             raise UserError(f"The YOLO has a layer {name}, which mart doesn't build from a file.")
     if (activation := layers.get("activation")) and not _ACTIVATION.fullmatch(str(activation)):
         raise UserError(f"The YOLO's activation is {activation!r}, and weights never run code.")
-    return layers
 
 
 def _require_detection_head(name: str) -> None:

@@ -1,18 +1,17 @@
-"""Name the classes of a detector that carries no names, and try that guess on a few pictures."""
+"""Name the classes of a detector that carries no names, and test what was guessed of it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import torch
-from torch import Tensor
-from torchvision.ops import box_iou
 
-from mart.boxes import learnable_target
-from mart.data import CocoDetection, labels_by_name, names_for_unnamed_head
-from mart.detectors import Adapter
-from mart.errors import UserError, warn
-from mart.isolation import frozen
-
-_PICTURES, _FEWEST_BOXES = 8, 3
+from mart.data import CocoDetection, names_for_unnamed_head
+from mart.data.classes import Numbering, numberings_of
+from mart.detectors import Adapter, HuggingFaceDetector, OnnxDetector
+from mart.errors import UserError
+from mart.evaluation.class_order import require_right_order
+from mart.evaluation.input_size import require_right_size
+from mart.evaluation.trial import FIRST_PICTURES, MOST_PICTURES, Look, Trial
 
 
 def name_after_data(
@@ -30,63 +29,89 @@ def name_after_data(
             may_lack_background=detector.may_lack_background,
             mapped=mapped,
         )
+        detector.name_classes(names)
     elif dataset.unlabelled:
         raise UserError(
             "Pictures without labels need the detector's model.class_names=[...] (in Python: "
             "class_names=)."
         )
+    elif isinstance(detector, OnnxDetector):
+        trial = _choose_numbering(detector, dataset, numberings_of(dataset.annotations, mapped))
+        if not mapped:
+            require_right_order(trial)
     else:
-        names = dataset.class_names
-    detector.name_classes(names)
-    if dataset.annotations.ids_are_ours and not mapped:
-        _check_order(detector, dataset)
+        detector.name_classes(dataset.class_names)
 
 
-def _check_order(detector: Adapter, dataset: CocoDetection) -> None:
-    """Warn if another order would name far more of the boxes that the detector finds."""
-    names, annotations = detector.class_names or [], dataset.annotations
-    if len(names) < 2 or not len(annotations.boxes):
+def try_guesses(
+    detector: Adapter,
+    dataset: CocoDetection,
+    *,
+    order: bool,
+    size: bool = False,
+    device: torch.device | None = None,
+) -> None:
+    """Refuse a guess that a few of the pictures show to be wrong. With no guess, nothing runs.
+
+    Args:
+        order: `name_after_data` gave the names.
+        size: The weights didn't bring their input size, and nobody chose one.
+        device: Where a detector without weights, such as a function, takes its pictures.
+    """
+    if isinstance(detector, OnnxDetector):
+        if detector.first_label is None and (names := detector.class_names):
+            _choose_numbering(detector, dataset, [Numbering(1, names), Numbering(0, names)])
         return
-    labels = torch.tensor(labels_by_name(annotations, names))
-    votes = torch.zeros(len(names), len(names))  # by true label and by the detector's
-    with frozen(detector), torch.no_grad():
-        for index in _most_varied(dataset):
-            image, target = dataset[index]
-            target["labels"] = labels[annotations.box_categories[annotations.rows(index)].tolist()]
-            (found,) = detector([image.to(detector.device)]).detections
-            truth, found = learnable_target(target, image), {k: v.cpu() for k, v in found.items()}
-            overlaps = box_iou(truth["boxes"], found["boxes"]) > 0.5
-            for label, hits in zip(truth["labels"], overlaps, strict=True):
-                if hits.any():  # the first has the best score
-                    votes[label - 1, found["labels"][hits][0] - 1] += 1
-    order = _best_order(votes)
-    now, best = int(votes.trace()), int(votes[order, range(len(names))].sum())
-    if best >= max(1.5 * now, now + _FEWEST_BOXES):
-        better = ",".join(names[row] or "null" for row in order)
-        warn(
-            f"The weights carry no class names, and the order taken for them names {now} of "
-            f"{int(votes.sum())} found boxes rightly. Another names {best}, so the figures are "
-            f'likely far too low. Add "model.class_names=[{better}]".'
+    size = size or (isinstance(detector, HuggingFaceDetector) and detector.guesses_size)
+    if not (order or size):
+        return
+    trial = Trial(detector, dataset, device)
+    if size:
+        require_right_size(trial)
+    if order:
+        require_right_order(trial)
+
+
+def _choose_numbering(
+    detector: OnnxDetector, dataset: CocoDetection, numberings: Sequence[Numbering]
+) -> Trial:
+    """An ONNX file shows no head, so the labels that it gives must tell how it counts."""
+    given = detector.class_names
+    detector.class_names, detector.first_label = None, 0  # a label is then its own plus 1
+    trial = Trial(detector, dataset)
+    looks = trial.looks(FIRST_PICTURES)
+    fits = [_fit(each, looks, dataset) for each in numberings]
+    if fits.count(max(fits)) > 1 and any(look.matches for look in looks):
+        looks = trial.looks(MOST_PICTURES)
+        fits = [_fit(each, looks, dataset) for each in numberings]
+    first, names = numberings[fits.index(max(fits))]
+    highest = max((label - first for look in looks for label in look.labels), default=0)
+    if given and highest > len(names):
+        raise UserError(
+            f"The ONNX model gave the label {highest + first - 1}, but has only {len(names)} class "
+            "names. Name each of its labels with model.class_names=[...] (in Python: class_names=)."
         )
+    detector.first_label = first
+    detector.name_classes(names)
+    for number, look in enumerate(looks):
+        matches = [replace(each, label=each.label - first) for each in look.matches]
+        named = [each for each in matches if 0 < each.label <= len(names)]
+        trial.seen[number] = replace(look, matches=named)
+    return trial
 
 
-def _most_varied(dataset: CocoDetection) -> list[int]:
-    annotations = dataset.annotations
-    spread = range(0, len(dataset), max(len(dataset) // 1000, 1))
-    kinds = {index: set(annotations.box_categories[annotations.rows(index)]) for index in spread}
-    chosen: list[int] = []
-    seen: set[int] = set()
-    while kinds and len(chosen) < _PICTURES:
-        chosen.append(max(kinds, key=lambda index: (len(kinds[index] - seen), len(kinds[index]))))
-        seen |= kinds.pop(chosen[-1])
-    return chosen
-
-
-def _best_order(votes: Tensor) -> list[int]:
-    """Give each column its row, the strongest pairs first. Without votes, a label keeps its own."""
-    left, order = votes + torch.eye(len(votes)) / 2, [0] * len(votes)
-    for _ in range(len(votes)):
-        row, column = divmod(int(left.argmax()), len(votes))
-        order[column] = row
-        left[row, :] = left[:, column] = -1
-    return order
+def _fit(numbering: Numbering, looks: Sequence[Look], dataset: CocoDetection) -> tuple[float, int]:
+    """Give the scores of the objects that it names rightly, and the detections that it names."""
+    first, names = numbering
+    labels = [label for look in looks for label in look.labels]
+    if first == 0 and 1 not in labels:  # nothing shows that the file uses its label 0
+        return -1.0, 0
+    name_of = {first + n: name.casefold() for n, name in enumerate(names, start=1) if name}
+    categories = dataset.annotations.categories
+    right = sum(
+        match.score
+        for look in looks
+        for match in look.matches
+        if name_of.get(match.label) == categories[match.category].name.casefold()
+    )
+    return right, sum(label in name_of for label in labels)
