@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ import mart
 from mart.assembly.detector import build_detector
 from mart.assembly.models import shipped_model
 from mart.checkpoints import Checkpoint
-from mart.data import CocoDetection
+from mart.data import CocoDetection, names_for_unnamed_head
 from mart.detectors import Adapter, open_weights
 from mart.errors import UserError
 from mart.evaluation.naming import name_after_data, try_guesses
@@ -99,6 +100,12 @@ def test_a_weak_detector_is_not_taken_for_one_with_another_order(seed, tmp_path)
     tried(guessing, data)
     tried(Reader([rng.randint(1, classes)] * classes, score=0.45), data)
     tried(Reader([1, 1, *range(3, classes + 1)], score=0.45), data)
+
+
+def test_a_yolo_split_without_its_first_class_shifts_no_label(tmp_path):
+    annotations = write_rows(tmp_path, [[1, 2]], [0, 1, 2]).annotations
+    names = names_for_unnamed_head(replace(annotations, ids_are_ours=True), outputs=4)
+    assert names == ["c0", "c1", "c2"]
 
 
 def test_5000_classes_are_tried_in_a_few_passes(tmp_path):

@@ -153,6 +153,7 @@ def test_a_checkpoint_fine_tunes_to_other_classes(trained, custom, dev, tmp_path
         *("fit=true", f"weights={trained}/checkpoints/last.ckpt", "trainer.max_steps=1"),
         *(f"datamodule.{split}_dataset.annFile={path}" for split in ("train", "test")),
         *(f"datamodule.train_dataset.root={dev}/rgb", "model.optimizer.lr=1e-6"),
+        "datamodule.keep_overlap=true",
     )
     assert "the head is new" in capsys.readouterr().out
     assert results["class_names"] == ["walker", "car", "kite"]
@@ -166,7 +167,8 @@ def test_a_checkpoint_fine_tunes_to_other_classes(trained, custom, dev, tmp_path
 def test_a_finished_run_is_hardened_from_step_0(trained, custom, dev, tmp_path):
     data = (each.replace("test_", "train_") for each in custom if "test_" in each)
     harden = "fit=true", f"weights={trained}", "train_attack=fgsm", "trainer.max_steps=2"
-    results = run(tmp_path / "run", *custom, *data, *harden, "model.optimizer.lr=1e-6")
+    gently = "model.optimizer.lr=1e-6", "datamodule.keep_overlap=true"
+    results = run(tmp_path / "run", *custom, *data, *harden, *gently)
     assert (results["weights"]["step"], results["model"]) == (2, results_of(trained)["model"])
     assert results["weights"]["sha256"] != results_of(trained)["weights"]["sha256"]
     before = results_of(trained)["metrics"]["test_metrics/map_50"]

@@ -72,6 +72,8 @@ def names_for_unnamed_head(
         return list(_COCO_NAMES)
     if not categories:  # pictures without labels
         return [str(label) for label in range(1, outputs)]
+    if annotations.ids_are_ours and len(categories) == outputs - 1:
+        return [category.name for category in categories]  # also where the first has no box
     if all(0 < category.number < outputs for category in real):
         by_id = {category.number: category.name for category in real}
         if len(real) < outputs - 1:

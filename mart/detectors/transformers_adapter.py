@@ -122,7 +122,7 @@ class HuggingFaceDetector(Adapter):
     def losses_per_image(
         self, images: Sequence[Tensor], targets: Sequence[Target]
     ) -> list[dict[str, Tensor]]:
-        inputs, extents = self._inputs(images)
+        inputs, extents = self._inputs(self.after_pre_hooks(images))
         logits, boxes, _ = self._predict(inputs)
         return [
             self._losses(logits[[index]], boxes[[index]], [labels])
@@ -130,7 +130,7 @@ class HuggingFaceDetector(Adapter):
         ]
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
-        inputs, extents = self._inputs(images)
+        inputs, extents = self._inputs(self.after_pre_hooks(images))
         logits, boxes, _ = self._predict(inputs)
         return list(map(self._as_candidates, logits, boxes, extents))
 
