@@ -3,14 +3,19 @@
 import ctypes
 import os
 import platform
-from contextlib import suppress
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from mart.errors import UserError
+
 # From glibc's malloc.h, and its default.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _USUAL_MMAP_MAX = -1, -4, 65536
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_TORCHS_REFUSAL = re.compile(r"DefaultCPUAllocator|std::bad_alloc")
 
 
 def keep_freed_memory(keep: bool) -> None:
@@ -28,9 +33,27 @@ def memory_limit() -> int:
     limits = [own.rss + psutil.virtual_memory().available + psutil.swap_memory().free]
     if psutil.LINUX:
         limits += _group_limits()
-        if (addresses := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-            limits.append(own.rss + addresses - own.vms)
+        # `ulimit -v` and `ulimit -d` count what is reserved, used or not.
+        for kind, reserved in (psutil.RLIMIT_AS, own.vms), (psutil.RLIMIT_DATA, own.data):
+            if (allowed := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                limits.append(own.rss + allowed - reserved)
     return int(min(limits))
+
+
+@contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    """Turn a refused allocation on the host, which no estimate foresaw, into a `UserError`."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # torch has no class of its own for this on a CPU.
+        if isinstance(error, RuntimeError) and not _TORCHS_REFUSAL.search(str(error)):
+            raise
+        raise UserError(
+            f"The run needs more memory than the {memory_limit() / 2**30:.1f} GiB that it can "
+            "have. Cut large pictures into tiles or scale them down, lower the batch size, or "
+            "raise the limit on memory."
+        ) from error
 
 
 def _group_limits() -> list[int]:

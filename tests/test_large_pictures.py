@@ -97,3 +97,22 @@ def test_a_limit_on_addresses():
         assert memory.memory_limit() == pytest.approx(own.rss + GIB // 4, rel=0.05)
     finally:
         resource.setrlimit(resource.RLIMIT_AS, earlier)
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="these limits are Linux's")
+@pytest.mark.parametrize("chosen", [{"pgd": attacks.pgd()}, {}])
+def test_a_large_picture_under_a_limit_on_data(chosen):
+    data = [(torch.zeros(3, 1, 1, dtype=torch.uint8).expand(3, 8000, 12000), picture(1)[1])]
+    earlier, own = resource.getrlimit(resource.RLIMIT_DATA), psutil.Process().memory_info()
+    resource.setrlimit(resource.RLIMIT_DATA, (own.data + GIB // 2, earlier[1]))
+    try:
+        with pytest.raises(UserError, match="12000x8000 needs"):
+            mart.evaluate(Tiny(), data, chosen, class_names=CLASSES)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, earlier)
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, bytearray])
+def test_a_refused_allocation_is_explained(allocate):
+    with pytest.raises(UserError, match="needs more memory"), memory.explaining_lack_of_memory():
+        allocate(2**60)

@@ -13,6 +13,7 @@ from mart.memory import memory_limit
 
 LARGE_PICTURE = 2**23  # pixels, from which its copies outweigh a detector's own memory
 _BYTES_A_PIXEL = 3 * 4
+_CLEAN_COPIES = 2  # the picture, and the one that a detector normalises
 _GIB = 2**30
 _RUNTIME = 3 * _GIB // 4  # Python, torch and a small detector
 
@@ -37,9 +38,12 @@ def require_room(
     if width * height < LARGE_PICTURE:
         return
     earlier = 0  # results that are still held; those of an attack's parts are not
+    copies: dict[str, float] = {}
     for name, attack in attacks.items():
-        each_pixel = (held_copies(attack) + earlier) * _BYTES_A_PIXEL
+        copies[f"under {name}"] = held_copies(attack) + earlier
         earlier += "/" not in name
+    for work, count in (copies or {"even without an attack": _CLEAN_COPIES}).items():
+        each_pixel = count * _BYTES_A_PIXEL
         if device.type == "cuda":
             limit = torch.cuda.get_device_properties(device).total_memory
         else:
@@ -47,7 +51,7 @@ def require_room(
         if (needed := _RUNTIME + each_pixel * width * height) > limit:
             fitting = max(limit - _RUNTIME, 0) / each_pixel / 1e6
             raise UserError(
-                f"A picture of {width}x{height} needs at least {needed / _GIB:.1f} GiB under "
-                f"{name}, and this run can have {limit / _GIB:.1f} GiB on {device}. Cut such "
+                f"A picture of {width}x{height} needs at least {needed / _GIB:.1f} GiB "
+                f"{work}, and this run can have {limit / _GIB:.1f} GiB on {device}. Cut such "
                 f"pictures into tiles or scale them down, to well under {fitting:.0f} megapixels."
             )
