@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import xml.dom.minidom
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,9 +15,10 @@ from mart import attacks
 from mart.evaluation.intervals import Bootstrap
 from mart.report.__main__ import main
 from tests.helpers import results_of
-from tests.tiny import Tiny, picture
+from tests.tiny import CLASSES, Tiny, picture
 
-SAMPLES = [picture(number) for number in range(8)]
+COUNT = 20  # from which a class that is in every image needs no margin
+SAMPLES = [picture(number) for number in range(COUNT)]
 NAMES = ["=1+1", r"_<b>$\input{a}$, 5%"]
 NAMED = "--names", f'{NAMES[0]},"{NAMES[1]}"'
 PGD_8 = "pgd (L-inf eps 8) map"
@@ -29,11 +31,12 @@ def runs(tmp_path_factory):
     weak.weight.data[2:] *= 3  # its boxes are looser
     both = {f"pgd_eps{eps}": attacks.pgd(eps=eps, steps=1) for eps in (2, 8)}
     one = {"pgd": attacks.pgd(eps=8, steps=1)}
+    evaluate = partial(mart.evaluate, class_names=CLASSES)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("mart.evaluation.call.Bootstrap", lambda: Bootstrap(resamples=40))
-        mart.evaluate(Tiny(), SAMPLES, both, output_dir=folder / "plain")
-        mart.evaluate(weak, SAMPLES, one, seed=1, output_dir=folder / "weak")
-        mart.evaluate(Tiny(), SAMPLES[1:], one, output_dir=folder / "elsewhere")
+        evaluate(Tiny(), SAMPLES, both, output_dir=folder / "plain")
+        evaluate(weak, SAMPLES, one, seed=1, output_dir=folder / "weak")
+        evaluate(Tiny(), SAMPLES[1:], one, output_dir=folder / "elsewhere")
     return folder
 
 
@@ -69,7 +72,7 @@ def test_a_difference_is_paired_whatever_the_runs_seeds(runs, capsys):
             metric.update([{"boxes": boxes, "scores": scores, "labels": labels}], [truth])
         return metric.compute()["map"].item()
 
-    draws = [range(8), *np.random.default_rng(0).integers(8, size=(40, 8))]
+    draws = [range(COUNT), *np.random.default_rng(0).integers(COUNT, size=(40, COUNT))]
     whole, *gaps = (score("weak", draw) - score("plain", draw) for draw in draws)
     assert difference["run"] == "weak minus plain"
     assert whole < -0.05

@@ -13,12 +13,12 @@ from mart.errors import warn
 from mart.evaluation.chosen import ChosenAttack
 from mart.evaluation.failures import describe_failures, write_image_table
 from mart.evaluation.folder import RunFolder
-from mart.evaluation.intervals import Bootstrap, intervals_by_key, resample, write_resamples
+from mart.evaluation.intervals import Bootstrap, find_intervals
 from mart.evaluation.parts import by_whole, mean_array, pooled
 from mart.evaluation.scoreboard import Scoreboard
 from mart.metrics import Records, precision_at_recalls
 from mart.metrics.average_precision import COCO_LIMIT, map_and_map_50
-from mart.report.checks import self_checks, time_warnings
+from mart.report.checks import BROKEN_MAP, self_checks, time_warnings
 from mart.report.results import RESULTS_FORMAT
 from mart.stopwatch import Stopwatch
 from mart.types import CLEAN, Figures, History
@@ -26,7 +26,6 @@ from mart.version import __version__
 
 _LIBRARIES = ("torch", "torchvision", "pytorch-lightning", "torchmetrics", "hotcoco", "hydra-core")
 _ACTIVITIES = ("data", "model", "attack", "metrics", "saving", "monitors", "other")
-_BROKEN_MAP = 0.01
 
 
 class RunFacts(TypedDict):
@@ -60,13 +59,14 @@ def describe_run(
     """Call on rank 0, with the test's closed `board`. Findings are raised as warnings."""
     limit = board.detection_limit
     with stopwatch.during("metrics"):
-        resampled = resample(board.records, bootstrap, limit)
+        names = board.metrics[CLEAN].class_names
+        intervals = find_intervals(board.records, bootstrap, limit, names)
         curves = {name: precision_at_recalls(each, limit) for name, each in board.records.items()}
     data = dict(facts["data"])
     if folder is not None:
         data["test"] = folder.split.describe()
         if board.records:
-            write_resamples(folder.path, resampled)
+            intervals.write_resamples(folder.path)
             write_image_table(folder, board)
             data["test"]["scored_images"] = len(board.records[CLEAN])
             data["test"]["pixels_sha256"] = folder.pixels_sha256
@@ -81,7 +81,8 @@ def describe_run(
     results = {
         "format": RESULTS_FORMAT,
         "metrics": figures,
-        "intervals": intervals_by_key(resampled),
+        "intervals": intervals.bounds,
+        "why_no_interval": intervals.why_none,
         **facts,
         "numerics": {**facts["numerics"], "float32_retries": board.float32_retries},
         "versions": {
@@ -132,11 +133,11 @@ def _baseline_checks(clean: Records, unlabelled: bool, figures: Figures) -> Iter
         detection_labels=np.ones_like(clean.detection_labels),
         truth_labels=np.ones_like(clean.truth_labels),
     )
-    if (found := figures.get("test_metrics/map", 1.0)) < _BROKEN_MAP:
+    if (found := figures.get("test_metrics/map", 1.0)) < BROKEN_MAP:
         blind_to_classes = map_and_map_50(one_class, COCO_LIMIT)[0]
         hint = f" With all classes as one it is {blind_to_classes:.3f}, so check the class order."
         yield (
             f"The clean map is {found:.3f}, so the attacked figures say nothing. Likely causes: "
             "the weights were trained at another size (model.min_size, model.max_size), their "
             "class order is another (model.class_names), or they are untrained."
-        ) + (hint if blind_to_classes >= 5 * _BROKEN_MAP else "")
+        ) + (hint if blind_to_classes >= 5 * BROKEN_MAP else "")

@@ -1,16 +1,128 @@
-"""How much the figures depend on which images happened to be in the test set."""
+"""How much the figures depend on which images happened to be in the test set.
 
-from collections.abc import Mapping
+Resampling shows only the variety that the images hold. A class in one image scores the same in
+every resample, and a class in none is in no resample. So the bounds of the percentile bootstrap
+get margins for what wasn't seen. These add in squares, as in Newcombe's interval for a difference.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from mart.metrics.average_precision import COCO_LIMIT
+from mart.errors import UserError, require_int
 from mart.metrics.matches import Matches, match
 from mart.metrics.records import Array, Records
 from mart.metrics.reweighting import Reweighting
 
 CONFIDENCE = 0.95
 RESAMPLED = ("map", "map_50")
+MOST_RESAMPLES = 100_000
+FEWEST_IMAGES = 3  # of a class; with fewer, its AP could be anything
+_ENOUGH_FOR_A_CLASS = 20  # images, from which resampling alone shows a class's variety
+_ENOUGH_FOR_A_SET = 40  # images, from which a class that is in one image of 12 is seldom missed
+_OPTIMISM = 0.25  # how much too high the AP of very few images runs, in standard deviations
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """A figure, and how far other images could move it.
+
+    Attributes:
+        values: The figure on each resample, NaN where that holds no object.
+        below, above: The margins for what the resamples can't show.
+    """
+
+    figure: float
+    values: Array
+    below: float = 0.0
+    above: float = 0.0
+    is_difference: bool = False
+
+    def minus(self, other: Self) -> Self:
+        """The paired difference. Fewer resamples are the beginning of more."""
+        count = min(len(self.values), len(other.values))
+        return type(self)(
+            self.figure - other.figure,
+            self.values[:count] - other.values[:count],
+            below=math.hypot(self.below, other.above),
+            above=math.hypot(self.above, other.below),
+            is_difference=True,
+        )
+
+    def interval(self) -> list[float]:
+        """Give `[low, high]`, or NaN twice."""
+        defined = self.values[~np.isnan(self.values)]
+        if not defined.size:
+            return [math.nan, math.nan]
+        tail = (1 - CONFIDENCE) / 2
+        low, high = np.quantile(defined, [tail, 1 - tail]).tolist()
+        if not (self.below or self.above):
+            return [low, high]
+        down, up = self.figure - low, high - self.figure
+        if not self.is_difference:
+            # Where resamples overshoot the figure, the figure overshoots the truth.
+            down = max(down, up)
+        low = self.figure - math.hypot(down, self.below)
+        high = self.figure + math.hypot(up, self.above)
+        return [max(low, -1.0 if self.is_difference else 0.0), min(high, 1.0)]
+
+
+@dataclass(frozen=True)
+class Support:
+    """What the figures of a test set rest on.
+
+    Attributes:
+        images: By label, in rising order, how many images hold an object of that class.
+        unseen: The classes that the set may lack only because it is small.
+    """
+
+    images: dict[int, int]
+    unseen: int
+
+    @classmethod
+    def of(cls, clean: Records, labels: Iterable[int] | None) -> Self:
+        """`labels` are all of the data's. Without them, a small set is taken to lack a class."""
+        pairs = np.stack([clean.truth_labels, clean.truth_images()])[:, ~clean.truth_crowds]
+        seen, counts = np.unique(np.unique(pairs, axis=1)[0], return_counts=True)
+        images = dict(zip(seen.tolist(), counts.tolist(), strict=True))
+        unseen = 1 if labels is None else len(set(labels) - images.keys())
+        return cls(images, unseen if len(clean) < _ENOUGH_FOR_A_SET else 0)
+
+    def why_no_interval(self) -> str:
+        """Empty if the means over the classes have intervals."""
+        if not self.images:
+            return "No image holds an object."
+        return "No class is in more than one image." if max(self.images.values()) < 2 else ""
+
+    def means(self, whole: Array, resampled: Array) -> dict[str, Resampled]:
+        """Give `map` and `map_50`, from a row's `class_scores` and `resampled_scores`."""
+        if self.why_no_interval():
+            return dict.fromkeys(RESAMPLED, Resampled(math.nan, np.empty(0)))
+        images = list(self.images.values())
+        return {
+            key: _with_margins(whole[column], resampled[:, column], images, self.unseen)
+            for column, key in enumerate(RESAMPLED)
+        }
+
+    def class_intervals(self, whole: Array, resampled: Array) -> dict[int, list[float]]:
+        """Give each class's interval by label, from `resampled_scores(per_class=True)`."""
+        intervals = {label: [math.nan, math.nan] for label in self.images}
+        for place, (label, images) in enumerate(self.images.items()):
+            if images >= FEWEST_IMAGES:
+                values = resampled[:, len(RESAMPLED) + place]
+                intervals[label] = _with_margins(whole[0, [place]], values, [images], 0).interval()
+        return intervals
+
+
+def require_resamples(key: str, resamples: object) -> None:
+    if require_int(key, resamples, minimum=0) > MOST_RESAMPLES:
+        raise UserError(
+            f"{key}={resamples} is above the limit of {MOST_RESAMPLES:,}. The default of 1,000 "
+            "is enough for 95% intervals."
+        )
 
 
 def bootstrap_intervals(
@@ -19,44 +131,83 @@ def bootstrap_intervals(
     *,
     resamples: int = 1000,
     seed: int = 0,
-    max_detections: int = COCO_LIMIT,
+    max_detections: int | None = None,
+    labels: Iterable[int] | None = None,
 ) -> dict[str, list[float]]:
-    """Give 95% percentile intervals, `[low, high]`, from resampling the images.
+    """Give 95% intervals, `[low, high]`, from resampling the images. NaN where none can be had.
 
     The keys are `map` and `map_50`, and for each attack `<name>/map`, `<name>/map_50`,
     `<name>/map_drop` and `<name>/map_50_drop`. A drop is clean minus attacked on the same resample.
+    `labels` are those of all the data's classes, whether or not these images hold them.
     """
+    require_resamples("resamples", resamples)
     for name, records in attacked.items():
         if not np.array_equal(records.image_ids, clean.image_ids):
             raise ValueError(f"The records of {name} are not of the same images as the clean ones.")
+    support = Support.of(clean, labels)
 
-    def rescore(records: Records) -> Array:
-        return resampled_scores(records, match(records, max_detections), resamples, seed)
+    def means(records: Records) -> dict[str, Resampled]:
+        matches = match(records, max_detections)
+        resampled = resampled_scores(records, matches, resamples, seed)
+        return support.means(class_scores(records, matches), resampled)
 
-    return intervals_of(rescore(clean), {name: rescore(each) for name, each in attacked.items()})
+    return intervals_of(means(clean), {name: means(each) for name, each in attacked.items()})
 
 
-def resampled_scores(records: Records, matches: Matches, resamples: int, seed: int = 0) -> Array:
-    """Give `map` and `map_50` (resamples, 2). The draws follow from the seed and the count."""
+def class_scores(records: Records, matches: Matches) -> Array:
+    """Give AP and AP at IoU 0.5 (2, classes) of the classes with objects, by label."""
+    return Reweighting(records, matches).class_scores(np.ones(len(records), dtype=int))
+
+
+def resampled_scores(
+    records: Records, matches: Matches, resamples: int, seed: int = 0, *, per_class: bool = False
+) -> Array:
+    """Give a row for each resample: `map`, `map_50`, and with `per_class` each class's AP.
+
+    The draws follow from the seed and the count of images.
+    """
     rng, count, scorer = np.random.default_rng(seed), len(records), Reweighting(records, matches)
-    draws = (rng.integers(count, size=count) for _ in range(resamples))
-    return np.array([scorer.score(np.bincount(each, minlength=count)) for each in draws])
+    columns = len(RESAMPLED) + (scorer.class_count if per_class else 0)
+    rows = np.full((resamples, columns), np.nan)
+    for row in rows:
+        scores = scorer.class_scores(np.bincount(rng.integers(count, size=count), minlength=count))
+        if (has_objects := ~np.isnan(scores[0])).any():
+            row[: len(RESAMPLED)] = scores[:, has_objects].mean(axis=1)
+        if per_class:
+            row[len(RESAMPLED) :] = scores[0]
+    return rows
 
 
-def intervals_of(clean: Array, attacked: Mapping[str, Array]) -> dict[str, list[float]]:
-    """`bootstrap_intervals`, from each row's `resampled_scores`."""
-    samples = dict(zip(RESAMPLED, clean.T, strict=True))
-    for name, scores in attacked.items():
-        for column, key in enumerate(RESAMPLED):
-            samples[f"{name}/{key}"] = scores[:, column]
-            samples[f"{name}/{key}_drop"] = clean[:, column] - scores[:, column]
-    return {key: interval(values) for key, values in samples.items()}
+def intervals_of(
+    clean: Mapping[str, Resampled], attacked: Mapping[str, Mapping[str, Resampled]]
+) -> dict[str, list[float]]:
+    """`bootstrap_intervals`, from each row's `Support.means`."""
+    figures = dict(clean)
+    for name, own in attacked.items():
+        for key in RESAMPLED:
+            figures[f"{name}/{key}"] = own[key]
+            figures[f"{name}/{key}_drop"] = clean[key].minus(own[key])
+    return {key: each.interval() for key, each in figures.items()}
 
 
-def interval(values: Array) -> list[float]:
-    """Give the bounds of the middle 95%."""
-    defined = values[~np.isnan(values)]  # a resample may hold no truth at all
-    if not defined.size:
-        return [float("nan")] * 2
-    tail = (1 - CONFIDENCE) / 2
-    return [float(bound) for bound in np.quantile(defined, [tail, 1 - tail])]
+def _with_margins(scores: Array, values: Array, images: list[int], unseen: int) -> Resampled:
+    """The mean of the classes' `scores`, each of which rests on so many `images`."""
+    figure, shares = float(scores.mean()), np.array([_unseen_share(each) for each in images])
+    # On few images, no false box has yet outranked a class's first finds.
+    optimism = _OPTIMISM * np.mean(shares * np.sqrt(scores * (1 - scores)))
+    # A class that wasn't seen starts at the mean, and could be anywhere.
+    scores, shares = np.append(scores, [figure] * unseen), np.append(shares, [1.0] * unseen)
+    below = np.linalg.norm(shares * scores) / len(scores) + optimism
+    above = np.linalg.norm(shares * (1 - scores)) / len(scores)
+    return Resampled(figure, values, float(below), float(above))
+
+
+def _unseen_share(images: int) -> float:
+    """The share of a class's images that may be unlike all of those that were seen.
+
+    It is the exact binomial bound for no event in so many trials, lowered to end at zero.
+    """
+    if images < FEWEST_IMAGES:
+        return 1.0
+    alike, enough = ((1 - CONFIDENCE) ** (1 / n) for n in (images, _ENOUGH_FOR_A_CLASS))
+    return max(1 - alike / enough, 0.0)

@@ -24,7 +24,7 @@ class Reweighting:
         labels, self._object_classes = np.unique(
             records.truth_labels[is_object], return_inverse=True
         )
-        self._object_images, self._class_count = records.truth_images()[is_object], len(labels)
+        self._object_images, self.class_count = records.truth_images()[is_object], len(labels)
 
         counts = np.isin(records.detection_labels, labels) & ~matches.ignored.all(axis=0)
         classes = np.searchsorted(labels, records.detection_labels)
@@ -44,13 +44,17 @@ class Reweighting:
         self._places_in_block = matched - starts[blocks[matched]]
         self._matched_blocks, self._matched_sizes = np.unique(blocks[matched], return_counts=True)
 
-    def score(self, copies: Array) -> tuple[float, float]:
-        """Give `map` and `map_50` with `copies[i]` of image i, or NaN if those have no object."""
+    def class_scores(self, copies: Array) -> Array:
+        """Give AP and AP at IoU 0.5 (2, classes) with `copies[i]` of image i.
+
+        The classes are those with objects, by label. One with none in these copies gets NaN.
+        """
+        scores = np.full((2, self.class_count), np.nan)
         objects = np.bincount(
-            self._object_classes, copies[self._object_images], self._class_count
+            self._object_classes, copies[self._object_images], self.class_count
         ).astype(int)
         if not objects.any():
-            return float("nan"), float("nan")
+            return scores
         rows, ranks = self._ranked(copies)
         classes, hits = self._classes[rows], self._hits.take(rows, axis=1)
         found = _counts_in_class(hits, classes)
@@ -65,7 +69,9 @@ class Reweighting:
         places = offsets[objects > 0, None] + _needed_for_recalls(objects[objects > 0])
         between = np.maximum.reduceat(table, places.ravel(), axis=1).reshape(-1, *places.shape)
         best_from_there = np.maximum.accumulate(between[..., ::-1], axis=2)
-        return float(best_from_there.mean()), float(best_from_there[0].mean())
+        by_threshold = best_from_there.mean(axis=2)
+        scores[:, objects > 0] = by_threshold.mean(axis=0), by_threshold[0]
+        return scores
 
     def _ranked(self, copies: Array) -> tuple[Array, Array]:
         """Give the matched detections' copies in order, and each one's rank in its class."""

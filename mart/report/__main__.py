@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mart.errors import UserError
-from mart.files import write_bytes
+from mart.errors import UserError, first_few
 from mart.report.charts import Chart
 from mart.report.comparison import compare, side_by_side
 from mart.report.formats import FORMATS, SUFFIXES
 from mart.report.gate import FAILED, Floor, judge, parse_floor
+from mart.report.outputs import write_outputs
 from mart.report.page import write_report
 from mart.report.plotting import PICTURE_SUFFIXES, picture_file
 from mart.report.results import read_results
 from mart.report.run_curves import run_plots
-from mart.report.runs import Run, find_runs, load_runs
+from mart.report.runs import Run, find_runs, is_finished, load_runs
+from mart.report.text import one_line, printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,13 +26,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         floors, folders = [parse_floor(each) for each in options.at_least], find_runs(options.runs)
         asks_for_a_table = options.format or options.output or _shapes_the_table(options)
-        if asks_for_a_table or (len(folders) > 1 and not floors):
+        if not any(map(is_finished, folders)):
+            if not floors:
+                raise UserError(_unfinished(folders[0]))
+        elif asks_for_a_table or (len(folders) > 1 and not floors):
             _compare(folders, options)
         elif not floors:
-            print(write_report(folders[0]))
+            print(printable(str(write_report(folders[0]))))
         return _check(folders, floors)
     except (UserError, OSError) as error:
-        print(f"mart.report: {error}", file=sys.stderr)
+        _tell(f"mart.report: {error}")
         return 2
 
 
@@ -60,24 +64,35 @@ def build_parser() -> argparse.ArgumentParser:
         action="extend",
         default=[],
         metavar="KEY=VALUE",
-        help=f"exit with {FAILED} if a figure is lower or undefined",
+        help=f"exit with {FAILED} if a figure is lower or undefined, or the run calls it false",
     )
     return parser
 
 
 def _listed(text: str) -> list[str]:
     """Split at commas. An item that holds one goes in double quotes."""
-    return [item.strip() for item in next(csv.reader([text], skipinitialspace=True))]
+    return [item.strip() for item in next(csv.reader([one_line(text)], skipinitialspace=True))]
+
+
+def _tell(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def _unfinished(folder: Path) -> str:
+    return f"{folder} holds no results.json, since its work is unfinished. Resume it."
 
 
 def _shapes_the_table(options: argparse.Namespace) -> bool:
     return bool(options.names or options.metrics or options.baseline)
 
 
-def _compare(folders: list[Path], options: argparse.Namespace) -> None:
+def _compare(found: list[Path], options: argparse.Namespace) -> None:
+    folders = [each for each in found if is_finished(each)]
     runs, baseline = _with_baseline(folders, options.names, options.baseline)
     metrics = list(dict.fromkeys(options.metrics or ["map"]))
     table = side_by_side(runs, metrics, baseline, with_settings=not options.names)
+    if unfinished := [each.name for each in found if not is_finished(each)]:
+        table.notes.insert(0, f"Left out, being unfinished: {first_few(unfinished, 10)}.")
     plots = run_plots(runs, metrics[0])
 
     def text(kind: str) -> str:
@@ -88,17 +103,19 @@ def _compare(folders: list[Path], options: argparse.Namespace) -> None:
             shown = compare(folders)
         return FORMATS[kind](shown)
 
+    contents = {}
     for path in options.output or ():
         if (suffix := path.suffix.lower()) in PICTURE_SUFFIXES:
-            write_bytes(path, picture_file(plots, suffix))
+            contents[path] = picture_file(plots, suffix)
         else:
             kind = options.format or SUFFIXES.get(suffix, "markdown")
-            write_bytes(path, text(kind).encode(errors="replace"))
+            contents[path] = text(kind).encode()
+    write_outputs(contents)
     if not options.output:
         print(text(options.format or "markdown"), end="")
     if options.output or options.format == "csv":
         for note in table.notes:
-            print(note, file=sys.stderr)
+            _tell(note)
 
 
 def _with_baseline(
@@ -110,6 +127,8 @@ def _with_baseline(
     own, *others = find_runs([path])
     if others:
         raise UserError(f"--baseline {path} holds several runs. Give one of them.")
+    if not is_finished(own):
+        raise UserError(_unfinished(own))
     if own not in folders:
         names = ["baseline", *names] if names and len(names) == len(folders) else names
         folders = [own, *folders]
@@ -120,13 +139,17 @@ def _with_baseline(
 def _check(runs: list[Path], floors: list[Floor]) -> int:
     code = 0
     for run in runs if floors else ():
-        results = read_results(run)
-        print(run, file=sys.stderr)
+        if not is_finished(run):
+            _tell(f"FAILED: {_unfinished(run)}")
+            code = FAILED
+            continue
+        results = read_results(run, figures_only=True)
+        _tell(str(run))
         for passes, sentence in judge(results, floors):
-            print(f"  {'passed' if passes else 'FAILED'}: {sentence}", file=sys.stderr)
+            _tell(f"  {'passed' if passes else 'FAILED'}: {sentence}")
             code = code if passes else FAILED
         for warning in results["warnings"]:
-            print(f"  warning: {warning}", file=sys.stderr)
+            _tell(f"  warning: {warning}")
     return code
 
 

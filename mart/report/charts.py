@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from mart.report.checks import false_rows
 from mart.report.plotting import Line, Plot, Points, inline_svg
 from mart.report.results import Results, Row, rows_of
+from mart.report.verdict import FALSE_MARK
 
 
 @dataclass
@@ -18,16 +20,27 @@ class Chart:
         return cls(plot.title, inline_svg(plot))
 
 
-def budget_plots(results: Results, metric: str = "map") -> Iterator[Plot]:
-    """A plot for each threat model, with a line for each attack that starts at the clean figure."""
-    rows = rows_of(results)
+def budget_plots(
+    results: Results, metric: str = "map", efforts: Mapping[str, str] | None = None
+) -> Iterator[Plot]:
+    """A plot for each threat model, with a line for each attack that starts at the clean figure.
+
+    `efforts`, by the rows' names, tell this run's lines from those of other runs.
+    """
+    rows, false = rows_of(results), false_rows(results)
     threats: dict[str, dict[str, dict[float, Row]]] = {}
     for row in rows[1:]:
         if row.eps is not None and row.figure(metric) is not None:
             families = threats.setdefault(row.threat, {})
             families.setdefault(row.attack["family"], {0: rows[0]})[row.eps] = row
     for threat, families in threats.items():
-        lines = [_line(*each, metric, colour) for colour, each in enumerate(families.items())]
+        lines = []
+        for colour, (family, own) in enumerate(families.items()):
+            names = [row.name for row in own.values()]
+            notes = [(efforts or {}).get(name) for name in names]
+            notes += [FALSE_MARK for name in names if name in false]
+            about = ", ".join(dict.fromkeys(filter(None, notes)))
+            lines.append(_line(f"{family} ({about})" if about else family, own, metric, colour))
         title = f"{_spoken(metric)} against budget ({threat})"
         yield Plot(title, "eps, in 8-bit levels", metric, lines)
 

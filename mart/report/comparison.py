@@ -1,14 +1,16 @@
 """Several runs' test figures in one table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from mart.errors import UserError, first_few
 from mart.report.charts import Chart
-from mart.report.results import Row, rows_of
-from mart.report.runs import Run, cautions, differing_settings, load_runs, middle_95
+from mart.report.effort import column_of, efforts_in
+from mart.report.results import RESAMPLES_FILE, Row, rows_of
+from mart.report.runs import Run, cautions, differing_settings, load_runs
 from mart.report.runs import find_runs as find_runs
+from mart.report.verdict import FALSE_MARK
 
 _LONG_KEYS = ("map", "map_50")
 
@@ -21,6 +23,7 @@ class Estimate:
     low: float | None = None
     high: float | None = None
     is_difference: bool = False
+    is_false: bool = False  # by the signs in its own run
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Heading:
     """That of a column of estimates."""
 
     attack: str
-    detail: str  # the budget, and the version of `standard`
+    detail: str  # the budget, the version of `standard`, and the effort
     metric: str
 
 
@@ -50,13 +53,15 @@ def compare(folders: Sequence[Path]) -> Comparison:
     headings = ["run", "settings", "attack", "budget"]
     headings += [f"{key}{part}" for key in _LONG_KEYS for part in ("", " 95%")]
     headings += [f"{key} {bound}" for key in _LONG_KEYS for bound in ("low", "high")]
-    lines: list[Sequence[Cell]] = [headings]
-    for run in runs:
+    lines: list[Sequence[Cell]] = [[*headings, "version", "effort", "doubt"]]
+    for run, effort in zip(runs, efforts_in([run.results for run in runs]), strict=True):
         for position, row in enumerate(rows_of(run.results)):
             line: list[Cell] = [run.name, "" if position else settings[run.name]]
             line += [row.name, row.budget]
             line += [cell for key in _LONG_KEYS for cell in (row.figure(key), row.interval(key))]
-            lines.append([*line, *(bound for key in _LONG_KEYS for bound in row.bounds(key))])
+            line += [bound for key in _LONG_KEYS for bound in row.bounds(key)]
+            doubt = FALSE_MARK if row.name in run.false_rows else ""
+            lines.append([*line, row.full_version, effort[row.name], doubt])
     return Comparison(lines, list(cautions(runs)))
 
 
@@ -72,7 +77,11 @@ def side_by_side(
     if baseline is not None and not rows_of(baseline.results):
         raise UserError(f"--baseline {baseline.folder} ran no test.")
     _require_known(metrics, tested)
-    rows = {run.name: _by_heading(run, metrics) for run in tested}
+    efforts = efforts_in([run.results for run in tested])
+    rows = {
+        run.name: _by_heading(run, metrics, effort)
+        for run, effort in zip(tested, efforts, strict=True)
+    }
     attacks = list(dict.fromkeys((h.attack, h.detail) for own in rows.values() for h in own))
     headings = [Heading(*attack, metric) for attack in attacks for metric in metrics]
     headings = [each for each in headings if any(each in own for own in rows.values())]
@@ -83,10 +92,10 @@ def side_by_side(
         return [name, *([own_settings] if with_settings else []), *cells]
 
     lines: list[Sequence[Cell]] = [line("run", "settings", headings)]
-    for name, own in rows.items():
-        cells = [_estimate(own.get(heading), heading.metric) for heading in headings]
-        lines.append(line(name, settings[name], cells))
-    notes, caption = list(cautions(runs)), "Ranges are 95% intervals from resampling the images."
+    for run in tested:
+        cells = [_estimate(run, rows[run.name].get(each), each.metric) for each in headings]
+        lines.append(line(run.name, settings[run.name], cells))
+    notes, caption = list(cautions(runs)), "Ranges are 95% intervals for the choice of images."
     if baseline is not None:
         for run in (run for run in tested if run is not baseline):
             pairs = [
@@ -109,22 +118,23 @@ def _require_known(metrics: Sequence[str], runs: Sequence[Run]) -> None:
             )
 
 
-def _by_heading(run: Run, metrics: Sequence[str]) -> dict[Heading, Row]:
-    """An attack shares its column with those of its family, budget and version in other runs."""
+def _by_heading(run: Run, metrics: Sequence[str], effort: Mapping[str, str]) -> dict[Heading, Row]:
+    """An attack shares its column with those of its family, budget, version and effort."""
     found: dict[Heading, Row] = {}
-    rows = rows_of(run.results)
-    kinds = [(row.attack.get("family", row.name), row.budget) for row in rows]
-    for row, kind in zip(rows, kinds, strict=True):
-        name = kind[0] if kinds.count(kind) == 1 else row.name
-        detail = row.budget + (f", version {row.version}" if row.version else "")
+    for row in rows_of(run.results):
+        name, budget = column_of(row)
+        version = row.full_version and f"version {row.full_version}"
+        detail = ", ".join(filter(None, [budget, version, effort[row.name]]))
         for metric in metrics:
             if row.prefix + metric in run.results["metrics"]:
                 found[Heading(name, detail, metric)] = row
     return found
 
 
-def _estimate(row: Row | None, metric: str) -> Estimate:
-    return Estimate() if row is None else Estimate(row.figure(metric), *row.bounds(metric))
+def _estimate(run: Run, row: Row | None, metric: str) -> Estimate:
+    if row is None:
+        return Estimate()
+    return Estimate(row.figure(metric), *row.bounds(metric), is_false=row.name in run.false_rows)
 
 
 def _difference(run: Run, baseline: Run, row: Row | None, base: Row | None, key: str) -> Estimate:
@@ -134,17 +144,18 @@ def _difference(run: Run, baseline: Run, row: Row | None, base: Row | None, key:
         or (other := base.figure(key)) is None
     ):
         return Estimate()
-    mine, theirs = run.resamples(row.prefix + key), baseline.resamples(base.prefix + key)
-    if mine is None or theirs is None or run.test_data != baseline.test_data:
-        return Estimate(own - other, is_difference=True)
-    # The shorter list of resamples is the beginning of the longer one.
-    low, high = middle_95(mine[: len(theirs)] - theirs[: len(mine)])
-    return Estimate(own - other, low, high, is_difference=True)
+    is_false = row.name in run.false_rows or base.name in baseline.false_rows
+    mine, theirs = run.resampled(row.prefix + key), baseline.resampled(base.prefix + key)
+    low = high = None
+    if mine is not None and theirs is not None and run.test_data == baseline.test_data:
+        low, high = mine.minus(theirs).interval()
+    return Estimate(own - other, low, high, is_difference=True, is_false=is_false)
 
 
 def _unpaired(runs: Sequence[Run]) -> Iterator[str]:
-    if names := [run.name for run in runs if run.resamples("test_metrics/map") is None]:
+    if names := [run.name for run in runs if run.resampled("test_metrics/map") is None]:
         yield (
-            f"These runs stored no resamples, so their differences have no interval: "
-            f"{first_few(names)}. Testing again with resume=RUN fit=false stores them."
+            f"These runs have no resamples, or a damaged {RESAMPLES_FILE}, so their differences "
+            f"have no interval: {first_few(names)}. Testing again with resume=RUN fit=false "
+            "stores them."
         )

@@ -7,6 +7,8 @@ from mart.report.comparison import Cell, Comparison, Estimate, Heading
 from mart.report.page import render
 from mart.report.results import shown
 from mart.report.spreadsheets import csv_text
+from mart.report.text import one_line
+from mart.report.verdict import FALSE_MARK
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -57,17 +59,28 @@ def to_latex(comparison: Comparison) -> str:
 
 
 def to_csv(comparison: Comparison) -> str:
-    """Figures keep their full precision, and each bound has a column. The notes have no place."""
+    """Figures keep their full precision, and each bound has a column. The notes have no place.
 
-    def spread(cell: Cell) -> list[object]:
+    A column with a false figure is followed by one that marks it.
+    """
+    columns = zip(*comparison.lines, strict=True)
+    marked = [any(isinstance(c, Estimate) and c.is_false for c in column) for column in columns]
+
+    def spread(cell: Cell, is_marked: bool) -> list[object]:
         if isinstance(cell, Heading):
             name = " ".join(
                 filter(None, [cell.attack, cell.detail and f"({cell.detail})", cell.metric])
             )
-            return [name, f"{name} low", f"{name} high"]
-        return [cell.value, cell.low, cell.high] if isinstance(cell, Estimate) else [cell]
+            mark = [f"{name} doubt"] if is_marked else []
+            return [name, f"{name} low", f"{name} high", *mark]
+        if isinstance(cell, Estimate):
+            mark = [FALSE_MARK if cell.is_false else ""] if is_marked else []
+            return [cell.value, cell.low, cell.high, *mark]
+        return [cell]
 
-    return csv_text([each for cell in line for each in spread(cell)] for line in comparison.lines)
+    return csv_text(
+        [each for cell in map(spread, line, marked) for each in cell] for line in comparison.lines
+    )
 
 
 def _parts(cell: Cell) -> tuple[str, str]:
@@ -77,8 +90,9 @@ def _parts(cell: Cell) -> tuple[str, str]:
     if isinstance(cell, Estimate):
         style = "+.3f" if cell.is_difference else ".3f"
         bounds = "" if cell.low is None else f"{cell.low:{style}} to {cell.high:{style}}"
-        return "-" if cell.value is None else f"{cell.value:{style}}", bounds
-    return " ".join(cell.split()) if isinstance(cell, str) else shown(cell), ""
+        small = ", ".join(filter(None, [bounds, FALSE_MARK if cell.is_false else ""]))
+        return "-" if cell.value is None else f"{cell.value:{style}}", small
+    return one_line(cell) if isinstance(cell, str) else shown(cell), ""
 
 
 def _text(cell: Cell) -> str:

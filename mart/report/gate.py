@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from mart.errors import UserError
+from mart.report.checks import reasons_against
 from mart.report.results import Results
 
 FAILED = 3  # the exit code
@@ -26,7 +27,7 @@ def parse_floor(text: str) -> Floor:
 
 
 def judge(results: Results, floors: Sequence[Floor]) -> Iterator[tuple[bool, str]]:
-    """Say of each figure whether it passes. One that is undefined or missing never does."""
+    """Say of each figure whether it passes. One that is undefined, missing or false never does."""
     figures = results["metrics"]
     for given, floor in floors:
         key = given if given in figures else f"test_metrics/{given.removeprefix('test_metrics/')}"
@@ -36,6 +37,9 @@ def judge(results: Results, floors: Sequence[Floor]) -> Iterator[tuple[bool, str
             yield False, f"{given} is undefined: this run has no such figure.{hint}"
         elif (figure := figures[key]) is None:
             yield False, f"{key} is undefined, and must be at least {floor}."
+        elif reasons := reasons_against(results, key):
+            because = " ".join(reasons)
+            yield False, f"{key} is {round(figure, 4)}, but the run calls it false: {because}"
         else:
             passes = figure >= floor
             # Rounding must not make the sentence untrue.

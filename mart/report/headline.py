@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from mart.report.checks import false_rows
 from mart.report.results import Results, rows_of, shown
-from mart.report.verdict import strongest_by_budget
+from mart.report.verdict import FALSE_MARK, strongest_by_budget
 
 
 def corruption_sentences(results: Results) -> Iterator[str]:
@@ -20,11 +21,12 @@ def corruption_sentences(results: Results) -> Iterator[str]:
 
 def attack_sentences(results: Results) -> Iterator[str]:
     """One for each threat model and budget, since attacks compare only within those."""
-    rows = rows_of(results)
+    rows, false = rows_of(results), false_rows(results)
     for row in strongest_by_budget(results):
         rivals = sum(each.budget == row.budget and not each.is_control for each in rows[1:])
         who = f"the strongest attack, {row.name}," if row.budget and rivals > 1 else row.name
         where = f"Under the budget {row.budget}, " if row.budget else "The attack "
         share = row.figure("lost_rate")
         lost = "" if share is None else f", and {share:.0%} of the objects found clean are lost"
-        yield f"{where}{who} leaves {shown(row.figure('map'))}{lost}."
+        doubt = f" This figure {FALSE_MARK}." if row.name in false else ""
+        yield f"{where}{who} leaves {shown(row.figure('map'))}{lost}.{doubt}"

@@ -1,30 +1,36 @@
 """`report.html`: one file that opens offline, made from the run folder alone."""
 
 import json
+import os
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from mart.files import write_bytes
+from mart.errors import first_few
 from mart.job import repeatable
+from mart.privacy import without_home
 from mart.report import charts, failures
-from mart.report.checks import false_figure_signs
+from mart.report.checks import false_figure_signs, false_rows
 from mart.report.headline import attack_sentences, corruption_sentences
 from mart.report.labels import caption_of, place_labels
+from mart.report.outputs import write_page
 from mart.report.results import (
     Results,
     Row,
+    example_files,
     is_synthetic,
     read_examples,
-    read_results,
+    read_to_publish,
     rows_of,
     shown,
     tested_images,
     training_stages,
+    whole_examples,
 )
-from mart.report.verdict import strongest_by_budget, verdict
+from mart.report.text import printable
+from mart.report.verdict import FALSE_MARK, strongest_by_budget, verdict, why_no_intervals
 
 _GALLERY_BYTES = 6_000_000
 
@@ -41,7 +47,7 @@ def render(template: str, **values: Any) -> str:
         each.__name__: each
         for each in (shown, count_shown, tested_images, caption_of, place_labels)
     }
-    return environment.get_template(template).render(**values)
+    return printable(environment.get_template(template).render(false_mark=FALSE_MARK, **values))
 
 
 def count_shown(count: float | None) -> str:
@@ -51,13 +57,15 @@ def count_shown(count: float | None) -> str:
 
 def render_scores(results: Results) -> str:
     """The table alone, for a notebook."""
-    return render("notebook.html", results=results, rows=rows_of(results))
+    rows, false = rows_of(results), false_rows(results)
+    return render("notebook.html", results=results, rows=rows, false_rows=false)
 
 
 def write_report(run_folder: Path) -> Path:
-    results = read_results(run_folder)
+    results = read_to_publish(run_folder)
     rows = rows_of(results)
-    signs = list(false_figure_signs(results))
+    signs = [sign.reason for sign in false_figure_signs(results)]
+    warnings = [each for each in results["warnings"] if not each.startswith(tuple(signs))]
     leading = [*rows[:1], *strongest_by_budget(results)]
     page = render(
         "report.html",
@@ -69,7 +77,9 @@ def write_report(run_folder: Path) -> Path:
         headline=[*attack_sentences(results), *corruption_sentences(results)],
         verdict=verdict(results),
         doubtful=bool(signs),
-        warnings=[each for each in results["warnings"] if each not in signs],
+        false_rows=false_rows(results),
+        why_no_intervals=why_no_intervals(results),
+        warnings=[*warnings, *_damaged_examples(run_folder, rows[1:])],
         budget_charts=list(charts.budget_charts(results)),
         leading=[row.name for row in leading],
         error_kinds=failures.ERROR_KINDS,
@@ -82,8 +92,19 @@ def write_report(run_folder: Path) -> Path:
         progress_charts=[charts.Chart.of(plot) for plot in charts.progress_plots(results)],
         training_charts=list(charts.training_charts(results)),
     )
-    write_bytes(run_folder / "report.html", page.encode(errors="replace"))
+    write_page(run_folder / "report.html", page.encode())
     return run_folder / "report.html"
+
+
+def _damaged_examples(run_folder: Path, rows: list[Row]) -> list[str]:
+    damaged: list[Path] = []
+    for row in rows:
+        whole = whole_examples(run_folder, row.name)
+        damaged += [path for path in example_files(run_folder, row.name) if path not in whole]
+    if not damaged:
+        return []
+    names = first_few((os.path.relpath(path, run_folder) for path in damaged), 10)
+    return [f"These files are damaged, so the gallery lacks their images: {names}."]
 
 
 def _gallery(run_folder: Path, rows: list[Row]) -> dict[str, list[dict[str, Any]]]:
@@ -98,5 +119,6 @@ def _gallery(run_folder: Path, rows: list[Row]) -> dict[str, list[dict[str, Any]
     for places in zip_longest(*ranked):
         for name, example, size in filter(None, places):
             if (room := room - size) >= 0:
-                gallery.setdefault(name, []).append(example)
+                file_name = without_home(example["file_name"])
+                gallery.setdefault(name, []).append(example | {"file_name": file_name})
     return gallery

@@ -6,7 +6,9 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
+from mart.errors import UserError
 from mart.report.labels import place_labels
+from mart.report.text import one_line
 
 _COLOURS = {"found": "#1fd160", "missed": "#ffd60a", "mislabelled": "#38bdf8"}
 _INVENTED = "#ff4d6d"
@@ -21,12 +23,18 @@ def side_by_side(example: dict[str, Any], attack: str) -> Image.Image:
     for place, (title, panel) in enumerate(panels.items()):
         left = place * (width + _GAP)
         picture.paste(panel, (left, _TITLE_HEIGHT))
-        ImageDraw.Draw(picture).text((left + 2, 2), title, fill="black", font_size=14)
+        ImageDraw.Draw(picture).text((left + 2, 2), one_line(title), fill="black", font_size=14)
     return picture
 
 
 def _panel(example: dict[str, Any], key: str) -> Image.Image:
-    panel = Image.open(io.BytesIO(base64.b64decode(example[key]["jpeg"]))).convert("RGB")
+    try:
+        stored = io.BytesIO(base64.b64decode(example[key]["jpeg"]))
+        panel = Image.open(stored, formats=["JPEG"]).convert("RGB")
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise UserError(
+            f"The picture of {example['file_name']} in the attack's examples/ is damaged ({error})."
+        ) from error
     if panel.width < _SHORTEST_WIDTH:  # room for the names
         panel = panel.resize((_SHORTEST_WIDTH, _SHORTEST_WIDTH * panel.height // panel.width))
     scale, pen = panel.width / example["size"][0], ImageDraw.Draw(panel)
@@ -37,7 +45,7 @@ def _panel(example: dict[str, Any], key: str) -> Image.Image:
     for label in place_labels(example[key]["boxes"], example["size"]):
         pen.text(
             (scale * label.left, scale * label.top),
-            " ".join(label.text.split()),
+            one_line(label.text),
             fill=_COLOURS.get(label.verdict, _INVENTED),
             font_size=0.9 * scale * label.height,
             stroke_width=1,

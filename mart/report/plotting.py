@@ -11,6 +11,8 @@ import numpy as np
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import MaxNLocator
 
+from mart.report.text import printable
+
 Points = Sequence[Sequence[float | None]]
 PICTURE_SUFFIXES = (".pdf", ".png", ".svg")
 # Readable on white and on near-black.
@@ -51,7 +53,8 @@ class Plot:
 
 
 def inline_svg(plot: Plot) -> str:
-    with matplotlib.rc_context({**_STYLE, "svg.fonttype": "none", "svg.hashsalt": plot.title}):
+    salt = printable(plot.title)
+    with matplotlib.rc_context({**_STYLE, "svg.fonttype": "none", "svg.hashsalt": salt}):
         figure, buffer = _figure([plot]), io.StringIO()
         _draw(figure, plot, _legend_shape([plot])[0])
         metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -67,7 +70,7 @@ def picture_file(plots: Sequence[Plot], suffix: str) -> bytes:
         panels = figure.subfigures(1, len(plots), squeeze=False)[0]
         for panel, plot in zip(panels, plots, strict=True):
             _draw(panel, plot, _legend_shape([plot])[0])
-            panel.axes[0].set_title(textwrap.fill(plot.title, _LEGEND_CHARACTERS))
+            panel.axes[0].set_title(textwrap.fill(printable(plot.title), _LEGEND_CHARACTERS))
         figure.savefig(buffer, format=suffix.removeprefix("."), dpi=200)
     return buffer.getvalue()
 
@@ -78,7 +81,7 @@ def _figure(plots: Sequence[Plot]) -> Figure:
 
 
 def _labels(plot: Plot) -> list[str]:
-    return [textwrap.fill(line.label, _LEGEND_CHARACTERS) for line in plot.lines]
+    return [textwrap.fill(printable(line.label), _LEGEND_CHARACTERS) for line in plot.lines]
 
 
 def _legend_shape(plots: Sequence[Plot]) -> tuple[int, int]:
@@ -107,7 +110,7 @@ def _draw(figure: FigureBase, plot: Plot, legend_columns: int) -> None:
         if line.band:
             low, high = np.array(line.band, dtype=float).T
             axes.fill_between(xs, low, high, color=colour, alpha=0.1, linewidth=0)
-    axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
+    axes.set(xlabel=plot.x_label, ylabel=printable(plot.y_label))
     if plot.from_zero:
         axes.set_ylim(bottom=min(0, axes.dataLim.ymin) if np.isfinite(axes.dataLim.ymin) else 0)
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=axes.dataLim.xmax > 1))

@@ -1,39 +1,83 @@
 """Read a run's `results.json`, and lay out its figures."""
 
-import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mart.errors import UserError
 from mart.files import require_known_format
+from mart.privacy import private
+from mart.report.shapes import Example, check_figures, check_record, read_json
 from mart.types import CLEAN
 
 RESULTS_FORMAT = 1
 RESAMPLES_FILE = "resamples.json"
+MARGINS_SUFFIX = "_margins"  # of a key in that file: the figure, and its margins below and above
 Results = dict[str, Any]
 
+_REBUILD = "Testing again with resume=RUN fit=false makes a run's results anew, from its journal."
 
-def read_results(run_folder: Path) -> Results:
+
+def read_results(run_folder: Path, *, figures_only: bool = False) -> Results:
+    """With `figures_only`, the file need hold no more than the gate reads."""
     path = run_folder / "results.json"
     try:
-        results = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"{path} can't be read ({error}). Give a finished run's folder.") from error
-    if not isinstance(results, dict) or "format" not in results:
+        results: Results = read_json(path, dict[str, Any])
+    except UserError as error:
+        raise UserError(f"{error} {_REBUILD}") from error
+    if "format" not in results:
         raise UserError(f"{path} is not a run's results: it has no format number.")
     require_known_format(path, results["format"], RESULTS_FORMAT)
+    try:
+        check_figures(results)
+        if not figures_only:
+            check_record(results)
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). {_REBUILD}") from error
+    return results
+
+
+def read_to_publish(run_folder: Path) -> Results:
+    """The results for a page or a table. Earlier releases stored the home folder's name."""
+    try:
+        results: Results = private(read_results(run_folder), {})
+    except RecursionError as error:
+        raise UserError(f"{run_folder / 'results.json'} is nested too deeply.") from error
     return results
 
 
 def example_files(run_folder: Path, name: str) -> list[Path]:
-    """Those of the attack's parts too, such as `corruptions/fog/3`."""
-    return list((run_folder / "attacks" / name).glob("**/examples/*.json"))
+    """Those of the attack's parts too, such as `corruptions/fog/3`.
+
+    Neither a stored name nor a link leads out of the run's folder.
+    """
+    folder = run_folder / "attacks" / name
+    if not _is_inside(folder, run_folder):
+        return []
+    found = folder.glob(f"**/examples/{'[0-9]' * 8}.json")
+    return sorted(path for path in found if _is_inside(path, run_folder))
+
+
+def _is_inside(path: Path, folder: Path) -> bool:
+    try:
+        return path.resolve(strict=True).is_relative_to(folder.resolve())
+    except (OSError, ValueError, RuntimeError):  # no such path, no possible one, a loop of links
+        return False
+
+
+def whole_examples(run_folder: Path, name: str) -> dict[Path, dict[str, Any]]:
+    """Give an attack's examples by their files, without those that are damaged."""
+    examples = {}
+    for path in example_files(run_folder, name):
+        with suppress(UserError):
+            examples[path] = read_json(path, Example)
+    return examples
 
 
 def read_examples(run_folder: Path, name: str) -> list[dict[str, Any]]:
-    """Give an attack's kept examples, the most harmed first."""
-    examples = [json.loads(path.read_bytes()) for path in example_files(run_folder, name)]
+    """Give an attack's whole examples, the most harmed first."""
+    examples = whole_examples(run_folder, name).values()
     return sorted(examples, key=lambda each: (-each["harm"], each["file_name"]))
 
 
@@ -51,7 +95,7 @@ class Row:
 
     @property
     def attack(self) -> dict[str, Any]:
-        return self.results["attacks"].get(self.name, {})
+        return self.results.get("attacks", {}).get(self.name, {})
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -101,6 +145,20 @@ class Row:
         return self.settings.get("version", 2) if is_standard else None
 
     @property
+    def full_version(self) -> str:
+        """Such as `3`, or `3.1` for a revision of it. Empty if this is not `standard`."""
+        if not self.version:
+            return ""
+        revision = self._described.get("revision")
+        return f"{self.version}.{revision}" if revision else str(self.version)
+
+    @property
+    def recalled(self) -> int:
+        """The images whose outcome came from the journal: of an attack in parts, the most."""
+        counts = self.results.get("recalled", {})
+        return max((n for name, n in counts.items() if name.split("/")[0] == self.name), default=0)
+
+    @property
     def corruptions(self) -> tuple[list[str], list[int]]:
         """The kinds and the severities, if this is `corruptions`."""
         return self._described.get("kinds", []), self._described.get("severities", [])
@@ -135,7 +193,8 @@ def _first_threat(settings: dict[str, Any]) -> dict[str, Any]:
 def rows_of(results: Results) -> list[Row]:
     if "test_metrics/map" not in results["metrics"]:
         return []
-    return [Row(results, name) for name in (CLEAN, *results["attacks"])]
+    attacks = [name for name in results.get("attacks", {}) if name != CLEAN]
+    return [Row(results, name) for name in (CLEAN, *attacks)]
 
 
 def is_synthetic(results: Results) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from mart.report.charts import budget_plots, recall_points, severity_plots
+from mart.report.effort import efforts_in
 from mart.report.plotting import Line, Plot
 from mart.report.results import rows_of
 from mart.report.runs import Run
@@ -13,8 +14,10 @@ def run_plots(runs: Sequence[Run], metric: str) -> list[Plot]:
     tested = [run for run in runs if rows_of(run.results)]
     plots: dict[str, Plot] = {}
     dashes: dict[str, dict[str, int]] = {}
+    efforts = efforts_in([run.results for run in tested])
     for colour, run in enumerate(tested):
-        for own in (*budget_plots(run.results, metric), *severity_plots(run.results, metric)):
+        budgets = budget_plots(run.results, metric, efforts[colour])
+        for own in (*budgets, *severity_plots(run.results, metric)):
             plot = plots.setdefault(own.title, Plot(own.title, own.x_label, own.y_label, []))
             own_dashes = dashes.setdefault(own.title, {})
             for line in own.lines:

@@ -1,26 +1,32 @@
 """The runs that are compared: where they are, what they are called, and whether they compare."""
 
-import json
 import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mart.errors import UserError, first_few
-from mart.report.checks import false_figure_signs
+from mart.metrics.bootstrap import Resampled
+from mart.privacy import without_home
+from mart.report.checks import false_rows
 from mart.report.results import (
+    MARGINS_SUFFIX,
     RESAMPLES_FILE,
     Results,
     is_synthetic,
-    read_results,
+    read_to_publish,
     rows_of,
     training_stages,
 )
+from mart.report.shapes import Figure, read_json
+from mart.report.text import printable
+
+_SIGNS_OF_WORK = (".hydra", ".mart-lock", "journal", "checkpoints/last.ckpt")
 
 
 @dataclass
@@ -39,33 +45,41 @@ class Run:
         ]
         return [test["annotations_sha256"], test["pixels_sha256"], own_truth or None]
 
-    def resamples(self, key: str) -> NDArray[np.float64] | None:
+    @cached_property
+    def false_rows(self) -> set[str]:
+        return false_rows(self.results)
+
+    def resampled(self, key: str) -> Resampled | None:
         """The figure on each resample, if the run stored those that its interval came from."""
         bounds, values = self.results["intervals"].get(key), self._resamples.get(key)
         if not bounds or not values or None in bounds:
             return None
-        array = np.array(values, dtype=float)
-        return array if np.allclose(middle_95(array), bounds) else None
+        # Earlier releases had no margins.
+        around = self._resamples.get(key + MARGINS_SUFFIX, [self.results["metrics"][key], 0, 0])
+        if len(around) != 3 or None in around:
+            return None
+        figure, below, above = around
+        found = Resampled(figure, np.array(values, dtype=float), below, above)
+        return found if np.allclose(found.interval(), bounds) else None
 
     @cached_property
-    def _resamples(self) -> dict[str, list[float | None]]:
+    def _resamples(self) -> dict[str, list[Any]]:
         try:
-            return dict(json.loads((self.folder / RESAMPLES_FILE).read_bytes()))
-        except (OSError, ValueError):  # release 0.1.0 wrote none
+            return dict(read_json(self.folder / RESAMPLES_FILE, dict[str, list[Figure]]))
+        except UserError:  # release 0.1.0 wrote none
             return {}
 
 
-def middle_95(values: NDArray[np.float64]) -> list[float]:
-    return [float(bound) for bound in np.nanquantile(values, [0.025, 0.975])]
-
-
 def find_runs(paths: Sequence[Path]) -> list[Path]:
-    """Take run folders, and folders of them such as a sweep's."""
+    """Take run folders, finished or not, and folders of them such as a sweep's.
+
+    The results that a run has moved aside, in `earlier/<n>/`, count only where they are named.
+    """
     runs = []
     for path in paths:
         folder = path.parent if path.name == "results.json" else path
-        inside = [file.parent for file in folder.glob("*/results.json")]
-        if (folder / "results.json").is_file():
+        inside = [each for each in folder.glob("*") if _is_run(each)]
+        if _is_run(folder):
             runs.append(folder)
         elif inside:
             runs += sorted(inside, key=lambda run: (len(run.name), run.name))
@@ -76,17 +90,34 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(run.resolve() for run in runs))
 
 
+def is_finished(folder: Path) -> bool:
+    return (folder / "results.json").is_file()
+
+
+def _is_run(folder: Path) -> bool:
+    return is_finished(folder) or any((folder / name).exists() for name in _SIGNS_OF_WORK)
+
+
 def load_runs(folders: Sequence[Path], names: Sequence[str] | None = None) -> list[Run]:
     """Without `names`, each run is called by the part of its path that tells it from the others."""
     if names is None:
-        shared = os.path.commonpath([folder.parent for folder in folders])
-        names = [str(folder.relative_to(shared)) for folder in folders]
+        names = _folder_names(folders)
     elif not len(folders) == len(names) == len(set(names) - {""}):
         raise UserError(
             f"--names {','.join(names)} must give each run a name of its own. There are "
             f"{len(folders)}: {first_few((folder.name for folder in folders), 10)}."
         )
-    return [Run(name, each, read_results(each)) for name, each in zip(names, folders, strict=True)]
+    named = zip(names, folders, strict=True)
+    return [Run(name, folder, read_to_publish(folder)) for name, folder in named]
+
+
+def _folder_names(folders: Sequence[Path]) -> list[str]:
+    paths = [Path("/", without_home(str(folder))) for folder in folders]
+    shared = os.path.commonpath([path.parent for path in paths])
+    names = [printable(str(path.relative_to(shared))) for path in paths]
+    if len(set(names)) < len(names):  # they differ only in what was left out
+        return [f"{name} ({number})" for number, name in enumerate(names, start=1)]
+    return names
 
 
 def differing_settings(runs: Sequence[Run]) -> dict[str, str]:
@@ -123,11 +154,11 @@ def cautions(runs: Sequence[Run]) -> Iterator[str]:
     if groups := _groups({n: sorted({row.budget for row in own}) for n, own in attacked.items()}):
         yield f"These runs differ in budget; figures of different budgets don't compare: {groups}."
     versions = {
-        name: sorted({row.version or 0 for row in own} - {0}) for name, own in attacked.items()
+        name: sorted({row.full_version for row in own} - {""}) for name, own in attacked.items()
     }
     if groups := _groups({name: own for name, own in versions.items() if own}):
         yield f"These runs differ in their version of standard: {groups}."
-    if doubtful := [run.name for run in tested if any(false_figure_signs(run.results))]:
+    if doubtful := [run.name for run in tested if run.false_rows]:
         yield f"These runs show signs of a false figure; see their reports: {first_few(doubtful)}."
     trainings = {
         r.name: ", then ".join(training_stages(r.results, with_data=False)) for r in tested

@@ -5,6 +5,8 @@ import io
 import re
 from collections.abc import Iterable
 
+from mart.report.text import printable
+
 
 def csv_text(lines: Iterable[Iterable[object]]) -> str:
     buffer = io.StringIO()
@@ -15,5 +17,6 @@ def csv_text(lines: Iterable[Iterable[object]]) -> str:
 def _defused(cell: object) -> object:
     if not isinstance(cell, str):
         return cell
+    text = printable(re.sub(r"[^\S ]+", " ", cell))
     # Where lists are split at semicolons, a formula could also start after one.
-    return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", re.sub(r"[^\S ]+", " ", cell))
+    return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", text)

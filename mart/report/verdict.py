@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
-from mart.report.checks import false_figure_signs
+from mart.errors import first_few
+from mart.report.checks import false_figure_signs, skipped_checks
+from mart.report.effort import efforts
 from mart.report.results import Results, Row, rows_of
 
+FALSE_MARK = "may be false"
 _GRADIENTS = {
     "sound": "a gradient that agrees with finite differences",
     "hidden": "a gradient that a detach or a rounding hides",
@@ -19,13 +22,21 @@ _THROUGH = {
 
 
 def verdict(results: Results) -> list[str]:
-    """What `standard` spent, what the probe found, and how the checks went."""
+    """What was recalled and spent, what the probe found, and how the checks went."""
     attacks = [row for row in rows_of(results)[1:] if not row.is_control]
+    signs = [f"Sign of a false figure: {sign.reason}" for sign in false_figure_signs(results)]
     if not attacks:
-        return []
-    signs = [f"Sign of a false figure: {sign}" for sign in false_figure_signs(results)]
-    passed = "The checks passed." if results.get("probe") else "The checks passed, without a probe."
-    return [*_spending(attacks), *_findings(results), *(signs or [passed])]
+        return [*_recalling(results), *signs]
+    skipped = [f"Check skipped: {check}." for check in skipped_checks(results)]
+    outcome = [*signs, *skipped] or ["The checks passed."]
+    if skipped and not signs:
+        outcome.append("The other checks found nothing.")
+    return [*_recalling(results), *_spending(attacks), *_findings(results), *outcome]
+
+
+def why_no_intervals(results: Results) -> list[str]:
+    reason = results.get("why_no_interval", {}).get("test_metrics/map")
+    return [f"There are no intervals. {reason}"] if reason else []
 
 
 def strongest_by_budget(results: Results) -> list[Row]:
@@ -39,15 +50,35 @@ def strongest_by_budget(results: Results) -> list[Row]:
     return list(best.values())
 
 
+def _recalling(results: Results) -> Iterator[str]:
+    if rows := [row for row in rows_of(results) if row.recalled]:
+        images = results["data"]["test"]["scored_images"]
+        what = first_few((f"{row.name} on {row.recalled} of {images} images" for row in rows), 10)
+    elif outcomes := results.get("recalled_outcomes"):  # earlier releases stored only this sum
+        what = f"{outcomes} outcomes of single images"
+    else:
+        return
+    yield (
+        f"Recalled from the journal, and not computed in this run: {what}. "
+        "recall=false computes all anew."
+    )
+
+
 def _spending(attacks: list[Row]) -> Iterator[str]:
     for row in attacks:
-        if row.version is not None:
-            checks = row.attack["checks"]
-            kind = "version" if row.name.startswith("standard") else "standard, version"
-            yield (
-                f"{row.name} ({kind} {row.version}) spent {checks['gradients']:,} gradients "
-                f"and {checks.get('queries', 0):,} queries."
-            )
+        if row.version is None:
+            continue
+        checks, results = row.attack["checks"], row.results
+        kind = "version" if row.name.startswith("standard") else "standard, version"
+        about = ", ".join(filter(None, [f"{kind} {row.full_version}", *efforts([row])]))
+        work = f"{checks['gradients']:,} gradients and {checks.get('queries', 0):,} queries"
+        may_be_recalled = "recalled" not in results and results.get("recalled_outcomes")
+        if row.recalled >= checks["images"] > 0:
+            yield f"{row.name} ({about}) rests on {work}, all of an earlier run."
+        elif row.recalled or may_be_recalled:
+            yield f"{row.name} ({about}) rests on {work}, with those of what was recalled."
+        else:
+            yield f"{row.name} ({about}) spent {work}."
 
 
 def _findings(results: Results) -> Iterator[str]:
