@@ -7,11 +7,12 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 
 import mart
 from mart.errors import UserError
 from mart.evaluation.intervals import Bootstrap, find_intervals
-from mart.metrics import Records, bootstrap_intervals
+from mart.metrics import MeanAveragePrecision, bootstrap_intervals
 from mart.metrics.bootstrap import class_scores, resampled_scores
 from mart.metrics.matches import match
 from tests.helpers import refusal
@@ -53,15 +54,16 @@ def population(world):
 
 
 def records_of(found, truth):
-    def columns(rows):
-        images, labels, lefts, logits = np.array(rows).T
-        boxes = lefts[:, None] * [1, 0, 0, 0] + [0, 0, 40, 40]
-        counts = np.bincount(images.astype(int), minlength=POPULATION)
-        return counts, boxes, 1 / (1 + np.exp(-logits)), labels.astype(int)
+    def by_image(rows):
+        images, labels, lefts, logits = torch.tensor(rows, dtype=torch.float64).T
+        counts = images.long().bincount(minlength=POPULATION).tolist()
+        boxes = lefts[:, None] * torch.tensor([1, 0, 1, 0]) + torch.tensor([0, 0, 40, 40])
+        columns = (each.split(counts) for each in (boxes, labels.long(), logits.sigmoid()))
+        return [{"boxes": b, "labels": n, "scores": s} for b, n, s in zip(*columns, strict=True)]
 
-    counts, boxes, _, labels = columns(truth)
-    crowds, areas = np.zeros(len(truth), bool), np.full(len(truth), 1600.0)
-    return Records(np.arange(POPULATION), *columns(found), counts, boxes, labels, crowds, areas)
+    metric = MeanAveragePrecision()
+    metric.update(by_image(found), by_image(truth))
+    return metric.gather()
 
 
 def true_values(world):

@@ -2,11 +2,15 @@
 
 import inspect
 from collections.abc import Mapping, Sequence, Sized
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchvision import tv_tensors
+from torchvision.transforms.v2.functional import convert_bounding_box_format
 
+from mart.boxes import require_canvas
 from mart.detectors.adapter import Adapter, named_settings, not_finite
 from mart.errors import UserError
 from mart.types import (
@@ -21,8 +25,9 @@ from mart.types import (
 
 _EXPECTED = (
     "A detector gives a list with a dict for each image: boxes (N, 4) as xyxy in pixels, "
-    "scores (N,), and labels (N,) that count from 1."
+    "scores (N,) from 0 to 1, and labels (N,) that count from 1."
 )
+_LEEWAY = 0.25  # by which rounding or a rough rescoring may carry a score out of its range
 
 
 class Wrapped(Adapter):
@@ -60,9 +65,15 @@ class Wrapped(Adapter):
             output = self.detector(images, targets, detect=detect)
         else:  # copies, because a function may well normalise in place
             output = self.detector([image.clone() for image in images])
-        if isinstance(output, DetectorOutput):
+        if not isinstance(output, DetectorOutput):
+            return as_output(output, images, self.class_names)
+        if targets is not None:  # in training, reading the detections would only cost time
             return output
-        return as_output(output, images, self.class_names)
+        detections = []
+        for found, image in zip(output.detections, images, strict=False):
+            _require_probabilities(found["scores"])
+            detections.append({**found, "boxes": _as_corners(found["boxes"], image)})
+        return replace(output, detections=detections)
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
         if "candidates" not in self.gives:
@@ -96,7 +107,7 @@ def as_output(found: object, images: Sequence[Tensor], names: Sized | None) -> D
             f"For {len(images)} images the detector gave a {type(found).__name__}{count}. "
             + _EXPECTED
         )
-    detections = [_checked(each, image.device) for each, image in zip(found, images, strict=True)]
+    detections = [_checked(each, image) for each, image in zip(found, images, strict=True)]
     highest = max((label for each in detections for label in each["labels"].tolist()), default=0)
     if names is not None and highest > len(names):
         raise UserError(
@@ -107,12 +118,13 @@ def as_output(found: object, images: Sequence[Tensor], names: Sized | None) -> D
     return DetectorOutput(detections=detections, overflowed=torch.cat(flags))
 
 
-def _checked(found: object, device: torch.device) -> Detections:
+def _checked(found: object, image: Tensor) -> Detections:
     keys = "boxes", "scores", "labels"
     if not isinstance(found, Mapping) or not found.keys() >= set(keys):
         what = f"keys {list(found)}" if isinstance(found, Mapping) else f"a {type(found).__name__}"
         raise UserError(f"For an image the detector gave {what}. {_EXPECTED}")
-    boxes, scores, labels = (torch.as_tensor(found[key], device=device).detach() for key in keys)
+    given = _as_corners(found["boxes"], image), found["scores"], found["labels"]
+    boxes, scores, labels = (torch.as_tensor(each, device=image.device).detach() for each in given)
     boxes = boxes if boxes.numel() else boxes.reshape(0, 4)
     if scores.ndim != 1 or boxes.shape != (len(scores), 4) or labels.shape != scores.shape:
         raise UserError(
@@ -121,12 +133,31 @@ def _checked(found: object, device: torch.device) -> Detections:
         )
     if (labels < 1).any():
         raise UserError(f"The detector gave the label {labels.min().item():g}. {_EXPECTED}")
+    _require_probabilities(scores)
     order = scores.argsort(descending=True, stable=True)
     return {
         "boxes": boxes[order].float(),
         "scores": scores[order].float(),
         "labels": labels[order].long(),
     }
+
+
+def _as_corners(boxes: Any, image: Tensor) -> Any:
+    """torchvision's boxes say themselves in which format they are, and on how large a picture."""
+    if not isinstance(boxes, tv_tensors.BoundingBoxes):
+        return boxes
+    require_canvas(boxes, *image.shape[-2:])
+    return convert_bounding_box_format(boxes, new_format="XYXY").as_subclass(Tensor)
+
+
+def _require_probabilities(scores: Tensor) -> None:
+    """Attacks read a score as a probability, and so does every threshold."""
+    is_outside = (scores < -_LEEWAY) | (scores > 1 + _LEEWAY)
+    if (outside := scores[is_outside & scores.isfinite()]).numel():
+        raise UserError(
+            f"The detector gave the score {outside[0].item():g}, and scores must be from 0 to 1. "
+            "Divide percentages by 100, and take the sigmoid of log-odds."
+        )
 
 
 class InFront(Adapter):

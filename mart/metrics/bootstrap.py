@@ -7,7 +7,7 @@ get margins for what wasn't seen. These add in squares, as in Newcombe's interva
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -52,6 +52,10 @@ class Resampled:
             is_difference=True,
         )
 
+    def drop_to(self, attacked: Self) -> Self:
+        """The same for an attack, which may do no harm to other images, but won't mend them."""
+        return replace(self.minus(attacked), below=self.below)
+
     def interval(self) -> list[float]:
         """Give `[low, high]`, or NaN twice."""
         defined = self.values[~np.isnan(self.values)]
@@ -85,7 +89,7 @@ class Support:
     @classmethod
     def of(cls, clean: Records, labels: Iterable[int] | None) -> Self:
         """`labels` are all of the data's. Without them, a small set is taken to lack a class."""
-        pairs = np.stack([clean.truth_labels, clean.truth_images()])[:, ~clean.truth_crowds]
+        pairs = np.stack([clean.truth_labels, clean.truth_images()])[:, clean.is_object]
         seen, counts = np.unique(np.unique(pairs, axis=1)[0], return_counts=True)
         images = dict(zip(seen.tolist(), counts.tolist(), strict=True))
         unseen = 1 if labels is None else len(set(labels) - images.keys())
@@ -186,7 +190,7 @@ def intervals_of(
     for name, own in attacked.items():
         for key in RESAMPLED:
             figures[f"{name}/{key}"] = own[key]
-            figures[f"{name}/{key}_drop"] = clean[key].minus(own[key])
+            figures[f"{name}/{key}_drop"] = clean[key].drop_to(own[key])
     return {key: each.interval() for key, each in figures.items()}
 
 

@@ -20,7 +20,7 @@ class Reweighting:
     """
 
     def __init__(self, records: Records, matches: Matches) -> None:
-        is_object = ~records.truth_crowds
+        is_object = records.is_object
         labels, self._object_classes = np.unique(
             records.truth_labels[is_object], return_inverse=True
         )
