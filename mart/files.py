@@ -8,9 +8,9 @@ import re
 import shutil
 import unicodedata
 import uuid
-import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
@@ -20,6 +20,8 @@ from mart.errors import UserError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LONGEST_NAME_BYTES = 200
+_LOCK = ".mart-lock"
+_PARTIAL = f".{'[0-9a-f]' * 32}.partial"
 
 
 @contextmanager
@@ -47,7 +49,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 def locked_folder(folder: Path) -> Iterator[None]:
     """Keep other runs out. The system frees the lock when its process dies."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / _LOCK)
     try:
         lock.acquire(timeout=0)
     except Timeout:
@@ -58,13 +60,16 @@ def locked_folder(folder: Path) -> Iterator[None]:
         yield
     finally:
         with suppress(OSError):  # Windows deletes no open file
-            (folder / ".lock").unlink()
+            (folder / _LOCK).unlink()
         lock.release()
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Delete what a killed `atomic_write` left behind."""
-    for path in folder.rglob(".*.partial"):
+def remove_partial_files(run: Path) -> None:
+    """Delete what a killed `atomic_write` left behind. Other runs may be at work below `run`."""
+    below = [
+        (run / name).rglob(_PARTIAL) for name in ("attacks", "journal", "checkpoints", ".hydra")
+    ]
+    for path in chain(run.glob(_PARTIAL), *below):
         path.unlink(missing_ok=True)
 
 
@@ -105,24 +110,6 @@ def copy_file(source: Path, destination: Path) -> None:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def require_whole(weights: Path) -> None:
-    """Refuse a file that begins as torch's zip archives do, and lacks their end."""
-    if not weights.is_file():
-        return
-    with weights.open("rb") as file:
-        if not b"PK\x03\x04".startswith(file.read(4)) or zipfile.is_zipfile(file):
-            return
-    best, advice = weights.with_name("best.ckpt"), ""
-    if weights.name == "last.ckpt":
-        advice = ", or start the run anew in another folder"
-        if zipfile.is_zipfile(best):
-            advice = f", or go on from the best validation with resume={best}"
-    raise UserError(
-        f"{weights} is cut short after {weights.stat().st_size:,} bytes, as an interrupted copy "
-        f"or a full disk leaves a file. Copy it again{advice}."
-    )
 
 
 def require_known_format(path: Path, found: object, newest: int) -> None:

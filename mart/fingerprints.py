@@ -114,22 +114,28 @@ class _Walk:
     def _network(self, network: nn.Module) -> Any:
         """A `fingerprint()` stands for the weights, and for the settings of libraries' layers."""
         own_hash = getattr(network, "fingerprint", None)
-        layers = {}
-        for path, layer in network.named_modules():
+        layers = []
+        for layer in network.modules():
             self._seen[id(layer)] = layer
+            unsaved = layer._non_persistent_buffers_set  # which no state dict has
             state = {
                 name: list(item.values()) if name.endswith("_hooks") else item
                 for name, item in vars(layer).items()
                 if name not in _MODULE_INTERNALS
             }
+            state |= {name: item for name, item in layer._buffers.items() if name in unsaved}
             if _package(type(layer)) not in _LIBRARIES:
                 if callable(getattr(layer, "fingerprint", None)):
                     state = {"fingerprint": layer.fingerprint()}
             elif own_hash is not None:
-                state = {k: v for k, v in state.items() if callable(v) or k.endswith("_hooks")}
-            layers[path] = self.describe((type(layer), state))
+                state = {k: v for k, v in state.items() if _is_beyond_settings(k, v, layer)}
+            if _package(type(layer)) == "mart" and own_hash is not None:
+                # Without the names of our classes and attributes, which may change.
+                layers.append(self.describe(tuple(filter(_holds_something, state.values()))))
+            else:
+                layers.append(self.describe((type(layer), state)))
         weights = own_hash() if callable(own_hash) else tensors_sha256(network.state_dict())
-        return {"weights": weights, "layers": layers}
+        return {"weights": weights, "layers": dict(enumerate(filter(None, layers)))}
 
     def _class(self, kind: type) -> Any:
         self.met_users_code = True
@@ -162,6 +168,14 @@ class _Walk:
                 cells.append(cell.cell_contents)
         defaults = function.__defaults__, function.__kwdefaults__
         return self.describe((function.__code__, defaults, cells, used))
+
+
+def _is_beyond_settings(name: str, value: Any, layer: nn.Module) -> bool:
+    return callable(value) or name.endswith("_hooks") or name in layer._non_persistent_buffers_set
+
+
+def _holds_something(value: Any) -> bool:
+    return not isinstance(value, list) or bool(value)
 
 
 def _names_in(code: CodeType) -> set[str]:

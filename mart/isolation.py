@@ -1,8 +1,10 @@
 """Run a detector without leaving a trace on it or on the random generators."""
 
 import hashlib
+import os
 import random
 import re
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -13,12 +15,39 @@ import numpy as np
 import torch
 from torch import nn
 
+from mart.errors import UserError
 from mart.types import Target
 
 Value = TypeVar("Value")
 
 _kept: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept", default=None)
 _draws_by_image: ContextVar[Sequence["Draws"]] = ContextVar("draws_by_image", default=())
+
+
+class _Turns:
+    """Evaluations take turns: each changes its model's mode, and draws from global generators."""
+
+    lock = threading.RLock()
+    process: int | None = None  # that has started threads which a fork doesn't copy
+
+
+if hasattr(os, "register_at_fork"):  # the thread that holds the lock may not come along
+    os.register_at_fork(after_in_child=lambda: setattr(_Turns, "lock", threading.RLock()))
+
+
+def own_turn() -> AbstractContextManager[object]:
+    """Keep other threads waiting while this one works on a detector."""
+    return _Turns.lock
+
+
+def require_own_process() -> None:
+    """Call before work in hotcoco's or torch's threads. A fork would wait for them for ever."""
+    if _Turns.process not in (None, os.getpid()):
+        raise UserError(
+            "This process was forked after its parent had used mart, and would wait for threads "
+            'that a fork does not copy. Start it with multiprocessing.get_context("spawn").'
+        )
+    _Turns.process = os.getpid()
 
 
 def derive_seed(*parts: object) -> int:
@@ -132,6 +161,12 @@ def frozen(detector: object, kept: dict[Hashable, Any] | None = None) -> Iterato
     Args:
         kept: Where `once_while_frozen` stores its values, to keep them from block to block.
     """
+    with own_turn(), _frozen(detector, kept):
+        yield
+
+
+@contextmanager
+def _frozen(detector: object, kept: dict[Hashable, Any] | None) -> Iterator[None]:
     modules = list(detector.modules()) if isinstance(detector, nn.Module) else []
     training = [module for module in modules if module.training]
     trainable = [p for m in modules for p in m.parameters(recurse=False) if p.requires_grad]

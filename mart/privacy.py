@@ -85,7 +85,10 @@ def _each_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):
-        return {key: _each_text(item, change) for key, item in value.items()}
+        return {
+            key: item if key == "_target_" else _each_text(item, change)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
         return [_each_text(item, change) for item in value]
     if isinstance(value, tuple):

@@ -11,13 +11,15 @@ from mart import compat
 from mart.assembly.loggers import open_loggers
 from mart.assembly.results import describe_run
 from mart.assembly.run import Run, assemble_callbacks, assemble_run
+from mart.assembly.run_folder import require_free_folder, take_folder
 from mart.assembly.trainer import build_trainer, choose_hardware, process_group
 from mart.callbacks.checkpoints import CheckpointWriter
 from mart.callbacks.signals import Signals
 from mart.console import collected_warnings, say
 from mart.distributed import from_rank_zero, gather_to_all, global_rank
 from mart.errors import UserError, first_few, require_int, require_number, warn
-from mart.files import copy_file, locked_folder, remove_partial_files, write_bytes, write_json
+from mart.evaluation.run_files import write_results
+from mart.files import locked_folder
 from mart.job import Job
 from mart.ranks import Ranks, require_agreement
 from mart.report.page import write_report
@@ -41,6 +43,8 @@ def run(job: Job, ranks: Ranks) -> float | None:
             with locked_folder(folder) if global_rank() == 0 else nullcontext():
                 gather_to_all(None)  # no rank reads a folder that another run is working in
                 parts = assemble_run(job, folder, hardware)
+                require_free_folder(parts)
+                gather_to_all(None)  # nor has any looked at it after it has changed
                 _check_optimized_metric(parts)
                 _execute(parts, signals, warnings)
     value = parts.model.figures.get(job.config["optimized_metric"] or _DEFAULT_METRIC, math.nan)
@@ -56,7 +60,8 @@ def _goes_on_in_place(job: Job) -> bool:
 def _execute(parts: Run, signals: Signals, warnings: list[str]) -> None:
     config, callbacks = parts.job.config, assemble_callbacks(parts, signals)
     writer = next(each for each in callbacks if isinstance(each, CheckpointWriter))
-    with open_loggers(config, from_rank_zero(parts.start.progress.run_id)) as loggers:
+    run_id = from_rank_zero(parts.start.progress.run_id)
+    with open_loggers(config, run_id, parts.job.variables) as loggers:
         trainer = build_trainer(
             config,
             parts.hardware,
@@ -75,7 +80,7 @@ def _execute(parts: Run, signals: Signals, warnings: list[str]) -> None:
             trainer.test(parts.model, datamodule=parts.data, verbose=False)
     if global_rank() == 0:
         results = {**describe_run(parts, step=trainer.global_step), "warnings": warnings}
-        write_json(parts.folder / "results.json", results, indent=2)
+        write_results(parts.folder, results, parts.job.variables)
         write_report(parts.folder)
         print_summary(parts.folder)
     gather_to_all(None)  # a launcher may end the job once one rank has left
@@ -87,14 +92,7 @@ def _open_run_folder(parts: Run, writer: CheckpointWriter) -> None:
     if global_rank() != 0:
         return
     with parts.model.stopwatch.during("saving"):
-        remove_partial_files(parts.folder)
-        earlier = parts.start.earlier_run
-        best = None if earlier is None else earlier / "checkpoints" / "best.ckpt"
-        if best and best.is_file() and parts.job.config["fit"] and earlier != parts.folder:
-            copy_file(best, parts.folder / "checkpoints" / "best.ckpt")
-        writer.write()  # from here on, the run can be resumed
-        for name, text in parts.job.hydra_files.items():
-            write_bytes(parts.folder / ".hydra" / name, text.encode())
+        take_folder(parts, writer)
 
 
 def _fit(parts: Run, trainer: Trainer) -> None:
@@ -116,7 +114,7 @@ def _fit(parts: Run, trainer: Trainer) -> None:
 
 
 def _check_settings(config: dict[str, Any]) -> None:
-    for key in ("fit", "test"):
+    for key in ("fit", "test", "recall", "trust_code"):
         if not isinstance(config[key], bool):
             raise UserError(f"{key}={config[key]} must be true or false.")
     if not (config["fit"] or config["test"]):

@@ -91,6 +91,12 @@ def checkpoint_of(folder, name="last"):
     return torch.load(folder / "checkpoints" / f"{name}.ckpt", weights_only=True)
 
 
+def files_in(folder, but=None):
+    """Give each file's content by its name, leaving out the sub-folder `but`."""
+    names = {path.relative_to(folder): path for path in folder.rglob("*") if path.is_file()}
+    return {str(name): path.read_bytes() for name, path in names.items() if name.parts[0] != but}
+
+
 def logged(folder, key):
     """Give `{step: value}` from the run's CSV logs."""
     values = {}

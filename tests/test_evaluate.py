@@ -258,7 +258,7 @@ def test_a_live_runs_folder_is_refused_and_a_dead_ones_lock_is_not(evaluate, tmp
             figures(output_dir=tmp_path / "run", seed=1)
         assert "Another run is working" in refusal(capsys, tmp_path / "run", *evaluate)
     assert sorted(tmp_path.glob("run/journal/*/*/*")) == journal
-    (tmp_path / "run" / ".lock").touch()
+    (tmp_path / "run" / ".mart-lock").touch()
     assert figures(output_dir=tmp_path / "run") == figures()
 
 

@@ -1,4 +1,7 @@
-"""What release 0.1.0 computed and stored. The files in `released/` were written by it."""
+"""What release 0.1.0 computed and stored. The files in `released/` were written by it.
+
+Two commits had that number. The journals of 55b2a18 have no keys, and those of 1b3845a have them.
+"""
 
 import hashlib
 import json
@@ -9,12 +12,13 @@ import pytest
 import torch
 import yaml
 
+import mart
 from mart import attacks
 from mart.__main__ import main
 from mart.detectors import small_faster_rcnn
 from mart.pixels import to_levels
 from mart.report.__main__ import main as report
-from tests.helpers import results_of, run
+from tests.helpers import files_in, results_of, run
 from tests.tiny import Tiny, picture, write_pictures
 
 RELEASED = Path(__file__).parent / "released"
@@ -53,38 +57,94 @@ def patterned_weights():
     return weights
 
 
-@pytest.fixture
-def released_run(tmp_path):
-    folder = shutil.copytree(RELEASED / "run", tmp_path / "released")
+def unpacked(commit, tmp_path):
+    folder = shutil.copytree(RELEASED / commit / "run", tmp_path / "released")
     write_pictures(tmp_path / "pictures", [1, 2])
     config = folder / ".hydra" / "config.yaml"
     config.write_text(config.read_text().replace("FOLDER", str(tmp_path)))
-    stored = json.loads((RELEASED / "checkpoint.json").read_text())
+    stored = json.loads((RELEASED / commit / "checkpoint.json").read_text())
     (folder / "checkpoints").mkdir()
     content = {**stored, "config": config.read_text(), "state_dict": patterned_weights()}
     torch.save(content, folder / "checkpoints" / "last.ckpt")
     return folder
 
 
-def test_a_released_run_resumes_from_its_journal(released_run, tmp_path):
-    stored = results_of(released_run)
-    resumed = run(tmp_path / "resumed", f"resume={released_run}", "fit=false")
-    assert resumed["recalled_outcomes"] == 2 * 3
-    for part in ("metrics", "intervals"):
-        assert stored[part].items() <= resumed[part].items()
-    assert resumed["weights"]["sha256"] == stored["weights"]["sha256"]
-    for name, attack in stored["attacks"].items():
-        assert attack["checks"].items() <= resumed["attacks"][name]["checks"].items()
-        assert attack["progress"] == resumed["attacks"][name]["progress"]
-    for path in released_run.glob("attacks/*/*/*"):
-        assert (tmp_path / "resumed" / path.relative_to(released_run)).is_file()
-    assert run(tmp_path / "again", f"resume={tmp_path}/resumed")["recalled_outcomes"] == 2 * 3
+@pytest.fixture(params=["55b2a18", "1b3845a"])
+def released_run(request, tmp_path):
+    return unpacked(request.param, tmp_path)
 
 
-def test_a_released_runs_report_rebuilds(released_run):
+@pytest.fixture
+def attacked_images(monkeypatch):
+    """Grows by one for each image that an attack begins on."""
+    begun, begin = [], attacks.Attack.begin
+    monkeypatch.setattr(attacks.Attack, "begin", lambda *a, **k: begun.append(1) or begin(*a, **k))
+    return begun
+
+
+def test_a_released_run_resumes_from_its_journal(released_run, attacked_images, tmp_path):
+    stored, files = results_of(released_run), files_in(released_run)
+    everything = dict.fromkeys(["clean", *stored["attacks"]], 2)
+    for folder in (tmp_path / "resumed", released_run):
+        resumed = run(folder, f"resume={released_run}", "fit=false")
+        assert resumed["recalled"] == everything
+        assert stored["metrics"].items() <= resumed["metrics"].items()
+        assert resumed["weights"]["sha256"] == stored["weights"]["sha256"]
+        for name, attack in stored["attacks"].items():
+            assert attack["checks"].items() <= resumed["attacks"][name]["checks"].items()
+            assert attack["progress"] == resumed["attacks"][name]["progress"]
+        assert {name for name in files if name.startswith("attacks/")} <= files_in(folder).keys()
+    assert run(tmp_path / "again", f"resume={tmp_path}/resumed")["recalled"] == everything
+    assert not attacked_images
+    del files["checkpoints/last.ckpt"]
+    assert files_in(released_run / "earlier/1") == files
+
+
+def test_a_released_run_that_was_killed_goes_on(released_run, tmp_path):
+    (released_run / "results.json").unlink()
+    (journal,) = released_run.glob("journal/pgd/*/*.jsonl")
+    journal.write_text(journal.read_text().splitlines(keepends=True)[0])
+    assert run(released_run, f"resume={released_run}")["recalled"]["pgd"] == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "recalled"),
+    [
+        ("attack.pgd.steps=3", {"clean", "standard", "noise"}),
+        ("attack.pgd.objective=vanish", {"clean", "standard", "noise"}),
+        ("seed=1", {"clean"}),
+        ("model.max_size=24", set()),
+    ],
+)
+def test_a_released_journal_of_other_settings_is_not_used(change, recalled, tmp_path):
+    folder = unpacked("1b3845a", tmp_path)
+    assert run(tmp_path / "resumed", f"resume={folder}", change)["recalled"].keys() == recalled
+
+
+@pytest.mark.parametrize(
+    ("settings", "recalled"),
+    [
+        ({"steps": 3}, 6),
+        ({"steps": 4}, 3),
+        ({"steps": 3, "eps": 7}, 3),
+        ({"steps": 3, "restarts": 2}, 3),
+    ],
+)
+def test_the_folder_of_a_released_call_goes_on(settings, recalled, tmp_path):
+    folder = shutil.copytree(RELEASED / "1b3845a/call", tmp_path / "call")
+    stored, chosen = mart.Results.load(folder), {"pgd": attacks.pgd(**settings)}
+    results = mart.evaluate(Tiny(), [picture(n) for n in (1, 2, 3)], chosen, output_dir=folder)
+    assert results.content["recalled_outcomes"] == recalled
+    assert recalled == 3 or stored.metrics.items() <= results.metrics.items()
+
+
+def test_a_released_run_opens_and_its_report_rebuilds(released_run):
+    assert mart.load_detector(released_run).class_names == ["red", "green"]
+    assert "pgd" in str(mart.Results.load(released_run))
     assert report([str(released_run)]) == 0
     page = (released_run / "report.html").read_text()
-    for words in ("L-inf eps 8", "patch auto 0.25", "The most damaged images"):
+    patch = "patch auto 0.25" if "patch" in results_of(released_run)["attacks"] else "standard"
+    for words in ("L-inf eps 8", patch, "The most damaged images"):
         assert words in page
 
 

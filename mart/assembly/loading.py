@@ -7,6 +7,7 @@ import torch
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from mart.assembly.data import trained_value_range
 from mart.assembly.detector import rebuild_detector
 from mart.assembly.models import shipped_model
 from mart.assembly.start import weights_file
@@ -38,7 +39,9 @@ def open_detector(path: Path, trust: Trust) -> Adapter:
     config = _config_of_run(file, trust) if path.is_dir() else _config_of(path, checkpoint)
     # Building draws weights, but not from the caller's stream. Inference tensors take no gradient.
     with seeded(0, torch.device("cpu")), torch.inference_mode(False):
-        return rebuild_detector(config, file, checkpoint).eval()
+        detector = rebuild_detector(config, file, checkpoint).eval()
+    detector.value_range = trained_value_range(checkpoint)
+    return detector
 
 
 def _config_of_run(checkpoint: Path, trust: Trust) -> dict[str, Any]:

@@ -8,10 +8,13 @@ from typing import Any
 
 from mart.assembly.objects import create, without
 from mart.errors import UserError
+from mart.privacy import private
 
 
 @contextmanager
-def open_loggers(config: Mapping[str, Any], run_id: str) -> Iterator[list[Any]]:
+def open_loggers(
+    config: Mapping[str, Any], run_id: str, variables: Mapping[str, str]
+) -> Iterator[list[Any]]:
     loggers, uses_wandb = [], False
     try:
         for name, settings in (config["logger"] or {}).items():
@@ -20,7 +23,7 @@ def open_loggers(config: Mapping[str, Any], run_id: str) -> Iterator[list[Any]]:
                     raise UserError('logger=wandb needs an extra: pip install ".[wandb]"')
                 settings, uses_wandb = {**settings, "id": settings.get("id") or run_id}, True
                 loggers.append(create(f"logger.{name}", settings))
-                loggers[-1].log_hyperparams(without(config, "logger"))
+                loggers[-1].log_hyperparams(private(without(config, "logger"), variables))
             elif settings is not None:
                 loggers.append(create(f"logger.{name}", settings))
         yield loggers

@@ -10,8 +10,8 @@ from mart.evaluation import summary
 from mart.evaluation.splits import AnnotatedSplit
 
 
-def describe_run(run: Run, exports: object = None, step: int = 0) -> dict[str, Any]:
-    """Call on rank 0. `exports` is not needed, since the model knows its run folder."""
+def describe_run(run: Run, step: int) -> dict[str, Any]:
+    """Call on rank 0."""
     config, model = run.job.config, run.model
     facts = summary.RunFacts(
         task_name=config["task_name"],

@@ -19,6 +19,7 @@ from mart.assembly.start import Start, open_start_weights
 from mart.checkpoints import Checkpoint, tensors_sha256
 from mart.errors import UserError, first_few, warn
 from mart.job import Job
+from mart.privacy import private
 
 _ORIGIN_KEYS = ("weights", "seed", *FIRST_WEIGHTS_KEYS)
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
@@ -37,14 +38,16 @@ def settle_record(
     """
     progress, step = start.progress, start.progress.global_step
     stages = finished_stages(start.weights[1]) if start.weights else []
+    stages, settings = private((stages, settings), job.variables)  # as they are stored
     origin = chosen_settings(job.config, _ORIGIN_KEYS)
     if start.weights is None or not start.resumes:
         if start.weights:
             origin["sha256"] = tensors_sha256(start.weights[1].state_dict)
-        progress.origin = origin
+        progress.origin = private(origin, job.variables)
     else:
         run, config = start.earlier_run or start.weights[0], stored_config(progress)
         progress.origin = progress.origin or chosen_settings(config, _ORIGIN_KEYS)
+        progress.origin = private(progress.origin, job.variables)
         _require_same_origin(job, run, progress, origin)
         stored = training_settings(config, progress.model_settings)
         changes = _changes(job, stages[-1]["settings"] if step else stored, settings)
@@ -79,10 +82,13 @@ def _is_named(job: Job, key: str) -> bool:
 
 def _changes(job: Job, earlier: Settings, now: Settings) -> dict[str, str]:
     """Say for each key how it differs."""
+    earlier, now = private((earlier, now), job.variables)
     changes = {}
     for key in sorted(earlier.keys() | now.keys()):
         before, after = earlier.get(key), now.get(key)
         parent, _, name = key.rpartition(".")
+        if name == "draws" and (before, after) == (1, None):  # the default of release 0.1.0
+            continue
         if (key in earlier) != (key in now):
             if name == "_target_":
                 group, _, choice = parent.rpartition(".")
@@ -92,7 +98,7 @@ def _changes(job: Job, earlier: Settings, now: Settings) -> dict[str, str]:
         moved = name == "annFile" and earlier.get(f"{parent}.sha256", "") == now.get(
             f"{parent}.sha256"
         )
-        if before != after and not moved and "$ {" not in str(before):
+        if before != after and not moved and not _is_unknown(before):
             changes[key] = f"{key}={_shown(after)} was {_shown(before)}"
             if name == "sha256":
                 changes[key] = f"{parent} has other annotations"
@@ -104,7 +110,8 @@ def _require_same_origin(job: Job, run: Path, progress: Checkpoint, now: Setting
     began, given = origin.get("weights"), now["weights"]
     if not _is_repeated(job):
         fix = "For a new run, give experiment= in place of resume=."
-    elif not _is_same_weights(origin, given):
+    elif not _is_same_weights(job, origin, given):
+        given = private(given, job.variables)
         other = f"this command has weights={_shown(given)}"
         raise UserError(
             f"The run in {run} began from weights={_shown(began)}, and "
@@ -124,11 +131,16 @@ def _require_same_origin(job: Job, run: Path, progress: Checkpoint, now: Setting
             )
 
 
-def _is_same_weights(origin: Settings, given: str | None) -> bool:
+def _is_same_weights(job: Job, origin: Settings, given: str | None) -> bool:
     began = origin.get("weights")
     if began and given and "sha256" in origin and Path(given).exists():
         return bool(tensors_sha256(open_start_weights(given)[1].state_dict) == origin["sha256"])
-    return began == given or bool(given and "$ {" in str(began))
+    return began == private(given, job.variables) or bool(given and _is_unknown(began))
+
+
+def _is_unknown(stored: Any) -> bool:
+    """Whether it came from the environment, whose values are not stored."""
+    return "$ {" in str(stored) or "${oc.env:" in str(stored)
 
 
 def _go_on_training(progress: Checkpoint, changes: dict[str, str]) -> None:

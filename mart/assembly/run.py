@@ -7,26 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from omegaconf import OmegaConf
 from pytorch_lightning import Callback
 
 from mart.assembly.attacks import build_attacks, build_training_attack
 from mart.assembly.data import build_data
 from mart.assembly.detector import BuiltDetector, build_detector
-from mart.assembly.objects import create, without
+from mart.assembly.objects import create
+from mart.assembly.old_settings import old_settings
 from mart.assembly.recipe import training_settings
 from mart.assembly.resuming import settle_record
 from mart.assembly.start import Start, find_start
 from mart.assembly.trainer import Hardware, batches_per_step, plan_steps
-from mart.attacks import UniversalAttack
 from mart.attacks.footprint import LARGE_PICTURE, require_room
 from mart.callbacks.checkpoints import CheckpointWriter
 from mart.callbacks.progress import Progress
 from mart.callbacks.schedule import Schedule
 from mart.callbacks.signals import Signals
 from mart.callbacks.time_budget import DataWaits, StepStarts
-from mart.checkpoints import tensors_sha256
+from mart.checkpoints import Checkpoint
 from mart.data import CocoDetection
 from mart.datamodules import DetectionDataModule
+from mart.detectors import verify
 from mart.evaluation.chosen import ChosenAttack
 from mart.evaluation.folder import FittingData, RunFolder
 from mart.evaluation.splits import AnnotatedSplit
@@ -34,8 +36,9 @@ from mart.isolation import derive_seed, seeded
 from mart.job import Job
 from mart.memory import keep_freed_memory
 from mart.metrics import DetectionMetric
+from mart.metrics.average_precision import COCO_LIMIT
 from mart.models import LitModular
-from mart.types import CLEAN
+from mart.privacy import private
 
 _MOST_IMAGES_IN_A_TRAINING_MAP = 5000
 
@@ -60,7 +63,11 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
     train_attack = build_training_attack(config) if fit else None
     start = find_start(job, folder)
     optimizer = create("model.optimizer", config["model"]["optimizer"]) if fit else None
-    data = build_data(config, fits_attack=any(each.needs_fitting for each in attacks.values()))
+    data = build_data(
+        config,
+        fits_attack=any(each.needs_fitting for each in attacks.values()),
+        weights=start.weights[1] if start.weights else None,
+    )
     _make_room(data, {"val": val_attacks, "test": attacks}, hardware)
 
     first = data.datasets["train" if fit else "test"]
@@ -76,6 +83,7 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
 
     schedule, window = Schedule(max_steps=0, validate_every=None), None
     if fit:
+        verify(built.detector, first[0][0])
         for split, chosen in (("val", val_attacks), ("test", attacks)):
             _rehearse(chosen, built.detector, data.datasets.get(split))
         per_step = batches_per_step(config["trainer"])
@@ -157,7 +165,8 @@ def _run_folder(run: Run) -> RunFolder:
         attacks=run.attacks,
         earlier=run.start.earlier_run,
         fitting=fitting,
-        first_settings=_first_journal_settings(run),
+        recall=run.job.config["recall"],
+        old_settings=old_settings(run),
     )
 
 
@@ -176,7 +185,7 @@ def _one_label_a_name(class_names: dict[int, str]) -> dict[int, str]:
 
 def _metric(config: dict[str, Any], names: dict[int, str], built: BuiltDetector) -> DetectionMetric:
     own = built.detector.detection_limit or built.settings.get("detections_per_image")
-    limit = max(own or 0, 100)
+    limit = max(own or 0, COCO_LIMIT)
     return create("metric", config["metric"], class_names=names, max_detections=limit)
 
 
@@ -184,7 +193,7 @@ def assemble_callbacks(run: Run, signals: Signals) -> list[Callback]:
     """The user's callbacks, among those that every run has. The order matters."""
     config, progress = run.job.config, run.start.progress
     run.built.describe_in(progress)
-    progress.config = run.job.hydra_files["config.yaml"]
+    _make_private(progress, run.job)
     chooser = next((f"{name}/" for name in run.model.attacks["validation"]), "")
     writer = CheckpointWriter(
         folder=run.folder / "checkpoints",
@@ -205,24 +214,9 @@ def assemble_callbacks(run: Run, signals: Signals) -> list[Callback]:
     return [StepStarts(), signals, run.schedule, *bars, writer, *chosen, DataWaits()]
 
 
-def _first_journal_settings(run: Run) -> dict[str, Any]:
-    """What named a journal in release 0.1.0, beside the weights. It must stay as it is."""
-    config, datasets = run.job.config, run.data.datasets
-    shared = {
-        "version": "0.1.0",
-        "seed": config["seed"],
-        "hardware": [run.hardware.accelerator, run.hardware.precision],
-        "annotations": datasets["test"].annotations.sha256,
-        "classes": run.built.class_names,
-        "model": without(run.built.settings, "backbone_weights", "pretrained"),
-        "defense": list((config["defense"] or {}).items()),
-    }
-    settings: dict[str, Any] = {CLEAN: shared}
-    for name, chosen in run.attacks.items():
-        settings[name] = {**shared, "attack": chosen.settings}
-        if chosen.needs_fitting:
-            fitting = datasets["train"].annotations.sha256, run.data.ims_per_batch, run.data.flip
-            settings[name]["fitting"] = fitting
-        elif isinstance(chosen.attack, UniversalAttack) and chosen.attack.picture is not None:
-            settings[name]["picture"] = tensors_sha256({"picture": chosen.attack.picture})
-    return settings
+def _make_private(checkpoint: Checkpoint, job: Job) -> None:
+    """People mail checkpoints. `settle_record` has seen to the origin and the recipe."""
+    stored = OmegaConf.to_container(OmegaConf.create(job.hydra_files["config.yaml"]))
+    checkpoint.config = OmegaConf.to_yaml(private(stored, job.variables))
+    checkpoint.model_settings = private(checkpoint.model_settings, job.variables)
+    checkpoint.blueprint = private(checkpoint.blueprint, {})

@@ -8,6 +8,7 @@ from mart.assembly.models import choose_model
 from mart.checkpoints import Checkpoint, load_checkpoint
 from mart.detectors import open_weights
 from mart.errors import UserError
+from mart.evaluation.run_files import refuse_to_replace
 from mart.files import json_object, require_known_format
 from mart.job import Job
 from mart.report.results import RESULTS_FORMAT
@@ -46,6 +47,8 @@ def find_start(job: Job, run_folder: Path) -> Start:
         _refuse_a_newer_format(earlier_run / "results.json")
     if resumed and goes_on:
         checkpoint = load_checkpoint(resumed)
+        if checkpoint.config is None and own.is_file():  # each checkpoint of ours has one
+            refuse_to_replace([own])
         branches_off = job.in_sweep and resume != "auto"  # each job is a run of its own
         if branches_off or not checkpoint.run_id:
             checkpoint.run_id = uuid.uuid4().hex[:12]

@@ -17,7 +17,7 @@ from mart.isolation import seeded
 
 
 def with_surrogates(
-    key: str, settings: Any, opened: dict[str, Adapter], config: Mapping[str, Any] = {}
+    key: str, settings: Any, opened: dict[str, Adapter], config: Mapping[str, Any]
 ) -> Any:
     """Give an attack's settings with each surrogate opened, once, in a cascade's members too.
 

@@ -34,6 +34,8 @@ def run_application(given: list[str]) -> None:
         raise UserError(list_experiments())
 
     failures: list[Exception] = []
+    named_folder = arguments.value_of("hydra.run.dir")
+    folder_was_there = named_folder is not None and Path(named_folder).is_dir()
 
     @hydra.main(version_base="1.3", config_path=str(CONFIGS), config_name=config_name)
     def task(config: DictConfig) -> float | None:
@@ -47,7 +49,7 @@ def run_application(given: list[str]) -> None:
             return None
         finally:
             # Empty if the run was refused, or if this is a later rank with a time of its own.
-            if _folder_is_named_by_time():
+            if not folder_was_there:
                 with suppress(OSError):
                     Path(HydraConfig.get().runtime.output_dir).rmdir()
 
@@ -64,17 +66,11 @@ def run_application(given: list[str]) -> None:
         raise failures[0]
 
 
-def _folder_is_named_by_time() -> bool:
-    settings = HydraConfig.get()
-    raw: Any = OmegaConf.to_container(settings)
-    return "${now:" in str(raw["sweep" if settings.mode == RunMode.MULTIRUN else "run"]["dir"])
-
-
 def _make_job(config: DictConfig, given: list[str]) -> Job:
     settings = HydraConfig.get()
     in_sweep = settings.mode == RunMode.MULTIRUN
     raw: Any = OmegaConf.to_container(settings)
-    if config.resume == "auto" and _folder_is_named_by_time():
+    if config.resume == "auto" and "${now:" in raw["sweep" if in_sweep else "run"]["dir"]:
         key = "hydra.sweep.dir" if in_sweep else "hydra.run.dir"
         raise UserError(f"resume=auto needs a folder that stays the same. Add {key}=FOLDER.")
     if in_sweep and launched_ranks(config.trainer):

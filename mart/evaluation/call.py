@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mart.attacks import Attack
+from mart.attacks.declared import declared_settings
 from mart.attacks.footprint import require_room
 from mart.attacks.transferring import Transfer
 from mart.checkpoints import tensors_sha256
@@ -23,7 +24,7 @@ from mart.data import CocoDetection
 from mart.detectors import Adapter, Defended, as_detector
 from mart.devices import at_precision, device_name, precision_on, require_working, rounding_settings
 from mart.distributed import is_distributed
-from mart.errors import UserError, require_int
+from mart.errors import UserError, require_int, warn
 from mart.evaluation.chosen import (
     SAVED_IMAGES,
     ChosenAttack,
@@ -35,11 +36,18 @@ from mart.evaluation.folder import RunFolder
 from mart.evaluation.naming import name_after_data
 from mart.evaluation.parts import in_parts
 from mart.evaluation.results import Results
+from mart.evaluation.run_files import (
+    holds_a_command,
+    require_no_clash,
+    set_results_aside,
+    write_results,
+)
 from mart.evaluation.samples import Samples
 from mart.evaluation.scoreboard import Scoreboard
 from mart.evaluation.splits import AnnotatedSplit, Split
 from mart.evaluation.summary import Bootstrap, RunFacts, describe_run
-from mart.files import locked_folder, remove_partial_files, write_json
+from mart.files import locked_folder, remove_partial_files
+from mart.isolation import own_turn, require_own_process
 from mart.metrics import MeanAveragePrecision
 from mart.metrics.average_precision import COCO_LIMIT
 from mart.pixels import on_device, require_image
@@ -61,6 +69,7 @@ def evaluate(
     batch_size: int | None = None,
     seed: int = 0,
     output_dir: str | Path | None = None,
+    recall: bool = True,
 ) -> Results:
     """Score `data` clean and under each named attack. The model is left as it was.
 
@@ -76,22 +85,28 @@ def evaluate(
         precision: 32, 16 or "bf16".
         batch_size: The images that share a pass: by default 1 on a CPU, and up to 8 on a GPU.
         seed: With each image's id, seeds every random draw.
-        output_dir: Write a run folder there, and go on from its journal.
+        output_dir: Write a run folder there, and go on from its journal. Results that it
+            already holds are moved to `earlier/` inside it.
+        recall: With False, nothing is taken from the journal.
     """
     require_int("seed", seed, minimum=0)
     chosen = _choose(attacks, SAVED_IMAGES if output_dir else 0)
     if is_distributed():
         raise UserError("mart.evaluate runs in one process. For several, use the command line.")
-    with ExitStack() as stack:
+    require_own_process()
+    with own_turn(), ExitStack() as stack:
         warnings, stopwatch = stack.enter_context(recorded_warnings()), Stopwatch()
         stack.enter_context(torch.inference_mode(False))
         bare = copy.copy(as_detector(model, class_names=class_names))  # it may yet be named
         split, names = _split_for(data, bare)
+        for message in split.warnings:  # from when the data set was built
+            warn(message)
         detector, defenses = _defended(bare, defense)
         device = stack.enter_context(_placed(detector, device))
         precision = precision_on(device.type, "precision", precision)
         path = stack.enter_context(_output_folder(output_dir))
-        folder = RunFolder(path=path, split=split, attacks=chosen)
+        folder = RunFolder(path=path, split=split, attacks=chosen, recall=recall)
+        require_no_clash(path, folder.pictures())
         limit = max(detector.detection_limit or 0, COCO_LIMIT)
         metric = partial(MeanAveragePrecision, class_names=names, max_detections=limit)
         board = Scoreboard("test", chosen, metric)
@@ -107,7 +122,10 @@ def evaluate(
             ranks=1,
             precision=precision,
             numerics={**rounding_settings(device), "eval_batch_size": evaluator.batch_size},
-            model={"name": type(bare.network).__name__, "detections_per_image": limit},
+            model={
+                "name": type(bare.network).__name__,
+                "detections_per_image": board.detection_limit,
+            },
             class_names=list(split.class_names),
             defense=defenses,
             metric="mart.metrics.MeanAveragePrecision",
@@ -120,7 +138,7 @@ def evaluate(
             history={},
         )
         results = describe_run(facts, figures, board, folder, stopwatch, Bootstrap())
-        write_json(path / "results.json", {**results, "warnings": warnings}, indent=2)
+        write_results(path, {**results, "warnings": warnings}, variables={})
         if output_dir is not None:
             write_report(path)
         return Results.load(path)
@@ -141,6 +159,10 @@ def _score(
     require_room(attacks, first.shape[-1], first.shape[-2], device)
     require_image(on_device(first, device))
     del first  # it may be large
+    for attack in attacks.values():
+        attack.require_suitable(detector)
+    remove_partial_files(folder.path)
+    set_results_aside(folder.path)
     with progress_bar("Attacking" if attacks else "Testing", len(split), "image") as bar:
         steps = count(1)
 
@@ -178,11 +200,10 @@ def _choose(attacks: Mapping[str, Attack] | None, save_images: int) -> dict[str,
             raise UserError(f"attacks[{name!r}] is no attack. Call its builder, as in {example}.")
         if isinstance(attack, Transfer) and callable(attack.surrogate):
             attack = replace(attack, surrogate=as_detector(attack.surrogate))
-        eps = attack.describe()["eps"]
         chosen[name] = ChosenAttack(
             attack=attack,
             family=re.sub(r"(?<=.)_eps[\d.]+$", "", name),
-            settings={} if eps is None else {"eps": eps},
+            settings=_plain_settings(attack),
             save_images=min(save_images, 1) if attack.parts() else save_images,
         )
         if chosen[name].needs_fitting:
@@ -191,6 +212,13 @@ def _choose(attacks: Mapping[str, Attack] | None, save_images: int) -> dict[str,
                 "on other images than those it is scored on."
             )
     return in_parts(with_matched_controls(chosen))
+
+
+def _plain_settings(attack: Attack) -> dict[str, Any]:
+    """What its builder was given, as far as `results.json` can hold it."""
+    eps = attack.describe()["eps"]
+    settings = declared_settings(attack) or ({} if eps is None else {"eps": eps})
+    return {key: value for key, value in settings.items() if isinstance(value, int | float | str)}
 
 
 def _split_for(data: Any, detector: Adapter) -> tuple[Split, dict[int, str] | None]:
@@ -204,6 +232,7 @@ def _split_for(data: Any, detector: Adapter) -> tuple[Split, dict[int, str] | No
         samples = Samples(data, detector.class_names)
         return samples, samples.scored_names or None
     data = copy.copy(data)  # the caller's keeps its labels
+    data.follow_value_range(getattr(detector, "value_range", None))
     in_id_order = data.class_names == [category.name for category in data.annotations.categories]
     if detector.class_names is None and in_id_order:
         name_after_data(detector, data)
@@ -251,11 +280,10 @@ def _output_folder(output_dir: str | Path | None) -> Iterator[Path]:
             yield Path(temporary)
         return
     path = Path(output_dir).expanduser().absolute()
-    if (path / "checkpoints").exists():
+    if holds_a_command(path):
         raise UserError(
-            f"output_dir={output_dir} holds a run of the command line, whose results would be "
-            "lost. Choose another folder."
+            f"output_dir={output_dir} holds a run of the command line, with weights of its "
+            "own. Choose another folder."
         )
     with locked_folder(path):
-        remove_partial_files(path)
         yield path

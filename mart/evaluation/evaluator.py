@@ -12,6 +12,7 @@ from mart.attacks.footprint import require_room
 from mart.attacks.passes import Driver
 from mart.attacks.requests import Detect, Search
 from mart.attacks.survey import Plans
+from mart.detectors import verify
 from mart.distributed import global_rank, world_size
 from mart.evaluation.folder import RunFolder
 from mart.evaluation.parts import is_part
@@ -21,9 +22,9 @@ from mart.evaluation.splits import Split
 from mart.isolation import Draws, derive_seed, image_number
 from mart.pixels import on_device, require_image
 from mart.stopwatch import Stopwatch
-from mart.types import CLEAN, Batch, Figures, Target
+from mart.types import CLEAN, RULE_KEYS, Batch, Figures, Target
 
-_TRUTH_KEYS = ("bbox", "area", "iscrowd")
+_TRUTH_KEYS = ("bbox", "area", "iscrowd", *RULE_KEYS)
 
 
 class OutcomeStore(Protocol):
@@ -62,6 +63,8 @@ class Evaluator:
         stopwatch: Stopwatch | None = None,
         on_step: Callable[[], None] | None = None,
     ) -> None:
+        if folder is not None:
+            verify(detector, folder.split[0][0])
         for attack in attacks.values():
             attack.require_suitable(detector)
         self._detector, self._attacks, self._scoreboard = detector, attacks, scoreboard
@@ -79,7 +82,7 @@ class Evaluator:
             self._findings = scoreboard.findings = survey.findings if survey else None
         if folder is not None:
             with self._stopwatch.during("saving"):
-                self.journal = folder.open(detector, seed, device, survey)
+                self.journal = folder.open(detector, seed, device, survey, self._redo)
             with self._stopwatch.during("attack"):
                 folder.fit_universal_attacks(detector, seed, device, self._findings)
         with self._stopwatch.during("attack"):
@@ -180,6 +183,13 @@ class Evaluator:
         outcome.detections = yield request
         if request.redone:
             outcome.checks["float32_retries"] = outcome.checks.get("float32_retries", 0) + 1
+        return outcome
+
+    def _redo(self, name: str, index: int) -> Outcome:
+        def search() -> Search[Outcome]:
+            return (yield from self._outcome(name, *(yield from self._load(index))))
+
+        outcome: Outcome = self._driver.run([search()])[0]
         return outcome
 
     def _attack_again(self, name: str, image: Tensor, target: Target) -> Outcome:

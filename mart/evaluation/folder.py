@@ -1,16 +1,20 @@
 """What a test keeps in its run folder: the journal, images, examples and predictions."""
 
 import hashlib
-import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
 from mart.attacks import UniversalAttack
+from mart.attacks.declared import declared_settings
 from mart.attacks.findings import Findings
 from mart.attacks.passes import Driver
 from mart.attacks.probe import examine_defenses
@@ -18,22 +22,25 @@ from mart.attacks.requests import detections_of
 from mart.attacks.survey import Plans
 from mart.checkpoints import tensors_sha256
 from mart.console import progress_bar
+from mart.detectors import runs_as_it_is
 from mart.distributed import from_rank_zero, gather_to_all, global_rank
 from mart.errors import warn
 from mart.evaluation.chosen import ChosenAttack
 from mart.evaluation.gallery import AttackAgain, Gallery
 from mart.evaluation.journal import Journal
 from mart.evaluation.kept_rounds import KeptRounds
+from mart.evaluation.old_journals import OldJournals, OldSettings
+from mart.evaluation.recall import COARSE_ROUNDING, FULL_PRECISION, Recall
+from mart.evaluation.run_files import own_pictures
 from mart.evaluation.saved_images import SavedImages
-from mart.evaluation.scoreboard import ImageResult, Scoreboard
+from mart.evaluation.scoreboard import ImageResult, Outcome, Scoreboard
 from mart.evaluation.set_survey import SetSurvey
 from mart.evaluation.splits import Split
 from mart.files import write_bytes, write_json, write_json_list
-from mart.fingerprints import fingerprints
+from mart.fingerprints import fingerprints, short_hash
 from mart.isolation import seeded
 from mart.pixels import on_device
 from mart.types import CLEAN, Batch
-from mart.version import __version__
 
 _WRITTEN_AT_ONCE = 50  # images
 
@@ -53,33 +60,68 @@ class RunFolder:
 
     Attributes:
         earlier: The run that this one resumes.
-        first_settings: By attack name, and for `clean`, what named a journal in release 0.1.0.
-        pixels_sha256, recalled: Once closed: a hash of the test images as they were read, and how
-            many outcomes came from the journal.
+        recall: Whether to go on from stored journals.
+        pixels_sha256: Once closed, a hash of the test images as they were read.
+        recalled_by_name: Once closed, how many images of each attack came from the journal.
     """
 
     path: Path
     split: Split
     attacks: Mapping[str, ChosenAttack]
     earlier: Path | None = None
+    recall: bool = True
     fitting: FittingData | None = None
-    first_settings: Mapping[str, Any] | None = None
+    old_settings: OldSettings | None = None
     pixels_sha256: str = ""
-    recalled: int = 0
+    recalled_by_name: dict[str, int] = field(default_factory=dict)
 
-    def open(
-        self, detector: Any, seed: int, device: torch.device, survey: SetSurvey | None
-    ) -> Journal:
+    def __post_init__(self) -> None:
         counts = {name: chosen.save_images for name, chosen in self.attacks.items()}
         self._images = SavedImages(self.path, self.split, counts)
-        settings, first_settings = from_rank_zero(self._settings(detector, seed, device))
+
+    @property
+    def recalled(self) -> int:
+        return sum(self.recalled_by_name.values())
+
+    def pictures(self) -> dict[str, list[Path]]:
+        """By the name of each attack, the attacked images that are to be saved."""
+        return {name: self._images.all_paths(name) for name in self.attacks}
+
+    def open(
+        self,
+        detector: Any,
+        seed: int,
+        device: torch.device,
+        survey: SetSurvey | None,
+        redo: Callable[[str, int], Outcome],
+    ) -> Journal:
+        """Call once `set_results_aside` has made room.
+
+        Args:
+            redo: Computes the outcome of an attack, or of `clean`, on the image of an index.
+        """
+        settings, with_users_code = self._settings(detector, seed, device)
+        settings = from_rank_zero(settings)
         for name, chosen in self.attacks.items():
             if survey is not None and chosen.attack.heeds_findings:
                 settings[name].append(survey.findings.essentials())
             if survey is not None and isinstance(chosen.attack, Plans):
                 settings[name].append(survey.identity)
-        # This removes what was made under other settings, a universal attack's picture too.
-        self._journal = Journal(self._images, settings, self.earlier, first_settings)
+        folders = {name: Path("journal", name, short_hash(own)) for name, own in settings.items()}
+        if global_rank() == 0:
+            is_exact = device.type == "cpu" and not torch.is_autocast_enabled(device.type)
+            tolerance = FULL_PRECISION if is_exact else COARSE_ROUNDING
+            Recall(
+                run=self.path,
+                folders=folders,
+                split=self.split,
+                device=device,
+                tolerance=replace(tolerance, limit=getattr(detector, "detection_limit", None)),
+                redo=redo,
+                migration=self._old_journals(detector, device, survey, with_users_code),
+            ).prepare(resumed=self.earlier, anew=not self.recall)
+        gather_to_all(None)  # the others wait for the folders
+        self._journal = Journal(self._images, {n: self.path / each for n, each in folders.items()})
         self._gallery = Gallery(self.path, self.split, self.attacks)
         return self._journal
 
@@ -100,17 +142,19 @@ class RunFolder:
             attack.picture = from_rank_zero(attack.picture)
 
     def stored_plan(self, name: str) -> list[Any]:
-        path = self._journal.folder_of(name) / "plan.json"
-        is_stored = global_rank() == 0 and path.is_file()
-        plan: list[Any] = from_rank_zero(json.loads(path.read_bytes()) if is_stored else [])
-        return plan
+        plan: list[Any] = []
+        if global_rank() == 0:
+            with suppress(OSError, msgspec.DecodeError):  # it is made again, and the same
+                content = (self._journal.folders[name] / "plan.json").read_bytes()
+                plan = msgspec.json.decode(content, type=list)
+        return list(from_rank_zero(plan))
 
     def store_plan(self, name: str, plan: list[Any]) -> None:
         if global_rank() == 0:
-            write_json(self._journal.folder_of(name) / "plan.json", plan)
+            write_json(self._journal.folders[name] / "plan.json", plan)
 
     def kept_rounds(self, name: str) -> KeptRounds:
-        return KeptRounds(self._journal.folder_of(name) / "rounds")
+        return KeptRounds(self._journal.folders[name] / "rounds")
 
     def consider(self, result: ImageResult) -> None:
         self._gallery.consider(result, self._journal.keys[result.target["index"]])
@@ -122,19 +166,21 @@ class RunFolder:
             self.kept_rounds(name).clear()
         digests = dict(sorted(item for own, _ in ranks for item in own.items()))
         self.pixels_sha256 = hashlib.sha256("".join(digests.values()).encode()).hexdigest()
-        self.recalled = sum(count for _, count in ranks)
+        self.recalled_by_name = dict(sum((Counter(counts) for _, counts in ranks), Counter()))
         for name, records in scoreboard.records.items():  # which only rank 0 has
             file = "test_prediction.json" if name == CLEAN else f"attacks/{name}/prediction.json"
             shares = np.array_split(np.arange(len(records)), len(records) // _WRITTEN_AT_ONCE + 1)
             parts = (self.split.coco_results(records.select(share)) for share in shares)
             write_json_list(self.path / file, parts)
+            # These are of images that have left the data, or that are no longer to be saved.
+            for path in {*own_pictures(self.path, name)} - {*self._images.all_paths(name)}:
+                path.unlink()
             self._images.write_annotations(name, records)
-            self._images.remove_others(name)
 
     def _settings(
         self, detector: Any, seed: int, device: torch.device
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What each journal's entries depend on but the images: today, and in release 0.1.0."""
+    ) -> tuple[dict[str, Any], set[str]]:
+        """Give what each journal depends on but the images, and the names with the user's code."""
         attacks = {name: chosen.attack for name, chosen in self.attacks.items()}
 
         def use() -> None:
@@ -145,23 +191,40 @@ class RunFolder:
             for attack in attacks.values():
                 attack.rehearse(detector, image, target)
 
-        hashes, with_users_code = fingerprints({CLEAN: detector, **attacks}, use)
+        # By their public settings, which outlast a change of our own classes.
+        declared = {name: declared_settings(attack) or attack for name, attack in attacks.items()}
+        hashes, with_users_code = fingerprints({CLEAN: detector, **declared}, use)
         half = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-        shared = [__version__, hashes[CLEAN], seed, device.type, str(half), self.split.unlabelled]
+        shared = [hashes[CLEAN], seed, device.type, str(half), self.split.unlabelled]
         settings = {name: [shared, own] for name, own in hashes.items()}
         for name, chosen in self.attacks.items():
             if chosen.needs_fitting and self.fitting is not None:
                 settings[name].append(self.fitting.identity)
-        # That release didn't notice an edit of the user's code, so those entries can't be trusted.
-        if not self.first_settings or CLEAN in with_users_code:
-            return settings, {}
-        # It also took every defence for a fixed one without a gradient.
-        defenses = examine_defenses(detector, on_device(self.split[0][0], device))
-        if any(each["random"] or each["gradient"] != "straight_through" for each in defenses):
-            return settings, {}
-        weights = tensors_sha256(detector.state_dict())
-        trusted = self.first_settings.keys() - with_users_code
-        return settings, {name: [weights, self.first_settings[name]] for name in trusted}
+        return settings, with_users_code
+
+    def _old_journals(
+        self, detector: Any, device: torch.device, survey: SetSurvey | None, users: set[str]
+    ) -> OldJournals:
+        """`users` are the names that hold code of the user's."""
+
+        @cache
+        def keyless_weights() -> str | None:
+            defenses = examine_defenses(detector, on_device(self.split[0][0], device))
+            if any(each["random"] or each["gradient"] != "straight_through" for each in defenses):
+                return None
+            return tensors_sha256(detector.state_dict())
+
+        given = {name: chosen.attack for name, chosen in self.attacks.items()}
+        attacks = {
+            n: each.adapted(survey.findings) if survey else each for n, each in given.items()
+        }
+        unchanged = {CLEAN, *(name for name in given if attacks[name] is given[name])} - users
+        return OldJournals(
+            attacks=attacks,
+            unchanged=unchanged if CLEAN in unchanged and not runs_as_it_is(detector) else set(),
+            settings=self.old_settings,
+            keyless_weights=keyless_weights,
+        )
 
     def _fit(
         self,

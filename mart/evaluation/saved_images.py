@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mart.data import CocoDetection
-from mart.evaluation.splits import AnnotatedSplit, Split
+from mart.evaluation.splits import Split
 from mart.files import export_names, write_bytes, write_json
 from mart.metrics import Records
 from mart.pixels import encode_depth, encode_png, to_levels
@@ -16,14 +15,11 @@ _FOLDERS = ("images", "depth")
 
 
 class SavedImages:
-    """Saves the first `counts[name]` images of `dataset` under `attacks/<name>/`."""
+    """Saves the first `counts[name]` images of `split` under `attacks/<name>/`."""
 
-    def __init__(
-        self, run_folder: Path, dataset: Split | CocoDetection, counts: Mapping[str, int]
-    ) -> None:
-        self.run_folder, self.counts = run_folder, counts
-        self.split = dataset if isinstance(dataset, Split) else AnnotatedSplit(dataset)
-        names = map(self.split.file_name, range(len(dataset))) if any(counts.values()) else ()
+    def __init__(self, run_folder: Path, split: Split, counts: Mapping[str, int]) -> None:
+        self.run_folder, self.split, self.counts = run_folder, split, counts
+        names = map(split.file_name, range(len(split))) if any(counts.values()) else ()
         self._file_names = export_names(names, ".png")
 
     def paths(self, name: str, index: int) -> list[Path]:
@@ -33,18 +29,14 @@ class SavedImages:
         folders = _FOLDERS[: self.split.channels - 2]
         return [self.run_folder / "attacks" / name / f / self._file_names[index] for f in folders]
 
+    def all_paths(self, name: str) -> list[Path]:
+        count = min(self.counts.get(name, 0), len(self.split))
+        return [path for index in range(count) for path in self.paths(name, index)]
+
     def save(self, name: str, index: int, image: Tensor) -> None:
         for position, path in enumerate(self.paths(name, index)):
             levels = encode_depth(image[3:]) if position else to_levels(image[:3])
             write_bytes(path, encode_png(levels))
-
-    def remove_others(self, name: str) -> None:
-        """Delete what an earlier run saved of pictures that have since left the data."""
-        wanted = set(self._file_names)
-        for folder in (self.run_folder / "attacks" / name / each for each in _FOLDERS):
-            for path in folder.rglob("*.png") if wanted else ():
-                if path.is_file() and path.relative_to(folder).as_posix() not in wanted:
-                    path.unlink()
 
     def write_annotations(self, name: str, records: Records) -> None:
         split = self.split
@@ -55,9 +47,8 @@ class SavedImages:
             if not self.paths(name, index := split.index_of(int(number))):
                 continue
             image_id = split.own_id(index)
-            images.append(
-                {"id": image_id, "file_name": self._file_names[index], **split.size(index)}
-            )
+            record = {"id": image_id, "file_name": self._file_names[index]}
+            images.append(record | split.size(index) | split.lvis_lists(index))
             for row in range(rows.start, rows.stop):
                 if category := categories.get(int(records.truth_labels[row])):
                     box = {
@@ -68,6 +59,8 @@ class SavedImages:
                         "area": float(records.truth_areas[row]),
                         "iscrowd": int(records.truth_crowds[row]),
                     }
+                    if records.truth_difficult[row]:
+                        box["difficult"] = 1
                     boxes.append(box)
         if images:
             labelled = ", model-labelled" if split.unlabelled else ""
