@@ -18,9 +18,11 @@ from mart.callbacks.signals import Signals
 from mart.console import collected_warnings, say
 from mart.distributed import from_rank_zero, gather_to_all, global_rank
 from mart.errors import UserError, first_few, require_int, require_number, warn
+from mart.evaluation.intervals import Bootstrap
 from mart.evaluation.run_files import write_results
 from mart.files import locked_folder
 from mart.job import Job
+from mart.memory import explaining_lack_of_memory
 from mart.ranks import Ranks, require_agreement
 from mart.report.page import write_report
 from mart.report.terminal import print_summary
@@ -32,7 +34,7 @@ _DEFAULT_METRIC = "validation_metrics/map"
 def run(job: Job, ranks: Ranks) -> float | None:
     """Give the optimized metric, or None where the run has none."""
     signals = Signals(on_saved=Requeue(_goes_on_in_place(job)) if ranks.rank == 0 else None)
-    with collected_warnings() as warnings, signals.handled():
+    with collected_warnings() as warnings, signals.handled(), explaining_lack_of_memory():
         _check_settings(job.config)
         require_agreement(job.config["trainer"], ranks, job.overridden)
         hardware = choose_hardware(job.config["trainer"], ranks)
@@ -124,9 +126,7 @@ def _check_settings(config: dict[str, Any]) -> None:
     require_int("trainer.log_every_n_steps", config["trainer"]["log_every_n_steps"], minimum=1)
     if (images := config["datamodule"]["eval_batch_size"]) is not None:
         require_int("datamodule.eval_batch_size", images, minimum=1)
-    require_int("bootstrap.resamples", config["bootstrap"]["resamples"], minimum=0)
-    if (images := config["bootstrap"]["max_images"]) is not None:
-        require_int("bootstrap.max_images", images, minimum=0)
+    Bootstrap(**config["bootstrap"])
     if not isinstance(config["tags"], list):
         config["tags"] = [] if config["tags"] is None else [config["tags"]]
 

@@ -46,6 +46,7 @@ def test_the_call_gives_the_commands_figures_and_files(trained, evaluate, datase
         "attack=standard",
         "attack.standard.max_gradients=5",
         "bootstrap.resamples=5",
+        "recall=false",
     )
     chosen = {"standard": attacks.standard(max_gradients=5)}
     results = mart.evaluate(

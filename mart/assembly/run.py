@@ -72,7 +72,15 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
 
     first = data.datasets["train" if fit else "test"]
     with seeded(derive_seed(config["seed"], "weights"), torch.device("cpu")):
-        built = build_detector(config, first, start.weights, job.overridden, resumes=start.resumes)
+        built = build_detector(
+            config,
+            first,
+            start.weights,
+            job.overridden,
+            resumes=start.resumes,
+            device=hardware.device,
+            most_objects=max(each.annotations.most_objects() for each in data.datasets.values()),
+        )
     for dataset in data.datasets.values():
         dataset.use_class_names(built.class_names)
 

@@ -33,7 +33,7 @@ from mart.evaluation.chosen import (
 )
 from mart.evaluation.evaluator import Evaluator
 from mart.evaluation.folder import RunFolder
-from mart.evaluation.naming import name_after_data
+from mart.evaluation.naming import name_after_data, try_guesses
 from mart.evaluation.parts import in_parts
 from mart.evaluation.results import Results
 from mart.evaluation.run_files import (
@@ -48,6 +48,7 @@ from mart.evaluation.splits import AnnotatedSplit, Split
 from mart.evaluation.summary import Bootstrap, RunFacts, describe_run
 from mart.files import locked_folder, remove_partial_files
 from mart.isolation import own_turn, require_own_process
+from mart.memory import explaining_lack_of_memory
 from mart.metrics import MeanAveragePrecision
 from mart.metrics.average_precision import COCO_LIMIT
 from mart.pixels import on_device, require_image
@@ -94,19 +95,30 @@ def evaluate(
     if is_distributed():
         raise UserError("mart.evaluate runs in one process. For several, use the command line.")
     require_own_process()
-    with own_turn(), ExitStack() as stack:
+    with own_turn(), explaining_lack_of_memory(), ExitStack() as stack:
         warnings, stopwatch = stack.enter_context(recorded_warnings()), Stopwatch()
         stack.enter_context(torch.inference_mode(False))
         bare = copy.copy(as_detector(model, class_names=class_names))  # it may yet be named
+        was_unnamed = bare.class_names is None
         split, names = _split_for(data, bare)
         for message in split.warnings:  # from when the data set was built
             warn(message)
         detector, defenses = _defended(bare, defense)
         device = stack.enter_context(_placed(detector, device))
         precision = precision_on(device.type, "precision", precision)
+        _check_first_image(split, chosen, device)
+        if isinstance(split, AnnotatedSplit):
+            with at_precision(device, precision):
+                guessed = was_unnamed and bare.class_names is not None
+                try_guesses(bare, split.dataset, order=guessed, device=device)
+        for each in chosen.values():
+            each.attack.require_suitable(detector)
         path = stack.enter_context(_output_folder(output_dir))
         folder = RunFolder(path=path, split=split, attacks=chosen, recall=recall)
+        # Only now, so that a slip costs nothing.
         require_no_clash(path, folder.pictures())
+        remove_partial_files(path)
+        set_results_aside(path)
         limit = max(detector.detection_limit or 0, COCO_LIMIT)
         metric = partial(MeanAveragePrecision, class_names=names, max_detections=limit)
         board = Scoreboard("test", chosen, metric)
@@ -144,6 +156,14 @@ def evaluate(
         return Results.load(path)
 
 
+def _check_first_image(
+    split: Split, chosen: Mapping[str, ChosenAttack], device: torch.device
+) -> None:
+    first, attacks = split[0][0], {name: each.attack for name, each in chosen.items()}
+    require_room(attacks, first.shape[-1], first.shape[-2], device)
+    require_image(on_device(first, device))
+
+
 def _score(
     detector: Adapter,
     folder: RunFolder,
@@ -154,15 +174,6 @@ def _score(
     stopwatch: Stopwatch,
 ) -> Evaluator:
     split, attacks = folder.split, {name: each.attack for name, each in folder.attacks.items()}
-    # Before the journal is touched, so that a slip costs nothing.
-    first = split[0][0]
-    require_room(attacks, first.shape[-1], first.shape[-2], device)
-    require_image(on_device(first, device))
-    del first  # it may be large
-    for attack in attacks.values():
-        attack.require_suitable(detector)
-    remove_partial_files(folder.path)
-    set_results_aside(folder.path)
     with progress_bar("Attacking" if attacks else "Testing", len(split), "image") as bar:
         steps = count(1)
 

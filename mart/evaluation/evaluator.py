@@ -14,6 +14,7 @@ from mart.attacks.requests import Detect, Search
 from mart.attacks.survey import Plans
 from mart.detectors import verify
 from mart.distributed import global_rank, world_size
+from mart.evaluation.box_format import require_pixel_boxes
 from mart.evaluation.folder import RunFolder
 from mart.evaluation.parts import is_part
 from mart.evaluation.scoreboard import ImageResult, Outcome, Scoreboard
@@ -75,6 +76,9 @@ class Evaluator:
         self._folder = folder
         self._split = folder.split if folder else split
         self.journal: OutcomeStore | None = None
+        if folder is not None:
+            with self._stopwatch.during("model"):
+                require_pixel_boxes(detector, folder.split, self._driver, device)
         survey = None
         with self._stopwatch.during("attack"):
             if self._split and any(attack.heeds_findings for attack in attacks.values()):
