@@ -49,7 +49,7 @@ def command(tmp_path):
 
 class FailsHalfWay(Tiny):
     def candidates(self, images):
-        if any(torch.equal(image, SAMPLES[2][0]) for image in images):
+        if any(torch.equal(image, SAMPLES[3][0]) for image in images):
             raise ConnectionError("half way")
         return super().candidates(images)
 
