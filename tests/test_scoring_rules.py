@@ -263,3 +263,17 @@ def test_a_data_sets_warnings_are_in_the_results_and_the_report(root, tmp_path):
         stored = json.loads((tmp_path / name / "results.json").read_text())["warnings"]
         assert sum("reach outside" in warning for warning in stored) == 1
         assert "reach outside" in (tmp_path / name / "report.html").read_text()
+
+
+def test_saved_attacked_images_keep_their_rules(voc, root, tmp_path):
+    bright_picture().save(root / "b.png")
+    for name, data, detector in (
+        ("voc", voc, finder([A])),
+        ("lvis", lvis(root), finder([A, B], [1, 2])),
+    ):
+        mart.evaluate(
+            detector, data, {"noise": attacks.noise()}, output_dir=tmp_path / f"{name}-run"
+        )
+        saved = tmp_path / f"{name}-run/attacks/noise"
+        again = CocoDetection(saved / "images", saved / "annotations.json")
+        assert figures(mart.evaluate(detector, again))["map"] == pytest.approx(1)

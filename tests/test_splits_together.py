@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import mart
+from mart import attacks
 from mart.data import CocoDetection
 from mart.errors import MartWarning
 from tests.datasets import bright_picture, one_box, write_coco
 from tests.helpers import QUICK, refusal, run
+from tests.test_scoring_rules import A, finder
 
 BRIEF = (
     *(
@@ -43,6 +45,8 @@ def test_training_leaves_out_the_pictures_that_are_scored(tmp_path):
     assert counts(results) == {"train": 2, "val": 2, "test": 3}
     assert "test1.png, test2.png. Training leaves out 2 of its 5" in str(results["warnings"])
     assert counts(run(tmp_path / "later", *keys, "test=false"))["train"] == 2
+    tested = run(tmp_path / "tested", f"resume={tmp_path}/later", "fit=false", "test=true")
+    assert "too good" not in str(tested["warnings"])
 
 
 def test_a_test_split_that_is_the_training_split(tmp_path, capsys):
@@ -51,6 +55,8 @@ def test_a_test_split_that_is_the_training_split(tmp_path, capsys):
     results = run(tmp_path / "run", *keys, "datamodule.keep_overlap=true")
     assert counts(results) == {"train": 2, "test": 2}
     assert "too good" in str(results["warnings"])
+    again = run(tmp_path / "again", f"resume={tmp_path}/run", "fit=false")
+    assert "too good" in str(again["warnings"])
 
 
 def test_a_value_range_holds_for_every_split_and_travels_with_the_weights(tmp_path, capsys):
@@ -72,3 +78,13 @@ def test_a_value_range_holds_for_every_split_and_travels_with_the_weights(tmp_pa
     own = CocoDetection(tmp_path / "test", tmp_path / "test/coco.json", value_range=[7600, 8100])
     with pytest.warns(MartWarning, match=r"not with the training's \[7000,9000\]"):
         mart.evaluate(mart.load_detector(tmp_path / "tuned"), own)
+
+
+def test_saved_attacked_images_are_not_scaled_again(tmp_path):
+    split(tmp_path / "dim", "test", [60], peak=120)
+    data = CocoDetection(tmp_path / "dim", tmp_path / "dim/coco.json", value_range=[50, 135])
+    mart.evaluate(finder([A]), data, {"same": attacks.noise(eps=0)}, output_dir=tmp_path / "run")
+    saved = tmp_path / "run/attacks/same"
+    for key in ("value_range", "default_value_range"):
+        again = CocoDetection(saved / "images", saved / "annotations.json", **{key: [50, 135]})
+        assert again.stored(0)[0].unique().tolist() == [30, 210]

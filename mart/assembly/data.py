@@ -21,6 +21,7 @@ from mart.errors import UserError, warn
 from mart.metrics.torchmetrics_map import NO_OTHER_RULES
 
 _OUR_CLASS = "mart.data.CocoDetection"
+_TOO_GOOD = "They are trained on, so figures on them are too good."
 _SPLIT_KEYS = ("train_dataset", "val_dataset", "test_dataset")
 # Passed on only where they are set: a user's own data set class may not take them.
 _OPTIONAL_KEYS = ("split", "limit", "value_range", "unlabelled")
@@ -52,6 +53,8 @@ def build_data(
     if config["fit"] and (used := getattr(datasets["train"], "value_range", None)):
         # The recipe is made from the config, and takes the range along with the weights.
         settings["train_dataset"]["value_range"] = list(used)
+    if weights is not None and "test" in datasets:
+        _warn_of_earlier_overlap(settings, datasets, weights, value_range)
     if "train" in datasets:
         _settle_overlap(settings, datasets, value_range)
 
@@ -134,7 +137,8 @@ def _settle_overlap(
     keep, train = settings.get("keep_overlap", False), datasets["train"]
     if not isinstance(keep, bool):
         raise UserError(f"datamodule.keep_overlap={keep} must be true or false.")
-    test = datasets.get("test") or _test_split_for_later(settings["test_dataset"], value_range)
+    # A run with `test=false` may be resumed for its test.
+    test = datasets.get("test") or _unused_split("test", settings, value_range)
     for split, held_out in (("test", test), ("val", datasets.get("val"))):
         ours, theirs = _pictures(train), _pictures(held_out)
         found = shared_pictures(ours, theirs) if global_rank() == 0 else None
@@ -150,16 +154,36 @@ def _settle_overlap(
                 "pictures, or set datamodule.keep_overlap=true to test on what was trained on."
             )
         else:
-            warn(f"{finding} They are trained on, so figures on them are too good.")
+            warn(f"{finding} {_TOO_GOOD}")
 
 
-def _test_split_for_later(
-    settings: Mapping[str, Any], value_range: ValueRange | None
+def _warn_of_earlier_overlap(
+    settings: Mapping[str, Any],
+    datasets: Mapping[str, CocoDetection],
+    weights: Checkpoint,
+    value_range: ValueRange | None,
+) -> None:
+    """Weights may have learned from a whole split: by `keep_overlap`, or in an earlier release."""
+    stages = [stage["settings"] for stage in finished_stages(weights)]
+    stages = [each for each in stages if each.get("datamodule.keep_overlap", True)]
+    if not stages or global_rank() != 0:
+        return
+    train = datasets.get("train") or _unused_split("train", settings, value_range)
+    learned = [each.get("datamodule.train_dataset.sha256") for each in stages]
+    if train is not None and train.annotations.sha256 in learned:
+        finding = describe_overlap("train", _pictures(train), "test", _pictures(datasets["test"]))
+        if finding:
+            warn(f"{finding} {_TOO_GOOD}")
+
+
+def _unused_split(
+    split: str, settings: Mapping[str, Any], value_range: ValueRange | None
 ) -> CocoDetection | None:
-    """A run with `test=false` may be resumed for its test. Until then, that split may be amiss."""
-    if settings.get("_target_", _OUR_CLASS) == _OUR_CLASS:
+    """Give a split that is only compared with another, if it is set and can be read."""
+    own = settings[f"{split}_dataset"]
+    if own.get("_target_", _OUR_CLASS) == _OUR_CLASS:
         with suppress(UserError), warnings.catch_warnings(action="ignore"):
-            return _dataset("test", settings, value_range)
+            return _dataset(split, own, value_range)
     return None
 
 

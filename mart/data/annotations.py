@@ -80,6 +80,7 @@ class Annotations:
     root: Path | None = None  # the folder that `file_names` start from, if it is known
     ids_are_ours: bool = False  # the format has no category ids, so their order may be a guess
     states_sizes: bool = True  # false where `image_sizes` are read from the pictures
+    is_attacked: bool = False  # a run saved these pictures, as the detector saw them
 
     def __len__(self) -> int:
         return len(self.image_numbers)
@@ -152,6 +153,7 @@ class Table:
     root: Path | None = None
     ids_are_ours: bool = False
     states_sizes: bool = True
+    is_attacked: bool = False
 
 
 def assemble(table: Table, source: Path, problems: Problems) -> Annotations:
@@ -219,6 +221,7 @@ def assemble(table: Table, source: Path, problems: Problems) -> Annotations:
         root=table.root,
         ids_are_ours=table.ids_are_ours,
         states_sizes=table.states_sizes,
+        is_attacked=table.is_attacked,
     )
 
 

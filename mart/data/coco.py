@@ -88,6 +88,7 @@ def read_coco(path: Path, problems: Problems, root: Path | None = None) -> Table
                 box.bbox = x, y, width, height
             except ValueError as error:
                 problems.add("Unreadable attributes", f"{describe(row)} ({error})")
+    info = file.info if isinstance(file.info, dict) else {}
     coordinates = chain.from_iterable([box.bbox for box in boxes])
     return Table(
         image_ids=[image.id for image in images],
@@ -103,7 +104,8 @@ def read_coco(path: Path, problems: Problems, root: Path | None = None) -> Table
         areas=np.array([box.area for box in boxes], dtype=np.float64),
         describe_box=describe,
         sha256=sha256,
-        synthetic=isinstance(file.info, dict) and file.info.get("synthetic") is True,
+        synthetic=info.get("synthetic") is True,
+        is_attacked=str(info.get("description")).startswith("Attacked with "),
         frames=[image.frame for image in images],
         lvis_lists=[image.lvis_lists for image in images],
         root=root or next((place for place in places if _holds_any(place, names[:20])), None),

@@ -80,6 +80,8 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
             self._folders, annotations = self._unlabelled(folder, modalities)
         else:
             self._folders, annotations = self._labelled(folder, annFile, modalities)
+        if annotations.is_attacked:  # they were scaled before the attack
+            self.value_range = self._folders.value_range = None
         self.root = folder or self._folders.root
         self.modalities = self._folders.modalities
         self.channels = 2 + len(self.modalities)
@@ -106,7 +108,9 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
 
     def follow_value_range(self, trained: Sequence[float] | None) -> None:
         """Scale the pictures as the detector's training did, unless they have their own range."""
-        if trained is None or not self._survey.scales_any(value_range := checked_range(trained)):
+        if trained is None or self.annotations.is_attacked:
+            return
+        if not self._survey.scales_any(value_range := checked_range(trained)):
             return
         if self.value_range is None:
             self._warn(*self._survey.check_contrast(value_range))
