@@ -8,6 +8,7 @@ import hotcoco
 import numpy as np
 
 from mart.errors import require_int, warn
+from mart.isolation import require_own_process
 from mart.metrics.base import DetectionMetric
 from mart.metrics.records import Array, Records
 
@@ -125,6 +126,7 @@ def coco_evaluation(
 
     Its classes are positions in `records.labels()`, and an object's id is its row plus 1.
     """
+    require_own_process()
     # hotcoco gets positions for ids: it reads results as floats, which lose ids above 2**53.
     labels, positions = records.labels(), np.arange(len(records))
     rows = np.flatnonzero(~records.truth_difficult)
