@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 from mart.checkpoints import Checkpoint, as_checkpoint
 from mart.detectors import (
     onnx_adapter,
+    pickled_models,
     torchvision_models,
     transformers_adapter,
     ultralytics_models,
@@ -59,7 +60,8 @@ def open_weights(path: Path) -> Checkpoint:
     if (checkpoint := onnx_adapter.read(path)) is not None:
         return checkpoint
     content = read_inertly(path)
-    checkpoint = ultralytics_models.read(content) or as_checkpoint(content, path)
+    checkpoint = ultralytics_models.read(content, path) or as_checkpoint(content, path)
+    checkpoint = pickled_models.read_settings(content, checkpoint, path)
     if checkpoint.architecture is None:
         checkpoint.model_settings |= torchvision_models.settings_of_file(path)
     return checkpoint

@@ -22,6 +22,7 @@ from mart.detectors.two_stage import FasterRCNNDetector
 from mart.errors import UserError, require_choice, require_int
 
 ARCHITECTURES: list[str] = models.list_models(detection)
+_BOXES_PER_DETECTION, _USUAL_BOXES = 3, 1000
 # These files were trained with no epsilon in their norms. Their names end in their hash.
 _HASHES_WITHOUT_EPS = tuple(
     Path(models.get_model_weights(f"{name}_resnet50_fpn")["COCO_V1"].url).stem.rpartition("-")[2]
@@ -81,14 +82,26 @@ def torchvision_model(
     if max_size is not None:
         model.transform.max_size = require_int("max_size", max_size, minimum=1)
     if detections_per_image is not None:
-        limit = require_int("detections_per_image", detections_per_image, minimum=1)
-        getattr(model, "roi_heads", model).detections_per_img = limit
+        _set_limit(model, require_int("detections_per_image", detections_per_image, minimum=1))
     detector = adapt(model, fast_paths=fast_paths)
     assert detector is not None
     if pretrained:
         names = models.get_model_weights(arch)["DEFAULT"].meta["categories"]
         detector.class_names = checked_names(names[1:])
     return detector
+
+
+def _set_limit(model: Any, limit: int) -> None:
+    """A high limit also needs more boxes before NMS than torchvision keeps."""
+    getattr(model, "roi_heads", model).detections_per_img = limit
+    before_nms = _BOXES_PER_DETECTION * limit
+    if before_nms <= _USUAL_BOXES:
+        return
+    if isinstance(model, FasterRCNN):
+        for quota in model.rpn._pre_nms_top_n, model.rpn._post_nms_top_n:
+            quota["testing"] = max(quota["testing"], before_nms)
+    else:
+        model.topk_candidates = max(model.topk_candidates, before_nms)
 
 
 def _pretrained(arch: str) -> Any:
