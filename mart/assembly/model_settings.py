@@ -8,13 +8,13 @@ from torch import nn
 from torchvision.models.detection import FasterRCNN, RetinaNet
 from torchvision.ops import FrozenBatchNorm2d
 
+from mart.assembly.stored_config import parse_config
 from mart.checkpoints import MOST_SIDE, TRAVELLING_KEYS, Checkpoint, find_weight
 from mart.console import say
 from mart.detectors import count_outputs
 from mart.errors import UserError
 from mart.metrics.average_precision import COCO_LIMIT, detection_limit_for
 from mart.privacy import with_home
-from mart.yaml_files import load_yaml
 
 # The most that a file may ask for. The command itself may ask for more.
 _LIMITS = {"min_size": MOST_SIDE, "max_size": MOST_SIDE, "detections_per_image": 100_000}
@@ -54,8 +54,7 @@ def download_nothing(settings: dict[str, Any]) -> None:
 
 def stored_group(path: Path, checkpoint: Checkpoint, group: str) -> dict[str, Any]:
     """Give a group of the config in a checkpoint, with its interpolations as text."""
-    config = load_yaml(checkpoint.config or "", f"The config in {path}")
-    settings = config.get(group) if isinstance(config, dict) else None
+    settings = parse_config(checkpoint.config, path).get(group) if checkpoint.config else None
     return settings if isinstance(settings, dict) else {}
 
 

@@ -16,11 +16,10 @@ from mart.console import say
 from mart.detectors import as_detector, count_outputs
 from mart.detectors.torchvision_models import ARCHITECTURES
 from mart.errors import UserError, first_few
-from mart.job import Job
+from mart.job import CONFIGS, Job
 from mart.privacy import with_home
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-_FOLDER = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs" / "model"
+_FOLDER = CONFIGS / "model"
 # What a plain state dict is tried in. Each is the stock model beside it, where there is one.
 _OWN_MODELS = {
     "small_faster_rcnn": None,
@@ -61,7 +60,7 @@ def choose_model(job: Job, path: Path, checkpoint: Checkpoint, *, with_settings:
         return  # loading the weights will say what is wrong
     if with_settings:
         stored = stored_group(path, checkpoint, "model")
-        _take_plain_values(chosen, stored | {"name": chosen["name"]})
+        _take_plain_values(chosen, stored | {"name": chosen["name"]}, path)
     chosen |= {"class_names": None, "class_map": None}
     _keep_overrides(chosen, job, path)
     if chosen["name"] != current.get("name") or checkpoint.architecture is None:
@@ -102,14 +101,16 @@ def _fits(model: Mapping[str, Any], weights: Checkpoint, outputs: int) -> bool:
     return True
 
 
-def _take_plain_values(settings: dict[str, Any], stored: Mapping[str, Any]) -> None:
+def _take_plain_values(settings: dict[str, Any], stored: Mapping[str, Any], path: Path) -> None:
+    """Take numbers and words for the keys that the model has, and never a class."""
     for key in settings.keys() & stored.keys() - {"_target_"}:
-        if isinstance(settings[key], dict) and isinstance(stored[key], dict):
-            _take_plain_values(settings[key], stored[key])
-        elif isinstance(settings[key], dict):
-            continue
-        elif isinstance(stored[key], int | float | str) and "${" not in str(stored[key]):
-            settings[key] = with_home(stored[key])
+        own, value = settings[key], stored[key]
+        if isinstance(own, dict):
+            _take_plain_values(own, value if isinstance(value, dict) else {}, path)
+        elif isinstance(value, int | float | str) and "${" not in str(value):
+            if own is not None and isinstance(value, str) != isinstance(own, str):
+                raise UserError(f"The config in {path} has {key}={value}, where {own} would fit.")
+            settings[key] = with_home(value)
 
 
 def _keep_overrides(chosen: dict[str, Any], job: Job, path: Path) -> None:

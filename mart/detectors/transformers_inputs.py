@@ -205,11 +205,11 @@ def usual_processor(config: Any) -> Any:
 def prepares_as_detr(processor: Any) -> bool:
     """Whether `Preprocessing` takes the same steps."""
     usual = {"do_resize": True, "resample": 2, "do_rescale": True, "do_normalize": True}
-    usual |= {"pad_size": None}
     statistics = tuple(processor.image_mean or ()), tuple(processor.image_std or ())
     return (
         type(processor).__name__ == "DetrImageProcessor"
         and all(getattr(processor, key) == value for key, value in usual.items())
+        and processor.pad_size is None
         and statistics == (_MEAN, _STD)
         and abs(255 * processor.rescale_factor - 1) < 1e-6
         and all(map(processor.size.get, _SIZE_KEYS[0]))
