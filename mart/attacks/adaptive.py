@@ -1,8 +1,7 @@
 """Version 3 of `standard`: it aims at the set's `map`, and adapts to what the probe finds."""
 
 import copy
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -15,11 +14,12 @@ from mart.attacks.cascade import Cascade
 from mart.attacks.contest import Best, Contest, draw_seed
 from mart.attacks.demote import Demote
 from mart.attacks.final_choice import choose_rounds, set_map
-from mart.attacks.findings import RANDOM_DRAWS, Findings
+from mart.attacks.findings import Findings
 from mart.attacks.loop import GradientAttack
 from mart.attacks.objectives import Objective, TrainingLoss
 from mart.attacks.probe import probe
 from mart.attacks.requests import Search, drawing_from, measuring_on
+from mart.attacks.rounds import Round, schedule
 from mart.attacks.scene import Scene
 from mart.attacks.smooth_ap import Outrank
 from mart.attacks.squares import Square
@@ -32,22 +32,12 @@ from mart.isolation import Draws, derive_seed, image_number
 from mart.pixels import from_levels, to_levels
 from mart.types import Detections, Detector, Target, abilities
 
-# Each round's steps, and its first step as a share of eps.
-_ROUNDS = ((10, 1.5), (10, 1.0), (20, 1.0), (20, 0.5))
-_UNDEFENDED_STEPS, _QUERIES = 10, 1000
+_QUERIES = 1000
 # With few objects in each class the stakes are poorly known, and once little `map` is left they
 # lead nowhere. The third round then follows `Outrank`, which needs none.
 _FEW_OBJECTS, _LITTLE_MAP = 10, 0.1
-_KEPT = {"levels", "harm", "values", "dead", "queries"}  # of a finished round
+_KEPT = {"levels", "seen", "values", "dead", "queries"}  # of a finished round
 _ORDINARY = Findings(random=False, gradient="sound")
-
-
-@dataclass(frozen=True)
-class _Round:
-    steps: int = 0  # none in the round of queries
-    share: float = 1.0
-    draws: int = 1
-    undefended: bool = False
 
 
 @dataclass
@@ -79,7 +69,7 @@ class Adaptive(Cascade):
         self._kept: RoundStore | None = None
         self._head_starts: dict[int, _Standing] = {}
         self._chosen_rounds: dict[int, int] | None = None  # both by the image's seed
-        self._rounds = list(self._schedule(_ORDINARY))
+        self._rounds = schedule(_ORDINARY, max_gradients)
         super().__init__([self._member(each, Demote()) for each in self._rounds], version=3)
 
     @property
@@ -103,23 +93,25 @@ class Adaptive(Cascade):
         ]
         described = {**Attack.describe(self), "members": members, "version": self.version}
         described["max_gradients"] = self._max_gradients
-        if self._max_gradients is not None or (self._findings and _unmasks_blindly(self._findings)):
+        if self._max_gradients is not None or (
+            self._findings and _was_probed_further(self._findings)
+        ):
             described["revision"] = 1  # on some detectors, release 0.1.0 made other pixels
         return described
 
     def adapted(self, findings: Findings) -> Self:
-        is_defended = findings.defenses or findings.random
-        if not ((is_defended and self._max_gradients is not None) or _unmasks_blindly(findings)):
+        shares_a_cap = findings.is_defended and self._max_gradients is not None
+        if not shares_a_cap and not _was_probed_further(findings):
             return self
         attack = copy.copy(self)
-        attack._rounds = list(self._schedule(findings))
+        attack._rounds = schedule(findings, self._max_gradients)
         return attack
 
     def rehearse(self, detector: Detector, image: Tensor, target: Target) -> None:
         gives = abilities(detector)
         if gives & {"candidates", "losses"}:
             objective = Demote() if "candidates" in gives else TrainingLoss()
-            self._member(_Round(1), objective).rehearse(detector, image, target)
+            self._member(Round(1), objective).rehearse(detector, image, target)
 
     def planned(
         self,
@@ -131,7 +123,7 @@ class Adaptive(Cascade):
     ) -> Self:
         attack, findings, counts = copy.copy(self), survey.findings, survey.class_counts()
         attack._findings, attack._head_starts, attack._kept = findings, {}, kept
-        attack._rounds = list(self._schedule(findings))
+        attack._rounds = schedule(findings, self._max_gradients)
         attack._seen_through = _seen_through(detector, findings)
         attack._stakes = [Stakes.of(counts)]
         count = len(attack._rounds) if self.threat.radius else 0
@@ -143,7 +135,7 @@ class Adaptive(Cascade):
                 plan.append(survey.pilot(partial(attack._pilot, detector, seed, rounds, survey)))
             recent = [joined(samples) for samples in plan[max(rounds - 2, 0) : rounds]]
             attack._stakes.append(Stakes.of(counts, recent))
-            if rounds == 2 + bool(findings.defenses) and _stakes_lead_nowhere(recent[-1]):
+            if rounds == 2 + attack._rounds[0].undefended and _stakes_lead_nowhere(recent[-1]):
                 attack._outranking_round = rounds
         if chooses:
             seeds = [sample["seed"] for sample in plan[0]]
@@ -159,22 +151,7 @@ class Adaptive(Cascade):
             levels = standing.results[: self._chosen_rounds[seed] + 1][-1]
         return torch.cat([from_levels(levels.to(scene.image.device)), scene.depth])
 
-    def _schedule(self, findings: Findings) -> Iterator[_Round]:
-        draws, left = RANDOM_DRAWS if findings.random else 1, self._max_gradients
-        rounds = [_Round(steps, share, draws) for steps, share in _ROUNDS]
-        if findings.defenses:
-            rounds.insert(0, _Round(_UNDEFENDED_STEPS, undefended=True))
-        for each in [] if findings.gradient == "absent" else rounds:
-            if left is None:
-                yield each
-            elif left > 0:
-                each = replace(each, draws=min(each.draws, left))
-                yield replace(each, steps=min(each.steps, left // each.draws))
-                left -= each.steps * each.draws
-        if findings.gradient in ("useless", "absent"):
-            yield _Round()
-
-    def _member(self, each: _Round, objective: Any) -> Attack:
+    def _member(self, each: Round, objective: Any) -> Attack:
         if not each.steps:
             return Square(threat=self.threat, queries=_QUERIES, aim=objective)
         return GradientAttack(
@@ -231,7 +208,7 @@ class Adaptive(Cascade):
         findings = self._findings or scene.findings or (yield from probe(detector, scene))
         scene.is_random = findings.random
         seen_through = self._seen_through or _seen_through(detector, findings)
-        rounds = list(self._schedule(findings))
+        rounds = schedule(findings, self._max_gradients)
         # A single iterate wins without being looked at.
         has_rivals = len(rounds) > 1 or not 0 < rounds[0].steps <= GradientAttack.check_every
         rounds, looks = rounds[:until], scene.looks if has_rivals else 0
@@ -254,19 +231,22 @@ class Adaptive(Cascade):
             yield from drawing_from(draws, measuring_on(other, search), lambda: None)
             self._settle(standing, contest.best)
             if until is not None and self._kept is not None:
-                self._kept.write(seed, standing.rounds, _as_tensors(standing, contest.best))
+                self._kept.write(seed, standing.rounds, _as_tensors(standing))
         return standing
 
     def _recalled(self, standing: _Standing, scene: Scene, contest: Contest) -> Search[bool]:
-        """Take the next round from an interrupted test, if its image still does the same harm."""
-        if self._kept is None:
+        """Take the next round from an interrupted test, if the detector sees in it what it saw."""
+        if self._kept is None or not contest.looks:
             return False
         kept = self._kept.read(contest.sampling_seed, standing.rounds + 1)
         if kept is None or kept.keys() != _KEPT or kept["levels"].shape != scene.levels.shape:
             return False
         colours = from_levels(kept["levels"].to(scene.image.device))
         yield from contest.enter(torch.cat([colours, scene.depth]))
-        if not math.isclose(contest.best.value, kept["harm"].item(), rel_tol=1e-3, abs_tol=1e-6):
+        seen = _flat(contest.best.looks)
+        if seen.shape != kept["seen"].shape or not seen.allclose(
+            kept["seen"], rtol=1e-3, atol=1e-4
+        ):
             return False
         self._settle(standing, contest.best)
         effort = standing.effort
@@ -287,20 +267,27 @@ def _stakes_lead_nowhere(sample: Sample) -> bool:
     return len(objects) < _FEW_OBJECTS * len(set(objects)) and set_map(sample) < _LITTLE_MAP
 
 
-def _as_tensors(standing: _Standing, best: Best) -> dict[str, Tensor]:
+def _flat(looks: list[Detections]) -> Tensor:
+    parts = [
+        each[key].flatten().double() for each in looks for key in ("boxes", "scores", "labels")
+    ]
+    return torch.cat(parts)
+
+
+def _as_tensors(standing: _Standing) -> dict[str, Tensor]:
     assert standing.levels is not None
     return {
         "levels": standing.levels,
-        "harm": torch.tensor(best.value, dtype=torch.float64),
+        "seen": _flat(standing.looks),
         "values": torch.tensor(standing.effort.values, dtype=torch.float64),
         "dead": torch.tensor(standing.effort.dead_gradients),
         "queries": torch.tensor(standing.effort.queries),
     }
 
 
-def _unmasks_blindly(findings: Findings) -> bool:
-    """Whether the unmasked gradient is followed only because there is no other."""
-    return findings.cut_off and findings.gradient != "hidden"
+def _was_probed_further(findings: Findings) -> bool:
+    """Whether the probe found a gradient to follow where that of release 0.1.0 gave up."""
+    return findings.step_levels > 1 or (findings.cut_off and findings.gradient != "hidden")
 
 
 def _seen_through(detector: Any, findings: Findings) -> Unmasked | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from mart.boxes import inside_crowds
+from mart.boxes import ignores_some, inside_crowds
 from mart.types import Detections, Target
 
 _MATCH_IOU = 0.5
@@ -75,7 +75,7 @@ def passed_thresholds(detections: Detections, target: Target, thresholds: Tensor
 
 def outside_crowds(detections: Detections, target: Target, annotation: Target) -> Detections:
     """Drop the unmatched detections on `annotation`'s crowd regions, which COCO ignores."""
-    if "iscrowd" not in annotation or not annotation["iscrowd"].any():
+    if not ignores_some(annotation):
         return detections
     crowded = inside_crowds(detections["boxes"], detections["labels"], annotation)
     counted = ~crowded | passed_thresholds(detections, target, torch.tensor([_MATCH_IOU]))[:, 0]

@@ -17,6 +17,7 @@ class Findings:
         only once it is let through detaches and roundings; `useless` if not even then; `absent`
         if the detector offers none.
     agreement: The effect of that step, as a share of the promised one.
+    step_levels: The size of that step: one level, or more if that showed nothing.
     cut_off: Whether the gradient is all zero unless it is let through in that way.
     logit_scale: 1, or by how much the log-odds are larger than a detector's usually are.
     defenses: What each transform in front of the detector was found to be.
@@ -25,9 +26,14 @@ class Findings:
     random: bool
     gradient: Gradient
     agreement: float | None = None
+    step_levels: int = 1
     cut_off: bool = False
     logit_scale: float = 1.0
     defenses: list[DefenseFindings] = field(default_factory=list)
+
+    @property
+    def is_defended(self) -> bool:
+        return bool(self.defenses) or self.random
 
     @property
     def needs_unmasking(self) -> bool:

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from mart.attacks.base import Attack
 from mart.attacks.findings import RANDOM_DRAWS, Findings
+from mart.attacks.objectives import Objective, TrainingLoss
+from mart.attacks.smooth_ap import Erode
 from mart.attacks.unmasked import GradientSource
 from mart.errors import require_choice, require_int
 
@@ -19,9 +21,11 @@ class FollowsGradients(Attack):
             default 4 on a random detector, and else 1.
         gradient: The detector's `true` one, or `unmasked`, for which its roundings and detaches
             count as the identity (BPDA; the same paper).
-        logit_scale: Divides the log-odds of a detector whose scores saturate.
+        logit_scale: Divides the log-odds of a detector whose scores saturate. The training loss
+            can't be scaled back, so there `Erode` takes its place.
     """
 
+    objective: Objective
     draws: int | None = None
     gradient: str | None = None
     logit_scale: float = 1.0
@@ -42,6 +46,9 @@ class FollowsGradients(Attack):
             changes["gradient"] = "unmasked"
         if self.gradient != "true" and findings.logit_scale > self.logit_scale:
             changes["logit_scale"] = findings.logit_scale
+            if isinstance(self.objective, TrainingLoss):
+                # The loss is flat where scores saturate, and is made inside the detector.
+                changes["objective"] = Erode()
         if not changes or not self.objectives:
             return self
         attack = copy.copy(self)

@@ -101,6 +101,8 @@ class GradientAttack(FollowsGradients, SharedAttack):
     def requests(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
         if not any(threat.radius for threat in self.threats):
             return self.render(self.start(scene, random=False), scene)
+        if scene.findings is None and (self.draws or 1) > 1:
+            scene.is_random = True  # nothing was probed, and equal draws would average nothing
         contest = Contest((yield from aim(self.labels, scene)), looks=scene.looks)
         yield from self._restarting(detector, scene, effort, contest)
         best = contest.best

@@ -18,7 +18,8 @@ from mart.isolation import Draws
 from mart.types import Candidates, DefenseFindings, Examinable, abilities
 
 PROBED_IMAGES = 3
-_STEP = 1 / 255
+# A jump in the output, as when a proposal drops out, can outweigh all that one level does.
+LONGER_STEP = 4
 # Networks are far from linear even over one level, so much of the promise is always lost.
 _SOUND_AGREEMENT = 0.05
 _CLEARLY_BETTER = 1.5
@@ -52,7 +53,7 @@ def examine_defenses(detector: Any, image: Tensor) -> list[DefenseFindings]:
     return [part.examine(image) for part in parts if isinstance(part, Examinable)]
 
 
-def probe(detector: Any, scene: Scene) -> Search[Findings]:
+def probe(detector: Any, scene: Scene, step_levels: int = 1) -> Search[Findings]:
     """Examine the whole model on one image, for about the cost of three gradients."""
     image = torch.cat([scene.colours, scene.depth])
     defenses = examine_defenses(detector, image)
@@ -70,11 +71,11 @@ def probe(detector: Any, scene: Scene) -> Search[Findings]:
 
     objective = leaders if "candidates" in gives else TrainingLoss()
     unmasked = Unmasked(detector)
-    step = yield from _try_a_step(unmasked, objective, image, scene)
+    step = yield from _try_a_step(unmasked, objective, image, scene, step_levels)
     gradient: Gradient = "sound"
     cut_off = False
     if unmasked.mended:
-        plain = yield from _try_a_step(None, objective, image, scene)
+        plain = yield from _try_a_step(None, objective, image, scene, step_levels)
         cut_off = plain.dead and not step.dead
         if step.effect > _CLEARLY_BETTER * max(plain.effect, 0):
             gradient = "hidden"
@@ -84,6 +85,7 @@ def probe(detector: Any, scene: Scene) -> Search[Findings]:
         findings,
         gradient=gradient if step.agreement >= _SOUND_AGREEMENT else "useless",
         agreement=step.agreement,
+        step_levels=step_levels,
         cut_off=cut_off,
         logit_scale=_logit_scale(leaders.logits),
     )
@@ -95,8 +97,10 @@ def agreed(findings: Sequence[Findings]) -> Findings:
     return replace(middle, random=any(each.random for each in findings))
 
 
-def _try_a_step(detector: Any, objective: Objective, image: Tensor, scene: Scene) -> Search[_Step]:
-    """Go one level along the gradient."""
+def _try_a_step(
+    detector: Any, objective: Objective, image: Tensor, scene: Scene, levels: int
+) -> Search[_Step]:
+    """Move each value by `levels` along the gradient."""
 
     def at(pixels: Tensor, *, with_gradients: bool) -> Measure:
         return Measure(
@@ -111,7 +115,7 @@ def _try_a_step(detector: Any, objective: Objective, image: Tensor, scene: Scene
         )
 
     before, (slope,), dead = yield at(image, with_gradients=True)
-    stepped = torch.cat([(image + _STEP * slope.sign())[:3].clamp(0, 1), image[3:]])
+    stepped = torch.cat([(image + levels / 255 * slope.sign())[:3].clamp(0, 1), image[3:]])
     promised = (slope * (stepped - image)).sum().item()
     if dead or not promised:
         return _Step(dead=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mart.attacks.findings import Findings
-from mart.boxes import learnable_target, outside_boxes
+from mart.boxes import ignores_some, learnable_target, outside_boxes
 from mart.pixels import from_levels, to_levels
 from mart.types import Target
 
@@ -50,9 +50,8 @@ class Scene:
 
     @cached_property
     def crowds(self) -> Target | None:
-        """The annotation, if it has crowd regions."""
-        has_crowds = "iscrowd" in self.annotation and self.annotation["iscrowd"].any()
-        return self.annotation if has_crowds else None
+        """The annotation, if it has crowd regions or other rules that ignore detections."""
+        return self.annotation if ignores_some(self.annotation) else None
 
     @property
     def looks(self) -> int:

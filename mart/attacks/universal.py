@@ -45,7 +45,6 @@ class UniversalAttack(FollowsGradients):
     A patch that is partly transparent has its opacity in a fourth channel.
     """
 
-    objective: Objective
     stepper: type[Stepper]
     steps: int
     step_size: float | None
@@ -130,7 +129,7 @@ class UniversalAttack(FollowsGradients):
                         )
                     attack = self.adapted(findings)
                     seen = attack.source(detector).seen or detector
-                    evaluate = partial(self._evaluate, seen, scene)
+                    evaluate = partial(attack._evaluate, seen, scene)
                     for _ in range(attack.draws or 1):
                         value, (gradient,), dead = value_and_gradients(evaluate, [picture])
                         total, direction = total + value, direction + gradient

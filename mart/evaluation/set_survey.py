@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mart.attacks.findings import Findings
 from mart.attacks.passes import Driver
-from mart.attacks.probe import PROBED_IMAGES, agreed, probe
+from mart.attacks.probe import LONGER_STEP, PROBED_IMAGES, agreed, probe
 from mart.attacks.requests import Search
 from mart.attacks.scene import Scene
 from mart.boxes import learnable_target
@@ -47,16 +47,23 @@ class SetSurvey:
 
     @cached_property
     def findings(self) -> Findings:
-        def examine(index: int) -> Search[Findings]:
-            scene = Scene(*(yield from self._load(index)))
-            return (yield from probe(self._detector, scene))
+        return Findings(**from_rank_zero(vars(self._probe()) if global_rank() == 0 else None))
 
-        found = []
-        for index in self._sample[:PROBED_IMAGES] if global_rank() == 0 else ():
-            found += self._driver.run([examine(index)])
+    def _probe(self) -> Findings:
+        def examine(index: int, step_levels: int) -> Search[Findings]:
+            scene = Scene(*(yield from self._load(index)))
+            return (yield from probe(self._detector, scene, step_levels))
+
+        found, indices = list[Findings](), self._sample[:PROBED_IMAGES]
+        for index in indices:
+            found += self._driver.run([examine(index, 1)])
             if found[0].gradient in ("sound", "absent") and not found[0].random:
                 break  # an ordinary detector pays for one image only
-        return Findings(**from_rank_zero(vars(agreed(found)) if found else None))
+        if agreed(found).gradient != "useless":
+            return agreed(found)
+        # Every image must agree to a second opinion, or luck would have two chances.
+        again = self._driver.run([examine(index, LONGER_STEP) for index in indices])
+        return agreed(found if any(each.gradient == "useless" for each in again) else again)
 
     def class_counts(self) -> list[int]:
         return self._class_counts
