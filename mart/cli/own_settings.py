@@ -1,5 +1,6 @@
 """What a resuming command says itself, as opposed to what the stored config says."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -64,7 +65,10 @@ def _is_plain_folder_name(name: object) -> bool:
 
 def _lies_in(checkpoint: Path, task_folder: Path) -> bool:
     """Whether the run is where its own settings put it, so that the next one may go beside it."""
-    return any(checkpoint.is_relative_to(task_folder / each) for each in ("runs", "multiruns"))
+    if "${" in str(task_folder):
+        return False
+    plain = Path(os.path.normpath(checkpoint))
+    return any(plain.is_relative_to(task_folder / each) for each in ("runs", "multiruns"))
 
 
 def _own_configs(arguments: Arguments, groups: Sequence[str]) -> Iterator[Any]:
