@@ -230,7 +230,9 @@ def val(scenes):
     return [data[index] for index in range(2)]
 
 
-@pytest.mark.parametrize("alter", [blur_by_subclass, flip_and_back, swap_labels])
+@pytest.mark.parametrize(
+    "alter", [blur_by_subclass, flip_and_back, pytest.param(swap_labels, marks=pytest.mark.slow)]
+)
 def test_the_figure_is_the_model_s_own_and_attacks_lower_it(alter, detector, val):
     model = detector.model.eval()
     if alter is swap_labels:
@@ -243,6 +245,8 @@ def test_the_figure_is_the_model_s_own_and_attacks_lower_it(alter, detector, val
     clean = results.metrics["test_metrics/map"]
     assert clean == own.metrics["test_metrics/map"] != stock.metrics["test_metrics/map"]
     assert all(results.metrics[f"test_metrics/{name}/map"] < clean / 2 for name in chosen)
+    assert any("runs as it is" in each for each in results.warnings)
+    assert not any("runs as it is" in each for each in stock.warnings)
 
 
 @pytest.mark.parametrize("family", BY_PARTS)
@@ -284,6 +288,14 @@ def test_running_as_it_is_leaves_the_model_as_it_was(family):
     assert described() == before
 
 
+def test_a_transformers_model_s_forward_may_take_fewer_arguments():
+    model = model_of("detr")
+    detector, stock = adapter_of("detr", model), model.forward
+    model.forward = lambda pixel_values, pixel_mask=None: stock(blur(pixel_values), pixel_mask)
+    assert_detects_as_the_model("detr", detector, pictures())
+    assert all(each.any() for each in readings(detector, pictures()[0]))
+
+
 def test_a_forward_with_other_outputs_is_refused():
     model = model_of("faster_rcnn")
     model.register_forward_hook(lambda _model, _args, found: [each["boxes"] for each in found])
@@ -315,6 +327,13 @@ def test_a_stock_model_passes_the_check_in_two_passes(family):
     assert "as_it_is" not in detector.settings()
     assert detector.fingerprint() == before
     assert torch.equal(torch.get_rng_state(), draws)
+
+
+def test_the_checks_of_a_run_cost_a_stock_model_at_most_ten_passes(detector, val):
+    with Operators() as operators:
+        results = mart.evaluate(detector.model, val, class_names=["pedestrian", "vehicle"])
+    assert len(val) < operators.passes <= len(val) + 10
+    assert not any("runs as it is" in each for each in results.warnings)
 
 
 def test_a_stock_model_takes_the_fast_paths_and_an_altered_one_does_not():

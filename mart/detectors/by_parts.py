@@ -12,7 +12,7 @@ from mart.detectors.agreement import are_among, are_same, show_same_objects
 from mart.detectors.alterations import Alteration, alterations
 from mart.detectors.from_detections import candidate_losses
 from mart.detectors.temporary import in_eval_mode
-from mart.detectors.true_gradients import IgnoringNoGrad
+from mart.detectors.true_gradients import past_no_grad
 from mart.detectors.wrapped import as_output
 from mart.errors import warn
 from mart.isolation import frozen, own_draws, seeded
@@ -192,11 +192,7 @@ class ByParts(Adapter, Generic[Encoding]):
         def candidates() -> Candidates:
             return self._candidates_of_heads(image, read) or self._own_candidates(image)
 
-        found = candidates()
-        if _lost_gradient(image, found.logits):
-            with IgnoringNoGrad():
-                return _attempt(candidates) or found
-        return found
+        return past_no_grad(candidates, image, lambda found: found.logits)
 
     def _candidates_of_heads(
         self, image: Tensor, read: Callable[[Encoding], list[Candidates]]
@@ -217,11 +213,7 @@ class ByParts(Adapter, Generic[Encoding]):
             return self._losses_of_heads(images, targets) or self._own_losses(images, targets)
 
         with self._as_deployed():
-            found = losses()
-            if _lost_gradient(images[0], *found.values()):
-                with IgnoringNoGrad():
-                    return _attempt(losses) or found
-        return found
+            return past_no_grad(losses, images[0], lambda terms: sum(terms.values()))
 
     def _own_losses(self, images: Sequence[Tensor], targets: Sequence[Target]) -> dict[str, Tensor]:
         losses = list(map(candidate_losses, map(self._own_candidates, images), targets))
@@ -267,12 +259,6 @@ def _attempt(work: Callable[[], Result]) -> Result | None:
         raise
     except _MISFITS:
         return None
-
-
-def _lost_gradient(image: Tensor, *outputs: Tensor) -> bool:
-    """As it does in a `forward` that was written for deployment, under `torch.no_grad()`."""
-    is_wanted = image.requires_grad and torch.is_grad_enabled()
-    return is_wanted and not any(each.requires_grad for each in outputs)
 
 
 def _trial_picture(image: Tensor, device: torch.device) -> Tensor:

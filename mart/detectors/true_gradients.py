@@ -1,8 +1,8 @@
 """Make the gradient for an image the true one, without touching the model."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mart.unmasking import calling_package
+
+Result = TypeVar("Result")
 
 
 def true_gradients(
@@ -43,7 +45,22 @@ class _TrueGradients(TorchFunctionMode):
         return output
 
 
-class IgnoringNoGrad(TorchFunctionMode):
+def past_no_grad(
+    run: Callable[[], Result], image: Tensor, value: Callable[[Result], Any]
+) -> Result:
+    """Give `run()`, done again if its `value` has lost the image's gradient.
+
+    A `forward` that was written for deployment often runs under `torch.no_grad()`.
+    """
+    result = run()
+    if image.requires_grad and torch.is_grad_enabled() and not value(result).requires_grad:
+        # It may do there what autograd forbids.
+        with suppress(RuntimeError), _IgnoringNoGrad():
+            return run()
+    return result
+
+
+class _IgnoringNoGrad(TorchFunctionMode):
     """Inside the block, `torch.no_grad()` does nothing."""
 
     def __torch_function__(
