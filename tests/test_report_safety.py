@@ -109,6 +109,7 @@ def test_a_false_figure_fails_the_gate_and_is_marked(tmp_path, capsys):
     [
         ("An image has 300 objects, so the limit of 100 detections caps recall.", [3, 3]),
         ("Another names 9, so the figures are likely far too low. Add ...", [3, 3]),
+        ("With all classes as one it is 0.612, so check the class order.", [3, 3]),
         ("The data has crowd regions, which torchmetrics 0.6.0 scores as objects.", [3, 3]),
         ("Pictures of the test split that are also in the train split (2): too good.", [3, 3]),
         ("pgd: the gradient was zero or not finite in 5 of 9 fitting steps, so ...", [0, 3]),
@@ -174,6 +175,13 @@ def test_columns_say_their_effort(stored_settings, tmp_path, capsys):
         "pgd (L-inf eps 8, steps=4) map": [False, True, True],
         "fgsm (L-inf eps 8) map": [True, True, True],
     }
+
+
+def test_a_difference_of_runs_has_the_margins_of_both(run, finished, capsys):
+    assert report(run, "--baseline", finished, "--format=csv") == 0
+    *_, difference = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    value, low, high = (float(difference[f"clean map{part}"]) for part in ("", " low", " high"))
+    assert low < value == 0 < high  # three images can't show that two detectors are alike
 
 
 def test_what_was_recalled_is_not_called_spent(run):

@@ -18,6 +18,7 @@ _WARNINGS_OF_FALSE_FIGURES = (
     r"^(?P<attack>\S+): the gradient was zero or not finite in \d+ of \d+ fitting steps",
     r"so (the limit of \d+ detections|max_detections=\d+) caps recall",
     r"so the figures are likely far too low",
+    r"With all classes as one it is [\d.]+, so check the class order",
     r"crowd regions, which torchmetrics 0\.6\.0 scores as objects",
     r"of the test split that are also in the train.* too good",
     r"tunes on the test split, so its figures will be too good",
