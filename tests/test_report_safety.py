@@ -16,7 +16,6 @@ from mart import attacks
 from mart.errors import UserError
 from mart.evaluation.intervals import Bootstrap
 from mart.report.__main__ import main
-from mart.report.terminal import closing_table
 from tests.helpers import results_of
 from tests.tiny import CLASSES, Tiny, picture
 
@@ -184,14 +183,17 @@ def test_a_difference_of_runs_has_the_margins_of_both(run, finished, capsys):
     assert low < value == 0 < high  # three images can't show that two detectors are alike
 
 
-def test_what_was_recalled_is_not_called_spent(run):
-    assert "spent" in page_of(run)
-    assert "Recalled" not in page_of(run)
-    store(run, recalled={"clean": 3, "standard": 3, "noise": 1}, recalled_outcomes=7)
-    for text in page_of(run), closing_table(results_of(run)):
-        assert "clean on 3 of 3 images, standard on 3 of 3 images, noise on 1 of 3" in text
-        assert "all of an earlier run" in text
+def test_what_was_recalled_is_not_called_spent(tmp_path):
+    first, again = (evaluate(tmp_path, standard=attacks.standard(max_gradients=2)) for _ in "12")
+    assert "spent 6 gradients" in str(first)
+    assert "Recalled" not in str(first)
+    for text in page_of(tmp_path), str(again):
+        assert "clean on 3 of 3 images, standard on 3 of 3 images" in text
+        assert "rests on 6 gradients and 0 queries, all of an earlier run" in text
         assert "spent" not in text
+    del again.content["recalled"]  # as earlier releases stored it
+    assert "6 outcomes" in str(again)
+    assert "spent" not in str(again)
 
 
 @pytest.mark.parametrize("content", ["", '{"format": 1, "metr', "[]", '{"format": 1}', "[" * 10**5])

@@ -191,4 +191,4 @@ class InFront(Adapter):
         return self.inner.blueprint
 
     def settings(self) -> dict[str, Any]:
-        return {type(self.inner).__name__: self.inner.settings()}
+        return {"inner": self.inner.settings()}

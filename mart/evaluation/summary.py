@@ -94,6 +94,8 @@ def describe_run(
         "attacks": attacks,
         "probe": board.findings and vars(board.findings),
         "recalled_outcomes": folder.recalled if folder else 0,
+        "recalled": folder.recalled_by_name if folder else {},
+        "detection_limit": limit,
         "diagnosis": describe_failures(folder, board) if folder and board.records else None,
         "precision_at_recall": pooled(curves, lambda parts: mean_array(parts).tolist()),
         "time_budget_seconds": {activity: seconds.get(activity, 0.0) for activity in _ACTIVITIES},

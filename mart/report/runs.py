@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mart.errors import UserError, first_few
-from mart.metrics.bootstrap import Resampled
 from mart.privacy import without_home
 from mart.report.checks import false_rows
 from mart.report.results import (
@@ -25,6 +24,9 @@ from mart.report.results import (
 )
 from mart.report.shapes import Figure, read_json
 from mart.report.text import printable
+
+if TYPE_CHECKING:
+    from mart.metrics.bootstrap import Resampled
 
 _SIGNS_OF_WORK = (".hydra", ".mart-lock", "journal", "checkpoints/last.ckpt")
 
@@ -49,8 +51,10 @@ class Run:
     def false_rows(self) -> set[str]:
         return false_rows(self.results)
 
-    def resampled(self, key: str) -> Resampled | None:
+    def resampled(self, key: str) -> "Resampled | None":
         """The figure on each resample, if the run stored those that its interval came from."""
+        from mart.metrics.bootstrap import Resampled  # takes seconds, and few commands need it
+
         bounds, values = self.results["intervals"].get(key), self._resamples.get(key)
         if not bounds or not values or None in bounds:
             return None
@@ -144,7 +148,8 @@ def cautions(runs: Sequence[Run]) -> Iterator[str]:
         "test data": lambda run: run.test_data,
         "metric": lambda run: [
             run.results["metric"],
-            max(run.results["model"].get("detections_per_image") or 100, 100),
+            run.results.get("detection_limit")
+            or max(run.results["model"].get("detections_per_image") or 100, 100),
         ],
     }
     for aspect, read in aspects.items():

@@ -151,6 +151,7 @@ class _Record(TypedDict):
     metric: str
     weights: _Weights
     data: dict[str, _Split]
+    detection_limit: NotRequired[Count]
     recalled: NotRequired[dict[str, Count]]
     recalled_outcomes: NotRequired[Count]
     diagnosis: NotRequired[_Diagnosis | None]
