@@ -205,13 +205,13 @@ def test_a_model_that_was_pickled_whole_keeps_its_settings(detector, custom, dat
             families.assert_same_detections(found, model(images))
 
 
-@pytest.mark.parametrize("change", ["padding_mode=reflect", "LeakyReLU", "has a hook"])
+@pytest.mark.parametrize("change", ["padding_mode=reflect", "LeakyReLU", "Identity", "has a hook"])
 def test_a_pickled_model_that_mart_would_build_otherwise_is_refused(
     change, detector, dataset, tmp_path
 ):
     body = detector.model.backbone.body
-    if change == "LeakyReLU":
-        body.relu = nn.LeakyReLU()
+    if change in ("LeakyReLU", "Identity"):
+        body.relu = getattr(nn, change)()
     elif change == "has a hook":
         body.register_forward_pre_hook(GaussianBlur(3))
     else:

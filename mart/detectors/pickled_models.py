@@ -69,7 +69,7 @@ def read_settings(content: object, checkpoint: Checkpoint, path: Path) -> Checkp
     blueprint = {
         "attributes": {place: _attributes_of(layer) for place, layer in layers.items()},
         "kinds": {
-            type(layer).__name__: place
+            place: type(layer).__name__
             for place, layer in layers.items()
             if not any(vars(layer).get(group) for group in ("_modules", "_parameters", "_buffers"))
         },
@@ -91,12 +91,7 @@ def differences(
     stored, kinds = blueprint.get("attributes", {}), blueprint.get("kinds", {})
     require_type(stored, dict[str, _Attributes], path)
     require_type(kinds, dict[str, str], path)
-    own_kinds = {type(layer).__name__ for layer in layers.values()}
-    for kind, place in kinds.items():
-        if kind not in own_kinds and kind not in _WITHOUT_EFFECT:
-            raise UserError(
-                f"The {place} in {path} is a {kind}, which mart doesn't build. {_WAY_OUT}"
-            )
+    _require_same_kinds(layers, kinds, path)
     changed: dict[str, dict[str, Any]] = {}
     for place in sorted(stored.keys() & layers.keys()):
         own = _attributes_of(layers[place])
@@ -117,6 +112,18 @@ def apply_settings(network: nn.Module, attributes: Mapping[str, Mapping[str, Any
         layer = network.get_submodule(place)
         vars(layer).update(values)
         _renew_anchors(layer)
+
+
+def _require_same_kinds(layers: Mapping[str, Any], kinds: Mapping[str, str], path: Path) -> None:
+    """Compare the layers without weights, which a state dict doesn't show."""
+    anywhere = {type(layer).__name__ for layer in layers.values()} | {*_WITHOUT_EFFECT}
+    for place, kind in kinds.items():
+        # Older releases of torchvision keep some layers in other places.
+        is_in_place = place in layers and not layers[place]._modules
+        if kind not in ([type(layers[place]).__name__] if is_in_place else anywhere):
+            raise UserError(
+                f"The {place} in {path} is a {kind}, which mart doesn't build there. {_WAY_OUT}"
+            )
 
 
 def _is_detector(layer: Any) -> bool:

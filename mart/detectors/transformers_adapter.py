@@ -29,7 +29,7 @@ from mart.detectors.transformers_inputs import (
     usual_processor,
 )
 from mart.detectors.transformers_loading import load_model
-from mart.detectors.true_gradients import true_gradients
+from mart.detectors.true_gradients import past_no_grad, true_gradients
 from mart.errors import UserError, require_int, warn
 from mart.types import Candidates, Detections, DetectorOutput, Target
 
@@ -153,7 +153,8 @@ class HuggingFaceDetector(Adapter):
             true_gradients(self.model, pixels, "transformers"),
             _WideBoxes() if is_halved else nullcontext(),
         ):
-            outputs = self.model(**inputs, **({} if labels is None else {"labels": labels}))
+            given = inputs if labels is None else {**inputs, "labels": labels}
+            outputs = past_no_grad(lambda: self.model(**given), pixels, lambda out: out.logits)
         denoising = getattr(outputs, "denoising_meta_values", None)
         first = denoising["dn_num_split"][0] if denoising else 0
         return widened(outputs.logits[:, first:]), widened(outputs.pred_boxes[:, first:]), outputs

@@ -69,7 +69,7 @@ def adapt(model: Any) -> Adapter | None:
     return YoloDetector(network, max_size=size, nms=not layers[-1].end2end)
 
 
-def read(content: object, path: Path | None = None) -> Checkpoint | None:
+def read(content: object, path: Path) -> Checkpoint | None:
     """Give the model in what `read_inertly` found, if ultralytics saved it."""
     if not isinstance(content, Mapping):
         return None
@@ -77,8 +77,8 @@ def read(content: object, path: Path | None = None) -> Checkpoint | None:
     if not type(model).__module__.startswith("ultralytics."):
         return None
     try:
-        stored = _stored_by_trainer(model, content.get("train_args"), path or Path())
-        return checked_checkpoint(stored, path) if path else Checkpoint(**stored)
+        stored = _stored_by_trainer(model, content.get("train_args"), path)
+        return checked_checkpoint(stored, path)
     except UserError:
         raise
     except (TypeError, ValueError, OverflowError) as error:
