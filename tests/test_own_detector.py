@@ -90,7 +90,7 @@ def test_a_function_refuses_gradients_and_training_before_any_work(tmp_path, cap
     write_files("A function", WITH_COMMANDS["A function"])
     given = "experiment=custom", "model=python", "model.factory=my_package.build", *DATA.split()
     assert "attack=square" in refusal(capsys, tmp_path / "a", *given, "fit=false", "attack=pgd")
-    training = DATA.replace("test_", "train_").split()
+    training = *DATA.replace("test_", "train_").split(), "datamodule.keep_overlap=true"
     assert "Add fit=false" in refusal(capsys, tmp_path / "b", *given, *training)
     assert not list(tmp_path.glob("*/journal"))
 

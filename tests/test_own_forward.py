@@ -15,7 +15,7 @@ from torchvision.ops import boxes as box_ops
 import mart
 from mart import attacks
 from mart.attacks.unmasked import Unmasked
-from mart.detectors import ClassMap, Defended, as_detector, verify
+from mart.detectors import ClassMap, Defended, as_detector, ordinary_picture, verify
 from mart.errors import MartWarning, UserError
 from mart.isolation import frozen, seeded
 from mart.types import candidates_through_proposals
@@ -140,6 +140,12 @@ def test_roi_scales_are_those_that_the_model_keeps(size, multiple, fast_paths):
     with torch.no_grad():
         for images in pictures(1), pictures(1, size):
             assert_same_detections(detector(images).detections, model(images))
+
+
+def test_a_strip_at_the_start_of_the_data_does_not_decide_the_roi_scales():
+    model, images = model_of("faster_rcnn"), [*pictures(1, (40, 200)), *pictures(1)]
+    verify(as_detector(model), ordinary_picture([(image, TRUTH) for image in images]))
+    assert model.roi_heads.box_roi_pool.scales == [1 / 4, 1 / 8, 1 / 16]
 
 
 def blur_in_eval_mode(model):

@@ -2,7 +2,6 @@
 
 from mart.detectors.adapter import Adapter
 from mart.detectors.builders import faster_rcnn, fcos, retinanet, small_faster_rcnn
-from mart.detectors.by_parts import runs_as_it_is, verify
 from mart.detectors.class_map import ClassMap
 from mart.detectors.defenses import Defended
 from mart.detectors.families import as_detector, from_factory, open_weights
@@ -20,6 +19,7 @@ from mart.detectors.transforms import BitDepth, Blur, Jpeg, Median, Moved, Noise
 from mart.detectors.two_stage import FasterRCNNDetector
 from mart.detectors.ultralytics_adapter import YoloDetector
 from mart.detectors.ultralytics_models import yolo
+from mart.detectors.verification import ordinary_picture, runs_as_it_is, verify
 from mart.types import Candidates, Detector, DetectorOutput
 
 __all__ = [
@@ -51,6 +51,7 @@ __all__ = [
     "hugging_face",
     "onnx_model",
     "open_weights",
+    "ordinary_picture",
     "retinanet",
     "runs_as_it_is",
     "small_faster_rcnn",

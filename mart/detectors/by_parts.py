@@ -232,25 +232,6 @@ class ByParts(Adapter, Generic[Encoding]):
         return heads.losses
 
 
-def verify(detector: object, image: Tensor) -> None:
-    """Check each library's model in `detector` on one picture, at the cost of two passes.
-
-    Give every rank the same picture: Faster R-CNN takes its RoI scales from the first that it sees.
-    """
-    for part in _adapters_in(detector):
-        part.verify(image)
-
-
-def runs_as_it_is(detector: object) -> bool:
-    """Whether a library's model in `detector`, or a part of one, is altered."""
-    return any(part.alterations() for part in _adapters_in(detector))
-
-
-def _adapters_in(detector: object) -> list[ByParts[Any]]:
-    parts = detector.modules() if isinstance(detector, nn.Module) else ()
-    return [part for part in parts if isinstance(part, ByParts)]
-
-
 def _attempt(work: Callable[[], Result]) -> Result | None:
     """Give None if the model's parts don't fit the work."""
     try:
