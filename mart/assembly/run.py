@@ -28,7 +28,7 @@ from mart.callbacks.time_budget import DataWaits, StepStarts
 from mart.checkpoints import Checkpoint
 from mart.data import CocoDetection
 from mart.datamodules import DetectionDataModule
-from mart.detectors import verify
+from mart.detectors import ordinary_picture, verify
 from mart.evaluation.chosen import ChosenAttack
 from mart.evaluation.folder import FittingData, RunFolder
 from mart.evaluation.splits import AnnotatedSplit
@@ -91,7 +91,7 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
 
     schedule, window = Schedule(max_steps=0, validate_every=None), None
     if fit:
-        verify(built.detector, first[0][0])
+        verify(built.detector, ordinary_picture(first))
         for split, chosen in (("val", val_attacks), ("test", attacks)):
             _rehearse(chosen, built.detector, data.datasets.get(split))
         per_step = batches_per_step(config["trainer"])

@@ -12,7 +12,7 @@ from mart.attacks.footprint import require_room
 from mart.attacks.passes import Driver
 from mart.attacks.requests import Detect, Search
 from mart.attacks.survey import Plans
-from mart.detectors import verify
+from mart.detectors import ordinary_picture, verify
 from mart.distributed import global_rank, world_size
 from mart.evaluation.box_format import require_pixel_boxes
 from mart.evaluation.folder import RunFolder
@@ -65,7 +65,7 @@ class Evaluator:
         on_step: Callable[[], None] | None = None,
     ) -> None:
         if folder is not None:
-            verify(detector, folder.split[0][0])
+            verify(detector, ordinary_picture(folder.split))
         for attack in attacks.values():
             attack.require_suitable(detector)
         self._detector, self._attacks, self._scoreboard = detector, attacks, scoreboard
