@@ -19,7 +19,6 @@ from mart.report.__main__ import main
 from tests.helpers import results_of
 from tests.tiny import CLASSES, Tiny, picture
 
-RELEASED = Path(__file__).parent / "released" / "run"
 SAMPLES = [picture(number) for number in range(3)]
 
 
@@ -40,6 +39,12 @@ def finished(tmp_path_factory):
 @pytest.fixture
 def run(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "run")
+
+
+@pytest.fixture(params=["1b3845a", "55b2a18"])
+def released(request, tmp_path):
+    stored = Path(__file__).parent / "released" / request.param / "run"
+    return shutil.copytree(stored, tmp_path / "released")
 
 
 def report(*words):
@@ -115,18 +120,16 @@ def test_a_false_figure_fails_the_gate_and_is_marked(tmp_path, capsys):
         ("The optimizer starts afresh.", [0, 0]),
     ],
 )
-def test_the_gate_heeds_what_an_earlier_release_warned_of(warning, codes, tmp_path):
-    run = shutil.copytree(RELEASED, tmp_path / "run")
-    store(run, warnings=[warning])
-    assert [report(run, "--at-least", floor) for floor in ("map=0", "pgd/map=0")] == codes
+def test_the_gate_heeds_what_an_earlier_release_warned_of(warning, codes, released):
+    store(released, warnings=[warning])
+    assert [report(released, "--at-least", floor) for floor in ("map=0", "pgd/map=0")] == codes
 
 
-def test_the_gate_heeds_the_checks_of_an_earlier_release(tmp_path):
-    run = shutil.copytree(RELEASED, tmp_path / "run")
-    stored = results_of(run)["attacks"]
+def test_the_gate_heeds_the_checks_of_an_earlier_release(released):
+    stored = results_of(released)["attacks"]
     stored["pgd"]["checks"]["dead_gradient_images"] = [1]
-    store(run, attacks=stored)
-    assert [report(run, "--at-least", f"{name}/map=0") for name in ("pgd", "patch")] == [3, 0]
+    store(released, attacks=stored)
+    assert [report(released, "--at-least", floor) for floor in ("map=0", "pgd/map=0")] == [0, 3]
 
 
 def test_the_checks_pass_only_if_all_were_made(run, tmp_path):
@@ -261,9 +264,9 @@ def test_stored_names_and_links_lead_to_no_outside_file(run, tmp_path):
     assert "SECRET" not in page_of(run)
 
 
-def test_an_earlier_releases_home_folder_is_not_published(tmp_path, capsys):
+def test_an_earlier_releases_home_folder_is_not_published(released, tmp_path, capsys):
     for name in "ab":
-        file = shutil.copytree(RELEASED, tmp_path / name) / "results.json"
+        file = shutil.copytree(released, tmp_path / name) / "results.json"
         file.write_text(file.read_text().replace("FOLDER", f"/home/ada/{name}"))
     assert "/home/ada" not in page_of(tmp_path / "a")
     assert report(tmp_path / "a", tmp_path / "b") == 0

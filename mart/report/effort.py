@@ -56,7 +56,7 @@ def efforts(rows: Sequence[Row]) -> list[str]:
 
 def _search_of(row: Row) -> dict[str, Any]:
     settings = {key: value for key, value in row.settings.items() if key not in _NO_EFFORT}
-    search = _UNNAMED | (settings or _search_from_what_was_spent(row))
+    search: dict[str, Any] = _UNNAMED | (settings or _search_from_what_was_spent(row))
     if search["draws"] == 1:  # the default, until it followed the probe
         search["draws"] = None
     return {key: int(value) if _is_whole(value) else value for key, value in search.items()}
