@@ -15,7 +15,8 @@ from torchvision.ops import boxes as box_ops
 import mart
 from mart import attacks
 from mart.attacks.unmasked import Unmasked
-from mart.detectors import ClassMap, Defended, as_detector, ordinary_picture, verify
+from mart.detectors import ClassMap, Defended, as_detector
+from mart.detectors.verification import ordinary_picture, verify
 from mart.errors import MartWarning, UserError
 from mart.isolation import frozen, seeded
 from mart.types import candidates_through_proposals

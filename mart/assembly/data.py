@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mart.assembly.objects import create, mistakes_under, without
-from mart.assembly.recipe import finished_stages
+from mart.assembly.recipe import finished_stages, trained_value_range
 from mart.checkpoints import Checkpoint
 from mart.console import say
 from mart.data import CocoDetection, synthesize
@@ -72,13 +72,6 @@ def build_data(
             f"ranks. Set it to a multiple, such as datamodule.ims_per_batch={world_size()}."
         )
     return data
-
-
-def trained_value_range(weights: Checkpoint) -> ValueRange | None:
-    """The `value_range` of the pictures that these weights last learned from."""
-    stages = finished_stages(weights)
-    stored = stages[-1]["settings"].get("datamodule.train_dataset.value_range") if stages else None
-    return None if stored is None else checked_range(stored)
 
 
 def _shared_value_range(

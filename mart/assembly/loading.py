@@ -7,9 +7,9 @@ import torch
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mart.assembly.data import trained_value_range
 from mart.assembly.detector import rebuild_detector
 from mart.assembly.models import shipped_model
+from mart.assembly.recipe import trained_value_range
 from mart.assembly.start import weights_file
 from mart.assembly.stored_config import read_run_config
 from mart.assembly.trust import Trust, require_allowed, without_harm

@@ -7,6 +7,8 @@ from omegaconf import OmegaConf
 
 from mart.assembly.stored_config import parse_config, with_resolvers_as_text
 from mart.checkpoints import Checkpoint
+from mart.data.dataset import checked_range
+from mart.data.images import ValueRange
 
 Settings = dict[str, Any]  # plain values under dotted keys
 Stage = dict[str, Any]  # steps that were taken under the same settings
@@ -66,6 +68,13 @@ def finished_stages(checkpoint: Checkpoint) -> list[Stage]:
         settings = training_settings(config, checkpoint.model_settings)
         stages = [new_stage(0, checkpoint.max_steps, config.get("weights"), settings)]
     return closed_at(checkpoint.global_step, stages or [])
+
+
+def trained_value_range(weights: Checkpoint) -> ValueRange | None:
+    """The `value_range` of the pictures that these weights last learned from."""
+    stages = finished_stages(weights)
+    stored = stages[-1]["settings"].get("datamodule.train_dataset.value_range") if stages else None
+    return None if stored is None else checked_range(stored)
 
 
 def new_stage(first_step: int, max_steps: int, weights: str | None, settings: Settings) -> Stage:

@@ -28,7 +28,7 @@ from mart.callbacks.time_budget import DataWaits, StepStarts
 from mart.checkpoints import Checkpoint
 from mart.data import CocoDetection
 from mart.datamodules import DetectionDataModule
-from mart.detectors import ordinary_picture, verify
+from mart.detectors.verification import ordinary_picture, verify
 from mart.evaluation.chosen import ChosenAttack
 from mart.evaluation.folder import FittingData, RunFolder
 from mart.evaluation.splits import AnnotatedSplit

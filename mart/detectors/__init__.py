@@ -19,7 +19,6 @@ from mart.detectors.transforms import BitDepth, Blur, Jpeg, Median, Moved, Noise
 from mart.detectors.two_stage import FasterRCNNDetector
 from mart.detectors.ultralytics_adapter import YoloDetector
 from mart.detectors.ultralytics_models import yolo
-from mart.detectors.verification import ordinary_picture, runs_as_it_is, verify
 from mart.types import Candidates, Detector, DetectorOutput
 
 __all__ = [
@@ -51,12 +50,9 @@ __all__ = [
     "hugging_face",
     "onnx_model",
     "open_weights",
-    "ordinary_picture",
     "retinanet",
-    "runs_as_it_is",
     "small_faster_rcnn",
     "torchvision_model",
     "transformers_model",
-    "verify",
     "yolo",
 ]

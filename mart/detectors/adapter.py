@@ -28,12 +28,14 @@ class Adapter(nn.Module):
         may_lack_background: Whether its head may have been trained with label 0 as a real class.
             It then takes one name more than `class_count`.
         uses_every_weight: Whether each training step gives every trainable weight a gradient.
+        value_range: That of the pictures which its weights learned from, where one was set.
     """
 
     gives: frozenset[Ability] = EVERY_ABILITY
     class_names: list[str | None] | None = None
     may_lack_background: bool = False
     uses_every_weight: bool = False
+    value_range: tuple[float, float] | None = None
 
     @property
     def network(self) -> nn.Module:

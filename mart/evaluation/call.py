@@ -243,7 +243,7 @@ def _split_for(data: Any, detector: Adapter) -> tuple[Split, dict[int, str] | No
         samples = Samples(data, detector.class_names)
         return samples, samples.scored_names or None
     data = copy.copy(data)  # the caller's keeps its labels
-    data.follow_value_range(getattr(detector, "value_range", None))
+    data.follow_value_range(detector.value_range)
     in_id_order = data.class_names == [category.name for category in data.annotations.categories]
     if detector.class_names is None and in_id_order:
         name_after_data(detector, data)

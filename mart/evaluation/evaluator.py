@@ -12,7 +12,7 @@ from mart.attacks.footprint import require_room
 from mart.attacks.passes import Driver
 from mart.attacks.requests import Detect, Search
 from mart.attacks.survey import Plans
-from mart.detectors import ordinary_picture, verify
+from mart.detectors.verification import ordinary_picture, verify
 from mart.distributed import global_rank, world_size
 from mart.evaluation.box_format import require_pixel_boxes
 from mart.evaluation.folder import RunFolder

@@ -22,7 +22,7 @@ from mart.attacks.requests import detections_of
 from mart.attacks.survey import Plans
 from mart.checkpoints import tensors_sha256
 from mart.console import progress_bar
-from mart.detectors import runs_as_it_is
+from mart.detectors.verification import runs_as_it_is
 from mart.distributed import from_rank_zero, gather_to_all, global_rank
 from mart.errors import warn
 from mart.evaluation.chosen import ChosenAttack
