@@ -125,8 +125,8 @@ class _Walk:
             }
             state |= {name: item for name, item in layer._buffers.items() if name in unsaved}
             if _package(type(layer)) not in _LIBRARIES:
-                if callable(getattr(layer, "fingerprint", None)):
-                    state = {"fingerprint": layer.fingerprint()}
+                if callable(layers_hash := getattr(layer, "fingerprint", None)):
+                    state = {"fingerprint": layers_hash()}
             elif own_hash is not None:
                 state = {k: v for k, v in state.items() if _is_beyond_settings(k, v, layer)}
             if _package(type(layer)) == "mart" and own_hash is not None:

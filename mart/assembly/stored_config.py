@@ -63,19 +63,19 @@ def parse_config(text: str, source: object) -> dict[str, Any]:
     """Give a config as today's release spells it. Its interpolations stay text."""
     if len(text) > _MOST_CHARACTERS:
         raise UserError(f"{source} has over {_MOST_CHARACTERS:,} characters of settings.")
-    config = load_yaml(text, source)
-    if not config or not isinstance(config, dict):
+    plain = load_yaml(text, source)
+    if not plain or not isinstance(plain, dict):
         raise UserError(f"{source} holds no settings.")
     try:
-        _require_bounded(config, source)
+        _require_bounded(plain, source)
         # OmegaConf reads some values otherwise, such as 1e-3, and it wrote them.
-        config = OmegaConf.to_container(OmegaConf.create(text))
+        config: Any = OmegaConf.to_container(OmegaConf.create(text))
     except (OmegaConfBaseException, RecursionError, yaml.YAMLError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{source} holds settings that can't be read: {cause}.") from error
     if VERSION_KEY not in config:
         _leave_draws_to_the_probe(config)
-    return config
+    return dict(config)
 
 
 def with_resolvers_as_text(config: dict[str, Any]) -> Any:

@@ -111,7 +111,9 @@ class Journal:
             files=[file_sha256(path) for path in self._images.paths(name, index)],
             checks=outcome.checks,
             progress=outcome.progress,
-            **{key: outcome.detections[key].tolist() for key in ("boxes", "scores", "labels")},
+            boxes=outcome.detections["boxes"].tolist(),
+            scores=outcome.detections["scores"].tolist(),
+            labels=outcome.detections["labels"].tolist(),
         )
         with (self.folders[name] / self._file_name).open("a") as file:
             file.write(entry.line())

@@ -103,7 +103,8 @@ def own_pictures(run: Path, name: str) -> list[Path]:
     folder, listed = run / "attacks" / name, set()
     with suppress(TypeError, KeyError):  # damaged annotations list nothing
         listed = {each["file_name"] for each in json_object(folder / "annotations.json")["images"]}
-    own, unlisted = [], []
+    own: list[Path] = []
+    unlisted: list[Path] = []
     for pictures in (folder / each for each in _PICTURE_FOLDERS):
         for path in filter(Path.is_file, pictures.rglob("*.png")):
             (own if path.relative_to(pictures).as_posix() in listed else unlisted).append(path)
