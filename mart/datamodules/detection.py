@@ -42,6 +42,7 @@ class DetectionDataModule(LightningDataModule):
 
     Attributes:
         batch_numbers: The training batches still to come, as one long epoch.
+        held_out: What was kept out of the training split, as settings for the weights' recipe.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class DetectionDataModule(LightningDataModule):
         self.pin_memory = pin_memory
         self.eight_bit = eight_bit
         self.batch_numbers = range(len(datasets.get("train", ())) // ims_per_batch)
+        self.held_out: dict[str, Any] = {}
 
     @property
     def sizes_are_fixed(self) -> bool:
