@@ -13,6 +13,7 @@ from mart import attacks
 from mart.boxes import learnable_target
 from mart.data import CocoDetection
 from mart.errors import MartWarning, UserError
+from mart.evaluation.splits import AnnotatedSplit
 from mart.metrics import MeanAveragePrecision, TorchmetricsMAP
 from mart.metrics.average_precision import detection_limit_for
 from mart.metrics.matches import match
@@ -277,3 +278,10 @@ def test_saved_attacked_images_keep_their_rules(voc, root, tmp_path):
         saved = tmp_path / f"{name}-run/attacks/noise"
         again = CocoDetection(saved / "images", saved / "annotations.json")
         assert figures(mart.evaluate(detector, again))["map"] == pytest.approx(1)
+
+
+def test_difficult_flags_keep_runs_apart_but_let_an_earlier_training_resume(voc, tmp_path):
+    plain = CocoDetection(voc.root, WRITERS["voc"](with_box(one_box(["a.png"]), B), tmp_path / "p"))
+    assert voc.annotations.sha256 == plain.annotations.sha256  # which a checkpoint's recipe has
+    flagged, unflagged = (AnnotatedSplit(each).describe() for each in (voc, plain))
+    assert flagged["annotations_sha256"] != unflagged["annotations_sha256"]

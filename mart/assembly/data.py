@@ -117,7 +117,7 @@ def _dataset(
 def _require_known_rules(config: Mapping[str, Any], datasets: Mapping[str, CocoDetection]) -> None:
     if config["metric"]["_target_"] == "mart.metrics.TorchmetricsMAP":
         for dataset in datasets.values():
-            if dataset.annotations.difficult.any() or dataset.annotations.lvis_lists:
+            if dataset.annotations.has_own_rules():
                 raise UserError(NO_OTHER_RULES)
 
 

@@ -95,6 +95,16 @@ class Annotations:
         """The boxes of the fullest image."""
         return int(np.diff(self.first_box).max(initial=0))
 
+    def has_own_rules(self) -> bool:
+        """Whether VOC's or LVIS's rules apply to these images."""
+        return bool(self.difficult.any() or self.lvis_lists)
+
+    def truth_sha256(self) -> str:
+        """`sha256`, but another where those rules apply: figures without them don't compare."""
+        if not self.has_own_rules():
+            return self.sha256
+        return hashlib.sha256(self.sha256.encode() + self.difficult.tobytes()).hexdigest()
+
     def sample(self, count: int) -> "Annotations":
         """Keep `count` images, drawn by a hash of their names: a larger sample holds a smaller.
 

@@ -45,7 +45,6 @@ class Listing:
         ids = {name: number for number, name in names_by_id.items()}
         box_ids = [ids[kind] if isinstance(kind, str) else kind for kind in self.classes]
         content = self._file_names, self._sizes, names_by_id, self._box_images, box_ids, self._boxes
-        flags = [self._difficult] if any(self._difficult) else []
         return Table(
             image_ids=range(1, len(self._file_names) + 1),
             file_names=self._file_names,
@@ -59,7 +58,7 @@ class Listing:
             difficult=np.array(self._difficult, dtype=bool),
             areas=np.full(len(box_ids), np.nan),
             describe_box=lambda row: "{} {}".format(*self._places[row]),
-            sha256=combined_sha256([*content, *flags]),
+            sha256=combined_sha256(content),
             warnings=self.oddities.lines(),
             root=root,
             ids_are_ours=True,

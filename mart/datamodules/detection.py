@@ -78,7 +78,7 @@ class DetectionDataModule(LightningDataModule):
     def for_fitting(self) -> tuple[Callable[[int], Iterator[Batch]], list[Any]]:
         """Give a source of a number of training batches, and values that change when they do."""
         train = self.datasets["train"]
-        identity = [train.annotations.sha256, len(train), self.ims_per_batch, self.flip]
+        identity = [train.annotations.truth_sha256(), len(train), self.ims_per_batch, self.flip]
         return lambda count: iter(self.training_loader(range(count))), identity
 
     def train_dataloader(self) -> DataLoader[Any]:

@@ -125,7 +125,7 @@ class AnnotatedSplit(Split):
         return {
             "root": str(self.dataset.root),
             "annotations": str(self._source.source),
-            "annotations_sha256": self._source.sha256,
+            "annotations_sha256": self._source.truth_sha256(),
             "images": len(self),
             "images_before_limit": self.dataset.images_before_limit,
             "boxes": len(self._source.boxes),
