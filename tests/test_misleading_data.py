@@ -125,6 +125,20 @@ def test_polygons_and_turned_boxes_need_no_key(seed, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "lines",
+    [
+        "0 0.1 0.1 0.1 0.1\n0 0.4 0.4 0.6 0.45 0.5 0.6",  # among plain boxes, as Roboflow's are
+        "0 0.5 0.4 0.6 0.5 0.5 0.6 0.4 0.5",  # a turned box
+    ],
+)
+def test_a_single_polygon_in_the_middle_needs_no_key(lines, tmp_path):
+    content = one_box(["a.png"])
+    labels = write(WRITERS["yolo"](content, tmp_path) / "a.txt", lines).parent
+    boxes = CocoDetection(write_pictures(content, tmp_path / "images"), labels)[0][1]["boxes"]
+    assert boxes[-1].tolist() == pytest.approx([32, 24, 48, 36])
+
+
+@pytest.mark.parametrize(
     ("layout", "path"),
     [("yolo_lists", "val.txt"), ("voc_devkit", "VOCdevkit/VOC2007/ImageSets/Main/val.txt")],
 )

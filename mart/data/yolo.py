@@ -26,7 +26,7 @@ _EITHER = (
     "Lines that may be a box with keypoints, or a polygon; add kpt_shape: [POINTS, 2 or 3] to "
     "data.yaml for keypoints, or kpt_shape: null for polygons"
 )
-_MOST_JUDGED = 2000  # long lines, from which the kind of all is told
+_MOST_JUDGED = 2000  # lines, from which the kind of all is told
 
 
 def read_yolo(layout: YoloLayout, problems: Problems) -> Table:
@@ -90,19 +90,19 @@ def _listed(layout: YoloLayout) -> list[tuple[Path, Path | None]]:
 
 
 def _find_keypoints(files: Iterable[Path], problems: Problems) -> bool:
-    long_lines = list(islice(_long_lines(files), _MOST_JUDGED))
-    reading = read_as([numbers for _, numbers in long_lines]) if long_lines else "polygons"
+    lines = list(islice(_lines(files), _MOST_JUDGED))
+    reading = read_as([numbers for _, numbers in lines])
     if reading == "either":
-        problems.add(_EITHER, long_lines[0][0].name, count=len(long_lines))
+        problems.add(_EITHER, lines[0][0].name, count=len(lines))
     return reading != "polygons"
 
 
-def _long_lines(files: Iterable[Path]) -> Iterator[tuple[Path, list[float]]]:
-    """Give the numbers after the class, of each line that holds more than a box and a score."""
+def _lines(files: Iterable[Path]) -> Iterator[tuple[Path, list[float]]]:
+    """Give each line's numbers after the class. One of five or under four is reported later."""
     for file in files:
         with suppress(ValueError):  # reading its boxes reports that
             for words in map(str.split, read_text(file).splitlines()):
-                if len(words) > 6 and not words[0].startswith("#"):
+                if (len(words) == 5 or len(words) > 6) and not words[0].startswith("#"):
                     yield file, [to_number(word) for word in words[1:]]
 
 
