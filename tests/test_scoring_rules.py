@@ -285,3 +285,10 @@ def test_difficult_flags_keep_runs_apart_but_let_an_earlier_training_resume(voc,
     assert voc.annotations.sha256 == plain.annotations.sha256  # which a checkpoint's recipe has
     flagged, unflagged = (AnnotatedSplit(each).describe() for each in (voc, plain))
     assert flagged["annotations_sha256"] != unflagged["annotations_sha256"]
+
+
+@pytest.mark.parametrize("flags", [["0", "1"], [False, True], torch.tensor([0.0, 1.0])])
+def test_a_targets_difficult_flags(flags):
+    target = {"boxes": [A, B], "labels": [1, 1], "difficult": flags}
+    results = mart.evaluate(finder([A]), [(torch.zeros(3, 60, 80), target)])
+    assert figures(results)["map"] == pytest.approx(1)

@@ -14,6 +14,7 @@ from torchvision.transforms.v2.functional import convert_bounding_box_format, pi
 
 from mart.boxes import look_normalized, require_canvas
 from mart.data import CocoDetection
+from mart.data.text import is_set
 from mart.errors import UserError, first_few
 from mart.evaluation.splits import Split
 from mart.isolation import image_number
@@ -131,7 +132,9 @@ class Samples(Split):
     def _take_rules(self, target: dict[str, Any], index: int) -> None:
         """Bring VOC's and LVIS's keys into the form that our own data sets give them."""
         if (flags := target.pop("difficult", None)) is not None:
-            difficult = torch.as_tensor(flags).cpu().reshape(-1) != 0
+            flags = np.ravel(flags.cpu() if isinstance(flags, Tensor) else flags)
+            # torchvision's VOCDetection gives them as text.
+            difficult = torch.tensor([is_set(flag) for flag in flags], dtype=torch.bool)
             if len(difficult) != len(target["labels"]):
                 raise UserError(f"It has {len(difficult)} difficult flags, not one for each box.")
             if difficult.any():
