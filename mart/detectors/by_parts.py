@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from mart.detectors.adapter import Adapter
 from mart.detectors.agreement import are_among, are_same, show_same_objects
@@ -50,6 +51,13 @@ class ByParts(Adapter, Generic[Encoding]):
         self.model: Any = model
         self.training = model.training
         self._failed_trial = False
+        # What the last search found, and how many hooks had been made in this process by then.
+        self._altered: list[Alteration] = []
+        self._hooks_made: int | None = None
+
+    def train(self, mode: bool = True) -> Self:
+        self._hooks_made = None
+        return super().train(mode)
 
     def alterations(self) -> list[Alteration]:
         """Why the model, or a part of it, runs as it is. A stock model has none."""
@@ -72,11 +80,13 @@ class ByParts(Adapter, Generic[Encoding]):
             frozen(self),
             self._as_deployed(),
         ):
+            self._search_before_pass()
             self._failed_trial = self._differs_on(_trial_picture(image, self.device))
+        self._altered = self.alterations()
         if between := self._between_parts():
             warn(f"{between[0]}, so it runs as it is: by its own forward, which is slower.")
-        elif inside := self.alterations():
-            warn(f"{inside[0]}, so that part runs as it is, with no fast path.")
+        elif self._altered:
+            warn(f"{self._altered[0]}, so that part runs as it is, with no fast path.")
 
     def forward(
         self,
@@ -85,6 +95,7 @@ class ByParts(Adapter, Generic[Encoding]):
         *,
         detect: bool = True,
     ) -> DetectorOutput:
+        self._search_before_pass()
         if not self._between_parts():
             return self._output(self.encode(images, targets), detect=detect)
         losses = {}
@@ -102,6 +113,7 @@ class ByParts(Adapter, Generic[Encoding]):
     def losses_per_image(
         self, images: Sequence[Tensor], targets: Sequence[Target]
     ) -> list[dict[str, Tensor]]:
+        self._search_before_pass()
         if self._between_parts():
             return super().losses_per_image(images, targets)
         return self._losses_per_image(self.after_pre_hooks(images), targets)
@@ -154,10 +166,19 @@ class ByParts(Adapter, Generic[Encoding]):
     ) -> dict[str, Tensor]:
         raise NotImplementedError
 
+    def _search_before_pass(self) -> None:
+        """Bring `_altered` up to date.
+
+        A search takes milliseconds, which a training step on a GPU would feel. So training keeps
+        the last one until its mode is set again or a hook is made, as a pruning callback does.
+        """
+        if not self.training or self._hooks_made != RemovableHandle.next_id:
+            self._altered, self._hooks_made = self.alterations(), RemovableHandle.next_id
+
     def _between_parts(self) -> list[Alteration]:
         """The alterations that only the model's own `forward` would heed."""
         whole = self._parts_called_whole()
-        return [each for each in self.alterations() if not each.is_inside(*whole)]
+        return [each for each in self._altered if not each.is_inside(*whole)]
 
     @contextmanager
     def _as_deployed(self) -> Iterator[None]:
@@ -177,6 +198,7 @@ class ByParts(Adapter, Generic[Encoding]):
     def _read_candidates(
         self, images: Sequence[Tensor], read: Callable[[Encoding], list[Candidates]]
     ) -> list[Candidates]:
+        self._search_before_pass()
         images = self.after_pre_hooks(images)
         if not self._between_parts():
             return read(self.encode(images))

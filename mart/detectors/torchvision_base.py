@@ -125,7 +125,7 @@ class TorchvisionDetector(ByParts[Encoded]):
     ) -> Encoded:
         resized, resized_targets = _resized(self.model.transform, images, targets, drawing)
         backbone, pixels = self.model.backbone, resized.tensors
-        is_stock = not any(each.is_inside("backbone") for each in self.alterations())
+        is_stock = not any(each.is_inside("backbone") for each in self._altered)
         if self.fast_paths and is_stock:
             pixels = pixels.contiguous(memory_format=torch.channels_last)
         if self.fast_paths and is_stock and can_fold(backbone):

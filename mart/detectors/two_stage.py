@@ -24,10 +24,7 @@ class FasterRCNNDetector(TorchvisionDetector):
 
     def candidates_through_proposals(self, images: Sequence[Tensor]) -> list[Candidates]:
         """The same candidates, whose gradient also knows that the image moves the proposals."""
-        # Only our own pooling has a gradient for the regions, and it stands in for a stock one.
-        is_stock = not any(each.is_inside("roi_heads.box_roi_pool") for each in self.alterations())
-        through = is_stock and can_pool(self._pooler)
-        return self._read_candidates(images, partial(self._candidates, through_proposals=through))
+        return self._read_candidates(images, partial(self._candidates, through_proposals=True))
 
     def _output(self, encoded: Encoded, *, detect: bool) -> DetectorOutput:
         heads, output = self._heads(encoded), DetectorOutput()
@@ -44,8 +41,10 @@ class FasterRCNNDetector(TorchvisionDetector):
         return self._heads(self.encode(images, targets, own_draws)).losses_per_image()
 
     def _candidates(self, encoded: Encoded, *, through_proposals: bool = False) -> list[Candidates]:
+        # Only our own pooling has a gradient for the regions, and it stands in for a stock one.
+        is_stock = not any(each.is_inside("roi_heads.box_roi_pool") for each in self._altered)
         counts, logits, boxes = self._heads(encoded).predictions(
-            through_proposals=through_proposals
+            through_proposals=through_proposals and is_stock and can_pool(self._pooler)
         )
         per_image = zip(
             boxes[:, 1:].split(counts), softmax_log_odds(logits)[:, 1:].split(counts), strict=True
@@ -56,7 +55,7 @@ class FasterRCNNDetector(TorchvisionDetector):
         ]
 
     def _heads(self, encoded: Encoded) -> LeanHeads | StockHeads:
-        is_stock = all(each.is_inside("backbone") for each in self.alterations())
+        is_stock = all(each.is_inside("backbone") for each in self._altered)
         is_lean = self.fast_paths and is_stock and has_stock_heads(self.model)
         return (LeanHeads if is_lean else StockHeads)(self.model, encoded)
 

@@ -1,0 +1,45 @@
+"""What the search for alterations costs a model that nobody has altered."""
+
+import pytest
+import torch
+
+from mart import attacks
+from mart.detectors import alterations, as_detector
+from tests import altered
+from tests.altered import model_of
+from tests.families import pictures
+from tests.test_conformance import TRUTH
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """Gets the model each time that it is searched."""
+    searched, search = [], alterations._search
+
+    def counting(model, sources):
+        searched.append(model)
+        return search(model, sources)
+
+    monkeypatch.setattr(alterations, "_search", counting)
+    return searched
+
+
+@pytest.mark.parametrize("family", ["faster_rcnn", "yolov8n"])
+def test_all_steps_of_a_training_or_an_attack_share_one_search(family, searches):
+    detector = as_detector(model_of(family)).train()
+    searches.clear()
+    for _ in range(3):
+        sum(detector(pictures(), [TRUTH] * 2).losses.values()).backward()
+    assert len(searches) == 1
+    attacks.pgd(eps=2, steps=3).run(detector, pictures()[0], TRUTH)
+    assert len(searches) == 2
+
+
+@pytest.mark.parametrize("alter", [altered.with_hook, altered.with_replaced_method])
+def test_training_heeds_a_change_between_its_steps(alter):
+    detector = as_detector(model_of("faster_rcnn")).train()
+    assert all(detector(pictures(1), [TRUTH]).losses.values())
+    alter(detector.model, torch.zeros_like, None)
+    if alter is altered.with_replaced_method:
+        detector.train()
+    assert not any(detector(pictures(1), [TRUTH]).losses.values())
