@@ -166,13 +166,13 @@ def readings(detector, image):
     return [*values, *(torch.autograd.grad(value, image)[0] for value in values)]
 
 
-@pytest.mark.parametrize("place", ["model", "model under no_grad", "adapter"])
+@pytest.mark.parametrize("place", ["model", "no_grad", "inference_mode", "adapter"])
 @pytest.mark.parametrize("family", BY_PARTS)
 def test_attacks_see_a_blur_in_the_model_as_they_see_one_in_front_of_it(family, place):
     detector = as_detector(model := model_of(family))
     blur_in_eval_mode(detector if place == "adapter" else model)
-    if "no_grad" in place:
-        model.forward = torch.no_grad()(model.forward)
+    if place in ("no_grad", "inference_mode"):
+        model.forward = getattr(torch, place)()(model.forward)
     in_front = Defended(as_detector(model_of(family)), blur, gradient="true")
     found, expected = (readings(each, pictures()[0]) for each in (detector, in_front))
     for ours, reference in zip(found, expected, strict=True):

@@ -50,7 +50,7 @@ def past_no_grad(
 ) -> Result:
     """Give `run()`, done again if its `value` has lost the image's gradient.
 
-    A `forward` that was written for deployment often runs under `torch.no_grad()`.
+    A `forward` that was written for deployment often runs under `no_grad` or `inference_mode`.
     """
     result = run()
     if image.requires_grad and torch.is_grad_enabled() and not value(result).requires_grad:
@@ -61,13 +61,16 @@ def past_no_grad(
 
 
 class _IgnoringNoGrad(TorchFunctionMode):
-    """Inside the block, `torch.no_grad()` does nothing."""
+    """Inside the block, `torch.no_grad()` and `torch.inference_mode()` do nothing."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is torch._C._set_grad_enabled:
             return func(True)
+        if torch.is_inference_mode_enabled():  # entering it is no call that we could intercept
+            with torch.inference_mode(False):
+                return func(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 
