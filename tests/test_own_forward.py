@@ -350,6 +350,9 @@ def test_a_stock_model_takes_the_fast_paths_and_an_altered_one_does_not():
         def __init__(self):
             pass
 
+        def __repr__(self):
+            return "a detector"
+
     model.__class__ = OnlyBuilt
     detector = as_detector(model)
     verify(detector, pictures()[0])

@@ -26,7 +26,8 @@ _HOOKS = {
 }
 # The parts of torchvision's detectors that are plain objects, not modules.
 _HELPERS = ("box_coder", "proposal_matcher", "fg_bg_sampler", "map_levels")
-_HOW_A_MODULE_RUNS = {"__call__", "__getattr__", "_call_impl", "_wrapped_call_impl", "forward"}
+_HOW_A_MODULE_RUNS = {"__call__", "__getattr__", "__getattribute__", "forward"}
+_HOW_A_MODULE_RUNS |= {"_call_impl", "_wrapped_call_impl"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
@@ -103,7 +104,7 @@ def _replaced_methods(part: object) -> Iterator[str]:
 def _users_methods(kind: type) -> list[str]:
     """Those that take the place of a library's. A new one, or `__init__`, changes no output."""
     libraries = [each for each in kind.__mro__ if _is_library(each.__module__)]
-    names = {name for each in libraries if each is not nn.Module for name in vars(each)}
+    names = {name for each in libraries if each not in (nn.Module, object) for name in vars(each)}
     if issubclass(kind, nn.Module):  # other packages add methods of their own to that class
         names |= _HOW_A_MODULE_RUNS
     return [
