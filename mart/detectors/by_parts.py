@@ -66,6 +66,11 @@ class ByParts(Adapter, Generic[Encoding]):
             return [*found, Alteration("", "other detections than its parts give one by one")]
         return found
 
+    @property
+    def ran_own_forward(self) -> bool:
+        """Whether its last pass was by the model's own `forward`, and not by parts."""
+        return bool(self._between_parts())
+
     def settings(self) -> dict[str, Any]:
         found = self.alterations()
         return {"as_it_is": [str(each) for each in found]} if found else {}
@@ -84,7 +89,10 @@ class ByParts(Adapter, Generic[Encoding]):
             self._failed_trial = self._differs_on(_trial_picture(image, self.device))
         self._altered = self.alterations()
         if between := self._between_parts():
-            warn(f"{between[0]}, so it runs as it is: by its own forward, which is slower.")
+            warn(
+                f"{between[0]}, so it runs as it is: by its own forward, which is slower. It is "
+                "tested in float32."
+            )
         elif self._altered:
             warn(f"{self._altered[0]}, so that part runs as it is, with no fast path.")
 

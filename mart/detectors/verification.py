@@ -37,6 +37,11 @@ def runs_as_it_is(detector: object) -> bool:
     return any(part.alterations() for part in _adapters_in(detector))
 
 
+def precision_used(detector: object, asked: str) -> str:
+    """Give the precision of a finished test. A model's own `forward` runs in float32."""
+    return "32" if any(part.ran_own_forward for part in _adapters_in(detector)) else asked
+
+
 def _adapters_in(detector: object) -> list[ByParts[Any]]:
     parts = detector.modules() if isinstance(detector, nn.Module) else ()
     return [part for part in parts if isinstance(part, ByParts)]
