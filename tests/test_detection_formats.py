@@ -61,6 +61,24 @@ def test_behind_a_defence_and_after_pictures_without_detections():
         evaluate(detector, [empty] * 12 + SAMPLES, defense=mart.detectors.BitDepth(7))
 
 
+def test_a_detector_that_finds_nothing_costs_few_passes():
+    seen = []
+
+    def blind(images):
+        seen.extend(images)
+        return [{"boxes": torch.zeros(0, 4), "scores": [], "labels": []} for _ in images]
+
+    mart.evaluate(blind, [picture(number) for number in range(40)], class_names=CLASSES)
+    assert len(seen) <= 40 + 10
+
+
+def test_the_boxes_of_an_untrained_detector_are_no_other_format():
+    def untrained(boxes):  # each ends before it starts
+        return torch.tensor([[30.0, 22, 2, 1]]).expand_as(boxes)
+
+    assert evaluate(function("boxes", untrained))["test_metrics/map"] == 0
+
+
 @pytest.mark.parametrize("kind", [function, module])
 @pytest.mark.parametrize("change", [lambda scores: 100 * scores, torch.logit])
 def test_scores_outside_their_range_are_refused(change, kind):

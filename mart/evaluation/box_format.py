@@ -3,8 +3,9 @@
 Only clean detections are judged, since an attack may make any odd box.
 """
 
+import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,8 +20,9 @@ from mart.errors import UserError
 from mart.evaluation.splits import Split
 from mart.isolation import seeded
 from mart.pixels import on_device, require_image
+from mart.types import Target
 
-_TRIED_IMAGES, _JUDGED_IMAGES = 100, 8  # at most; and of those, with detections
+_MOST_PASSES, _MOST_READ_FOR_A_PASS = 8, 8
 _FITS = 0.7  # an IoU
 _OTHER_FORMATS = {
     "xywh": "xywh (left, top, width, height)",
@@ -35,14 +37,13 @@ _Pair = tuple[Tensor, Tensor]
 def require_pixel_boxes(
     detector: Any, split: Split, driver: Driver[Any], device: torch.device
 ) -> None:
-    """Look at the first pictures, until they show that the boxes are right."""
+    """Look at a few pictures, until they show that the boxes are right."""
     while isinstance(detector, InFront):
         detector = detector.inner
     if not isinstance(detector, Wrapped):
         return
     pairs: list[_Pair] = []
-    for index in range(min(len(split), _TRIED_IMAGES)):
-        stored, target = split[index]
+    for stored, target in _spread_samples(split):
         image = on_device(stored, device)
         require_image(image)
         with seeded(0, device):
@@ -52,10 +53,19 @@ def require_pixel_boxes(
         fitting = _fitting_boxes(pairs)
         if fitting["xyxy"] > 1 + max(fitting[name] for name in _OTHER_FORMATS):
             return
-        if len(pairs) == _JUDGED_IMAGES:
-            break
     if pairs:
         _judge(pairs, *image.shape[1:])
+
+
+def _spread_samples(split: Split) -> Iterator[tuple[Tensor, Target]]:
+    """Give a sample from each stretch of the split, if possible one with objects."""
+    length = max(math.ceil(len(split) / _MOST_PASSES), 1)
+    for start in range(0, len(split), length):
+        for index in range(len(split))[start : start + min(length, _MOST_READ_FOR_A_PASS)]:
+            stored, target = split[index]
+            if len(target["boxes"]):
+                break
+        yield stored, target
 
 
 def _judge(pairs: list[_Pair], height: int, width: int) -> None:
@@ -75,9 +85,11 @@ def _judge(pairs: list[_Pair], height: int, width: int) -> None:
             f"{fitting[best]} of them fit an object, and read as xyxy {fitting['xyxy']}. "
             + _EXPECTED
         )
-    # Without a truth to fit, widths in the place of right edges still show.
+    if fitting["xyxy"] or (possible and not fitting["xywh"]):  # an untrained one's fit nothing
+        return
+    # With little truth to fit, widths in the place of right edges still show.
     inverted = int((boxes[:, 2:] < boxes[:, :2]).any(dim=1).sum())
-    if not fitting["xyxy"] and inverted >= len(boxes) / 2 and (boxes[:, 2:] >= 0).all():
+    if inverted >= len(boxes) / 2 and (boxes[:, 2:] >= 0).all():
         raise UserError(
             f"{inverted} of the detector's {len(boxes)} boxes end before they start, as xywh ones "
             f"do. {_EXPECTED}"
