@@ -10,6 +10,7 @@ import xml.dom.minidom
 from pathlib import Path
 
 import pytest
+from torch.nn.functional import pad
 
 import mart
 from mart import attacks
@@ -114,7 +115,7 @@ def test_a_false_figure_fails_the_gate_and_is_marked(tmp_path, capsys):
         ("An image has 300 objects, so the limit of 100 detections caps recall.", [3, 3]),
         ("Another names 9, so the figures are likely far too low. Add ...", [3, 3]),
         ("With all classes as one it is 0.612, so check the class order.", [3, 3]),
-        ("The data has crowd regions, which torchmetrics 0.6.0 scores as objects.", [3, 3]),
+        ("The data has crowd regions, which torchmetrics 0.6.0 scores as objects.", [0, 0]),
         ("Pictures of the test split that are also in the train split (2): too good.", [3, 3]),
         ("pgd: the gradient was zero or not finite in 5 of 9 fitting steps, so ...", [0, 3]),
         ("The optimizer starts afresh.", [0, 0]),
@@ -139,6 +140,14 @@ def test_the_checks_pass_only_if_all_were_made(run, tmp_path):
     for text, lacking in (str(other), "pgd with a control"), (page_of(run), "the probe"):
         assert "The checks passed" not in text
         assert lacking in text.partition("Check skipped:")[2]
+
+
+def test_a_run_that_asks_for_no_control_skips_no_check():
+    taller = [(pad(image, (0, 0, 0, 8)), target) for image, target in SAMPLES]  # for corruptions
+    chosen = {"pgd": attacks.pgd(eps=16), "fog": attacks.corruptions(kinds=["fog"], severities=[1])}
+    text = str(mart.evaluate(Tiny(), taller, chosen, class_names=CLASSES))
+    assert "The checks passed, without a control." in text
+    assert "skipped" not in text
 
 
 def test_unfinished_work_fails_the_gate_and_earlier_results_stand_apart(run, tmp_path, capsys):

@@ -16,10 +16,9 @@ _WASTEFUL_SHARE, _SHORTEST_JUDGED_RUN_S = 0.1, 60
 # Warnings, of any release, that call figures wrong: an attack's, or else all of the run's.
 _WARNINGS_OF_FALSE_FIGURES = (
     r"^(?P<attack>\S+): the gradient was zero or not finite in \d+ of \d+ fitting steps",
-    r"so (the limit of \d+ detections|max_detections=\d+) caps recall",
+    r"so the limit of \d+ detections caps recall",
     r"so the figures are likely far too low",
     r"With all classes as one it is [\d.]+, so check the class order",
-    r"crowd regions, which torchmetrics 0\.6\.0 scores as objects",
     r"of the test split that are also in the train.* too good",
     r"tunes on the test split, so its figures will be too good",
 )
@@ -62,14 +61,23 @@ def false_rows(results: Results) -> set[str]:
     return {row.name for row in rows_of(results) if named & {row.name, CLEAN}}
 
 
+def control_budgets(results: Results) -> set[str]:
+    """Corruptions are blind too, but have no budget."""
+    controls = [row for row in rows_of(results)[1:] if row.is_control and not row.corruptions[0]]
+    return {row.budget for row in controls if row.figure("map") is not None}
+
+
 def skipped_checks(results: Results) -> Iterator[str]:
-    """Name each check that could have shown a false figure, and was not made."""
+    """Name each check that could have shown a false figure, and was not made.
+
+    A run without any control didn't ask for that comparison.
+    """
     clean, *rows = rows_of(results)
     if (clean.figure("map") or 0) < BROKEN_MAP:
         yield "all that compare figures, since the detector finds next to nothing in clean images"
     attacks = [row for row in rows if not row.is_control and row.eps != 0]
-    controls = {row.budget for row in rows if row.is_control and row.figure("map") is not None}
-    if alone := [row.name for row in attacks if row.budget not in controls]:
+    controls = control_budgets(results)
+    if controls and (alone := [row.name for row in attacks if row.budget not in controls]):
         yield f"the comparison of {first_few(alone, 10)} with a control of the same budget"
     if not results.get("probe") and any(map(_follows_gradients, attacks)):
         yield "the probe of the detector's gradient"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from mart.errors import first_few
-from mart.report.checks import false_figure_signs, skipped_checks
+from mart.report.checks import control_budgets, false_figure_signs, skipped_checks
 from mart.report.effort import efforts
 from mart.report.results import Results, Row, rows_of
 
@@ -28,7 +28,8 @@ def verdict(results: Results) -> list[str]:
     if not attacks:
         return [*_recalling(results), *signs]
     skipped = [f"Check skipped: {check}." for check in skipped_checks(results)]
-    outcome = [*signs, *skipped] or ["The checks passed."]
+    without = "" if control_budgets(results) else ", without a control"
+    outcome = [*signs, *skipped] or [f"The checks passed{without}."]
     if skipped and not signs:
         outcome.append("The other checks found nothing.")
     return [*_recalling(results), *_spending(attacks), *_findings(results), *outcome]
