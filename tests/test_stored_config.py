@@ -175,6 +175,25 @@ def test_the_user_may_vouch_for_code(sent, tmp_path):
     assert not has_run()
 
 
+def test_a_stored_config_vouches_for_nothing(sent, tmp_path, capsys):
+    python = {"_target_": "mart.detectors.from_factory", "factory": FACTORY}
+    inner = sent({"model": python}).rename(tmp_path / "inner")
+    transfer = {"_target_": "mart.attacks.transfer", "surrogate": str(inner)}
+    folder = sent({"attack.transfer": transfer, "notes.factory": FACTORY})
+    assert f"model.factory={FACTORY}" in refusal(capsys, tmp_path / "run", f"resume={folder}")
+    assert not has_run()
+
+
+def test_an_own_factory_vouches_for_no_other(sent, tmp_path, capsys):
+    python = {"_target_": "mart.detectors.from_factory", "factory": FACTORY}
+    folder = sent({"defense.theirs": python})
+    (tmp_path / "own/model").mkdir(parents=True)
+    (tmp_path / "own/model/mine.yaml").write_text(yaml.safe_dump(python | {"factory": "my.build"}))
+    message = refusal(capsys, tmp_path / "run", f"resume={folder}", "-cd", f"{tmp_path}/own")
+    assert "defense.theirs._target_" in message
+    assert not has_run()
+
+
 def test_an_own_run_resumes_by_the_command_that_started_it(small, tmp_path):
     command = *small, "model=python", f"model.factory={FACTORY}", "attack=fgsm"
     run(tmp_path / "first", *command)

@@ -9,7 +9,7 @@ import torch
 from mart.assembly.detector import make_detector
 from mart.assembly.loading import open_detector
 from mart.assembly.models import shipped_model
-from mart.assembly.trust import Trust, named_in
+from mart.assembly.trust import Trust, code_named_in
 from mart.detectors import Adapter, as_detector
 from mart.detectors.torchvision_models import ARCHITECTURES
 from mart.errors import UserError
@@ -43,7 +43,7 @@ def with_surrogates(
 
 def _open(key: str, given: str, config: Mapping[str, Any]) -> Adapter:
     if Path(given).expanduser().exists():
-        trust = Trust(everything=config.get("trust_code") is True, named=named_in([config]))
+        trust = Trust(everything=config.get("trust_code") is True, named=code_named_in(config))
         return open_detector(Path(given).expanduser(), trust)
     model = shipped_model(given) or {}
     if given in ARCHITECTURES:

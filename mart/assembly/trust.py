@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -39,7 +39,10 @@ class Trust:
     named: set[tuple[str, str]] = field(default_factory=set)
 
     def names(self, place: Place, value: Any) -> bool:
-        return self.everything or _pair(place, value) in self.named
+        if self.everything:
+            return True
+        # It calls any `factory` beside it, and only the model's is checked.
+        return value != "mart.detectors.from_factory" and _pair(place, value) in self.named
 
     def replaces(self, place: Place) -> bool:
         return any(_dotted(place[:length]) in self.replaced for length in range(len(place) + 1))
@@ -48,6 +51,15 @@ class Trust:
 def named_in(configs: Iterable[Any]) -> set[tuple[str, str]]:
     """Give these configs' settings for `Trust.named`."""
     return {_pair(place, value) for config in configs for place, value in leaves(config)}
+
+
+def code_named_in(config: Mapping[str, Any]) -> set[tuple[str, str]]:
+    """Give what a checked config builds. Its other settings may be a stranger's, unchecked."""
+    return {
+        _pair(place, value)
+        for place, value in leaves(config)
+        if place[-1] == "_target_" or place == ("model", "factory")
+    }
 
 
 def require_allowed(config: dict[str, Any], source: Path, trust: Trust) -> None:
