@@ -12,6 +12,7 @@ _START, _END = r"(?<![^\s=:,'\"\[(])", r"(?=[/\\\s,'\"\])]|[.:]?$|[.:]\s)"
 _ANY_HOME = re.compile(r"(?<=/home/|Users[/\\])[^/\\\s,'\"\])]+")
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(^|_)KEY($|_)", re.I)
 _LONG_VALUE = 8  # characters; a shorter value may be part of any word by chance
+_SMALL_NUMBER = 3  # characters
 
 
 def private(value: Any, variables: Mapping[str, str]) -> Any:
@@ -21,8 +22,12 @@ def private(value: Any, variables: Mapping[str, str]) -> Any:
         for name, text in os.environ.items()
         if _SECRET_NAME.search(name) and len(text) >= _LONG_VALUE
     }
-    names = {without_home(text): name for name, text in {**secrets, **variables}.items()}
-    texts = sorted(names.keys() - {"", "~"}, key=len, reverse=True)
+    names = {
+        without_home(spelling): name
+        for name, text in {**secrets, **variables}.items()
+        for spelling in (text, os.path.normpath(text))  # a path loses its last slash
+    }
+    texts = sorted(filter(_tells_something, names), key=len, reverse=True)
     value = without_home(value)
     if not texts:
         return value
@@ -74,6 +79,11 @@ def with_home(value: Any) -> Any:
 
 def _home() -> Path:
     return Path(os.path.expanduser("~")).absolute()  # noqa: PTH111, as Path.home() may raise
+
+
+def _tells_something(text: str) -> bool:
+    """A seed of 2, or a folder `.`, is no secret, and stands in many a message by chance."""
+    return len(text) > _SMALL_NUMBER or any(map(str.isalpha, text))
 
 
 def _pattern_of(text: str) -> str:

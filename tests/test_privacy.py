@@ -104,8 +104,19 @@ def test_the_home_folder_is_left_out_and_comes_back(text, stored, home):
 
 
 def test_a_short_value_is_replaced_only_as_a_word():
-    assert private(["a1b", "1", "run/1/x"], {"N": "1"}) == [
-        "a1b",
+    assert private(["aqb", "q", "run/q/x"], {"N": "q"}) == [
+        "aqb",
         "${oc.env:N}",
         "run/${oc.env:N}/x",
     ]
+
+
+def test_a_small_number_in_the_environment_changes_no_message():
+    texts = ["attack.pgd.eps=2", "2 boxes were dropped (see a.json)."]
+    assert private(texts, {"SLURM_ARRAY_TASK_ID": "2", "DATA": "."}) == texts
+    assert private("pin=4711", {"PIN": "4711"}) == "pin=${oc.env:PIN}"
+
+
+@pytest.mark.parametrize("given", ["/mnt/client/", "/mnt//client", "./client"])
+def test_a_path_from_the_environment_is_left_out_however_it_was_spelled(given):
+    assert "client" not in private(str(Path(given).absolute()), {"DATA": given})
