@@ -5,6 +5,7 @@ from typing import Any
 from mart.assembly.recipe import closed_at
 from mart.assembly.run import Run
 from mart.checkpoints import tensors_sha256
+from mart.detectors.verification import precision_used
 from mart.devices import rounding_settings
 from mart.evaluation import summary
 from mart.evaluation.splits import AnnotatedSplit
@@ -20,7 +21,7 @@ def describe_run(run: Run, step: int) -> dict[str, Any]:
         seed=config["seed"],
         device=run.hardware.device_name,
         ranks=run.hardware.ranks.world_size,
-        precision=run.hardware.precision,
+        precision=precision_used(run.built.detector, run.hardware.precision),
         numerics={
             **rounding_settings(run.hardware.device),
             "eval_batch_size": model.eval_batch_size,

@@ -89,6 +89,10 @@ def _changes(job: Job, earlier: Settings, now: Settings) -> dict[str, str]:
         parent, _, name = key.rpartition(".")
         if name == "draws" and (before, after) == (1, None):  # the default of release 0.1.0
             continue
+        if name == "keep_overlap" and (before, after) == (None, True):  # as release 0.1.0 trained
+            continue
+        if parent == "datamodule.held_out":  # it follows from the test split, which may change
+            continue
         if (key in earlier) != (key in now):
             if name == "_target_":
                 group, _, choice = parent.rpartition(".")

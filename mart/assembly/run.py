@@ -158,6 +158,7 @@ def _settle_record(run: Run) -> None:
     for split in run.data.datasets.keys() - {"test"}:
         sha256 = run.data.datasets[split].annotations.sha256
         settings[f"datamodule.{split}_dataset.sha256"] = sha256
+    settings |= run.data.held_out
     fits_attack = any(each.needs_fitting for each in run.attacks.values())
     settle_record(run.job, run.start, settings, run.schedule.max_steps, fits_attack=fits_attack)
 

@@ -22,6 +22,7 @@ from mart.checkpoints import tensors_sha256
 from mart.console import progress_bar, recorded_warnings
 from mart.data import CocoDetection
 from mart.detectors import Adapter, Defended, as_detector
+from mart.detectors.verification import precision_used
 from mart.devices import at_precision, device_name, precision_on, require_working, rounding_settings
 from mart.distributed import is_distributed
 from mart.errors import UserError, require_int, warn
@@ -132,7 +133,7 @@ def evaluate(
             seed=seed,
             device=device_name(device),
             ranks=1,
-            precision=precision,
+            precision=precision_used(detector, precision),
             numerics={**rounding_settings(device), "eval_batch_size": evaluator.batch_size},
             model={
                 "name": type(bare.network).__name__,
