@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import nn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.transforms import GaussianBlur
 
 import mart
@@ -102,6 +103,18 @@ def test_a_weak_detector_is_not_taken_for_one_with_another_order(seed, tmp_path)
     tried(Reader([1, 1, *range(3, classes + 1)], score=0.45), data)
 
 
+def test_an_order_is_tried_further_if_the_first_pictures_misname_the_one_class_found(tmp_path):
+    data = write_rows(tmp_path, [[0, 1, 1, 1, 1]] * 4 + [[0, 0], [1, 1]] * 5, [1, 2])
+
+    def missing_some(images):
+        (found,) = Reader([2, 1], score=0.45)(images)
+        first = 1 if len(found["labels"]) == 5 else 0
+        return [{key: values[first:] for key, values in found.items()}]
+
+    with pytest.raises(UserError, match=r"class_names=\[c1,c0\]"):
+        tried(missing_some, data)
+
+
 def test_a_yolo_split_without_its_first_class_shifts_no_label(tmp_path):
     annotations = write_rows(tmp_path, [[1, 2]], [0, 1, 2]).annotations
     names = names_for_unnamed_head(replace(annotations, ids_are_ours=True), outputs=4)
@@ -186,6 +199,30 @@ def test_a_far_better_size_is_named(bare, trained, custom, tmp_path, capsys):
     figures = run(tmp_path / "run", *given, *sizes[2:])["metrics"]
     assert figures["test_metrics/map"] == results_of(trained)["metrics"]["test_metrics/map"]
     run(tmp_path / "chosen", *given, *sizes[:2], "datamodule.test_dataset.limit=1")
+
+
+class Resizing(Reader):
+    """Finds as many cells, with such a score, as `by_size` says for its `min_size`."""
+
+    def __init__(self, by_size):
+        super().__init__([1])
+        self.by_size = by_size
+        self.transform = GeneralizedRCNNTransform(512, 853, [0] * 3, [1] * 3)
+
+    def detect(self, image):
+        count, self.score = self.by_size.get(self.transform.min_size[-1], (0, 0))
+        return {key: values[:count] for key, values in super().detect(image).items()}
+
+
+def test_a_size_is_refused_by_its_scores_and_a_weak_detector_s_costs_few_passes(tmp_path):
+    data = write_rows(tmp_path, [[0] * 10] * 12, [1])
+    # As a detector that was trained on drone pictures, which loses 60% of its mAP at 512.
+    detector = mart.as_detector(Resizing({512: (4, 0.55), 256: (7, 0.75), 128: (4, 0.5)}))
+    with pytest.raises(UserError, match=r"48 of 120 .*min_size=256 .* 84\."):
+        try_guesses(detector, data, order=False, size=True)
+    weak = Resizing({512: (0, 0), 256: (1, 0.1)})
+    try_guesses(mart.as_detector(weak), data, order=False, size=True)
+    assert weak.passes <= 8
 
 
 def test_a_model_that_was_pickled_whole_keeps_its_settings(detector, custom, dataset, tmp_path):

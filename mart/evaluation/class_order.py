@@ -23,7 +23,7 @@ def require_right_order(trial: Trial) -> None:
     if len(names) < 2:
         return
     guessed = labels_by_name(trial.dataset.annotations, names)
-    if _evidence(trial.looks(FIRST_PICTURES), guessed, fewest_pictures=1) < _DOUBT:
+    if not _raises_doubt(trial.looks(FIRST_PICTURES), guessed):
         return
     looks = trial.looks(MOST_PICTURES)
     if _evidence(looks, guessed, fewest_pictures=min(2, len(looks))) < _PROOF:
@@ -41,6 +41,15 @@ def require_right_order(trial: Trial) -> None:
         f'"model.class_names=[{",".join(map(_as_argument, order))}]" (in Python: class_names=).'
         + (f" It found no {first_few(unseen)}, so check their places." if unseen else "")
     )
+
+
+def _raises_doubt(looks: Sequence[Look], guessed: Sequence[int]) -> bool:
+    """The first pictures may show too little of a class to prove anything, yet misname it all."""
+    matches = [match for look in looks for match in look.matches]
+    misnamed = sum(each.score for each in matches if each.label != guessed[each.category])
+    if misnamed >= max(_PROOF, _CLEAR_SHARE * sum(each.score for each in matches)):
+        return True
+    return _evidence(looks, guessed, fewest_pictures=1) >= _DOUBT
 
 
 def _votes(looks: Sequence[Look], guessed: Sequence[int]) -> Votes:

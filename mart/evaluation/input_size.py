@@ -12,8 +12,9 @@ from mart.evaluation.trial import FIRST_PICTURES, Look, Trial
 
 Sides = tuple[int, int]  # `min_size` and `max_size`
 
-_ENOUGH = 0.4  # the share of found objects that raises no doubt
-_FAR_BETTER, _FEWEST_MORE = 2, 4  # times as many objects, and so many more
+# Shares of the objects that are found: that which raises no doubt, and the least of a better size.
+_NO_DOUBT, _ENOUGH = 0.5, 0.4
+_FAR_BETTER, _FEWEST_MORE = 1.5, 4  # times the score, and so many more objects
 _SMALLEST, _LARGEST = 48, 1400  # of the `min_size`s that are tried
 _PICTURES, _OBJECTS_IN_A_GLANCE = 12, 4
 
@@ -23,28 +24,36 @@ def require_right_size(trial: Trial) -> None:
     if own is None or not trial.pictures:
         return
     first = trial.looks(FIRST_PICTURES)
-    if _share(first) >= _ENOUGH:
+    if _share(first) >= _NO_DOUBT:
         return
     glance = 1
     while glance < len(first) and _objects(first[:glance]) < _OBJECTS_IN_A_GLANCE:
         glance += 1
-    others = _other_sides(own, first[0])
-    found = {sides: _found(_looks_at(trial, sides, glance)) for sides in others}
-    promising = [sides for sides in others if found[sides] > _found(first[:glance])]
-    if not promising:
-        return
-    best_two = sorted(promising, key=lambda sides: -found[sides])[:2]
-    looks = {sides: _looks_at(trial, sides, _PICTURES) for sides in best_two}
-    best = max(looks, key=lambda sides: _found(looks[sides]))
-    now, then = _found(trial.looks(_PICTURES)), _found(looks[best])
-    if then >= max(_FAR_BETTER * now, now + _FEWEST_MORE) and _share(looks[best]) >= _ENOUGH:
+    rivals: dict[Sides, list[Look]] = {sides: [] for sides in _other_sides(own, first[0])}
+    # Only the sizes that do better see more pictures, so a right size costs few passes.
+    for count, kept in ((glance, 2), (FIRST_PICTURES, 1), (_PICTURES, 1)):
+        for sides, looks in rivals.items():
+            looks += _looks_at(trial, sides, trial.pictures[len(looks) : count])
+        better = [sides for sides in rivals if _is_promising(rivals[sides], trial.looks(count))]
+        if not better:
+            return
+        better.sort(key=lambda sides: _score(rivals[sides]), reverse=True)
+        rivals = {sides: rivals[sides] for sides in better[:kept]}
+    ((best, looks),) = rivals.items()
+    now, then = _found(trial.looks(_PICTURES)), _found(looks)
+    is_far_better = _score(looks) >= _FAR_BETTER * _score(trial.looks(_PICTURES))
+    if is_far_better and then >= now + _FEWEST_MORE and _share(looks) >= _ENOUGH:
         raise UserError(
             "The weights don't say at which size they were trained. At "
-            f"{_as_arguments(trial.detector, own)} they find {now} of {_objects(looks[best])} "
+            f"{_as_arguments(trial.detector, own)} they find {now} of {_objects(looks)} "
             f"objects, and at {_as_arguments(trial.detector, best)} they find {then}. Set the size "
             "that they were trained at, or either of these (in Python: save the model's image "
             "processor beside it)."
         )
+
+
+def _is_promising(looks: Sequence[Look], at_own_size: Sequence[Look]) -> bool:
+    return _score(looks) > _score(at_own_size) and _share(looks) >= _ENOUGH / 2
 
 
 def _other_sides(own: Sides, look: Look) -> list[Sides]:
@@ -64,10 +73,10 @@ def _are_near(first: Sides, second: Sides) -> bool:
     return abs(math.log2(first[0] / second[0])) < 0.3
 
 
-def _looks_at(trial: Trial, sides: Sides, count: int) -> list[Look]:
+def _looks_at(trial: Trial, sides: Sides, pictures: Sequence[int]) -> list[Look]:
     try:
         with _resized(trial.detector, sides):
-            return [trial.look_at(index) for index in trial.pictures[:count]]
+            return [trial.look_at(index) for index in pictures]
     except UserError:
         raise
     except (RuntimeError, ValueError):  # some models take only certain sizes
@@ -110,3 +119,10 @@ def _share(looks: Sequence[Look]) -> float:
     """The mean over the pictures, so that one crowd of small objects doesn't decide."""
     shares = [len(look.matches) / len(look.objects) for look in looks if look.objects]
     return sum(shares) / max(len(shares), 1)
+
+
+def _score(looks: Sequence[Look]) -> float:
+    """As `_share`, with each object counted by its score, which follows the mAP more closely."""
+    labelled = [look for look in looks if look.objects]
+    scores = [sum(each.score for each in look.matches) / len(look.objects) for look in labelled]
+    return sum(scores) / max(len(scores), 1)
