@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from mart.data import labels_by_name
+from mart.data import ClassNames, CocoDetection, labels_by_name
 from mart.errors import UserError, first_few
 from mart.evaluation.trial import FIRST_PICTURES, MOST_PICTURES, Look, Trial
 
@@ -19,21 +19,23 @@ Votes = Mapping[int, Mapping[int, float]]
 
 
 def require_right_order(trial: Trial) -> None:
-    names = trial.detector.class_names or []
+    names, guessed = _guess(trial)
     if len(names) < 2:
         return
-    guessed = labels_by_name(trial.dataset.annotations, names)
-    if not _raises_doubt(trial.looks(FIRST_PICTURES), guessed):
+    if not _raises_doubt(trial.looks(FIRST_PICTURES), names, guessed):
         return
     looks = trial.looks(MOST_PICTURES)
-    if _evidence(looks, guessed, fewest_pictures=min(2, len(looks))) < _PROOF:
+    if _evidence(looks, names, guessed, fewest_pictures=min(2, len(looks))) < _PROOF:
         return
     votes = _votes(looks, guessed)
+    pairs = [(guessed[each.category], each.label) for look in looks for each in look.matches]
+    names += [None] * (max(label for _, label in pairs) - len(names))
     moves = _best_moves(votes, len(names))
     order = [names[old - 1] for old in sorted(moves, key=moves.__getitem__)]
-    pairs = [(guessed[each.category], each.label) for look in looks for each in look.matches]
-    categories = zip(trial.dataset.annotations.categories, guessed, strict=True)
-    unseen = [each.name for each, label in categories if each.boxes and label not in votes]
+    if trial.detector.may_lack_background and trial.detector.class_count == len(order) - 1:
+        order.insert(0, order.pop())  # the class that has no label is what it took for background
+    missed = set(guessed) - votes.keys()
+    unseen = [name for label, name in enumerate(names, start=1) if name and label in missed]
     raise UserError(
         "The weights carry no class names, and the order taken from the data names "
         f"{sum(old == label for old, label in pairs)} of {len(pairs)} found objects rightly. "
@@ -43,13 +45,23 @@ def require_right_order(trial: Trial) -> None:
     )
 
 
-def _raises_doubt(looks: Sequence[Look], guessed: Sequence[int]) -> bool:
+def _guess(trial: Trial) -> tuple[ClassNames, Sequence[int]]:
+    """Give the names that the detector's labels are taken to have, and each category's label."""
+    if isinstance(trial.dataset, CocoDetection):
+        names = list(trial.detector.class_names or [])
+        return names, labels_by_name(trial.dataset.annotations, names)
+    names = list(trial.dataset.class_names)
+    unnamed = [None] * ((trial.detector.class_count or 0) - len(names))
+    return names + unnamed, range(1, len(names) + 1)
+
+
+def _raises_doubt(looks: Sequence[Look], names: ClassNames, guessed: Sequence[int]) -> bool:
     """The first pictures may show too little of a class to prove anything, yet misname it all."""
     matches = [match for look in looks for match in look.matches]
     misnamed = sum(each.score for each in matches if each.label != guessed[each.category])
     if misnamed >= max(_PROOF, _CLEAR_SHARE * sum(each.score for each in matches)):
         return True
-    return _evidence(looks, guessed, fewest_pictures=1) >= _DOUBT
+    return _evidence(looks, names, guessed, fewest_pictures=1) >= _DOUBT
 
 
 def _votes(looks: Sequence[Look], guessed: Sequence[int]) -> Votes:
@@ -60,7 +72,9 @@ def _votes(looks: Sequence[Look], guessed: Sequence[int]) -> Votes:
     return dict(votes)
 
 
-def _evidence(looks: Sequence[Look], guessed: Sequence[int], *, fewest_pictures: int) -> float:
+def _evidence(
+    looks: Sequence[Look], names: ClassNames, guessed: Sequence[int], *, fewest_pictures: int
+) -> float:
     """Sum the scores that speak for another order. A weak detector's mistakes count for nothing.
 
     It gives several classes one label, or one class several, or it finds few of the objects.
@@ -90,7 +104,9 @@ def _evidence(looks: Sequence[Look], guessed: Sequence[int], *, fewest_pictures:
     confident = [own for own in margins if sum(scores[own]) >= _CONFIDENT * len(scores[own])]
     named_rightly = sum(labels.get(own, 0) for own, labels in votes.items())
     most_are_wrong = sum(margins[own] for own in confident) >= 2 * named_rightly
-    return sum(margins[own] for own in linked.union(confident if most_are_wrong else ()))
+    named = {label for label, name in enumerate(names, start=1) if name}
+    misplaced = [own for own in confident if most_are_wrong or favourite[own] not in named]
+    return sum(margins[own] for own in linked.union(misplaced))
 
 
 def _best_moves(votes: Votes, count: int) -> dict[int, int]:

@@ -11,6 +11,7 @@ from mart.detectors import Adapter, HuggingFaceDetector, OnnxDetector
 from mart.errors import UserError
 from mart.evaluation.class_order import require_right_order
 from mart.evaluation.input_size import require_right_size
+from mart.evaluation.splits import Split
 from mart.evaluation.trial import FIRST_PICTURES, MOST_PICTURES, Look, Trial
 
 
@@ -45,7 +46,7 @@ def name_after_data(
 
 def try_guesses(
     detector: Adapter,
-    dataset: CocoDetection,
+    dataset: CocoDetection | Split,
     *,
     order: bool,
     size: bool = False,
@@ -54,15 +55,16 @@ def try_guesses(
     """Refuse a guess that a few of the pictures show to be wrong. With no guess, nothing runs.
 
     Args:
-        order: `name_after_data` gave the names.
+        order: The detector's labels are only taken to have the data's names.
         size: The weights didn't bring their input size, and nobody chose one.
         device: Where a detector without weights, such as a function, takes its pictures.
     """
-    if isinstance(detector, OnnxDetector):
+    if isinstance(detector, OnnxDetector) and isinstance(dataset, CocoDetection):
         if detector.first_label is None and (names := detector.class_names):
             _choose_numbering(detector, dataset, [Numbering(1, names), Numbering(0, names)])
         return
     size = size or (isinstance(detector, HuggingFaceDetector) and detector.guesses_size)
+    order = order and bool(dataset.class_names)  # plain data may have only labels
     if not (order or size):
         return
     trial = Trial(detector, dataset, device)
