@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
 
 import mart
 from mart import attacks
 from mart.data import CocoDetection
 from mart.errors import MartWarning
+from mart.report.checks import false_rows
 from tests.datasets import bright_picture, one_box, write_coco
-from tests.helpers import QUICK, refusal, run
+from tests.helpers import QUICK, checkpoint_of, refusal, run
 from tests.test_scoring_rules import A, finder
 
 BRIEF = (
@@ -88,3 +90,39 @@ def test_saved_attacked_images_are_not_scaled_again(tmp_path):
     for key in ("value_range", "default_value_range"):
         again = CocoDetection(saved / "images", saved / "annotations.json", **{key: [50, 135]})
         assert again.stored(0)[0].unique().tolist() == [30, 210]
+
+
+def test_a_later_test_split_may_not_hold_learned_pictures(tmp_path, capsys):
+    train = split(tmp_path / "train", "train", [1, 2, 3])
+    run(tmp_path / "run", *BRIEF, *train, *split(tmp_path / "first", "test", [3, 9]))
+    resumed = f"resume={tmp_path}/run", "fit=false"
+    weights = *BRIEF, f"weights={tmp_path}/run/checkpoints/last.ckpt", "fit=false"
+    learned = split(tmp_path / "learned", "test", [2, 3, 8])
+    for start in (resumed, weights):
+        message = refusal(capsys, tmp_path / "refused", *start, *learned)
+        assert "(1): test2.png" in message
+        assert "datamodule.keep_overlap=true" in message
+    kept = run(tmp_path / "kept", *resumed, *learned, "datamodule.keep_overlap=true")
+    itself = run(tmp_path / "itself", *weights, *(k.replace(".train_", ".test_") for k in train))
+    assert false_rows(kept) == false_rows(itself) == {"clean"}
+
+    left_out = split(tmp_path / "left_out", "test", [3, 8])
+    assert not false_rows(run(tmp_path / "run", *BRIEF, *train, *left_out, "resume=auto"))
+    other = split(tmp_path / "other", "test", [7])
+    assert counts(run(tmp_path / "run", *BRIEF, *train, *other, "resume=auto"))["test"] == 1
+
+    (tmp_path / "train").rename(tmp_path / "moved")
+    moved = (key.replace(f"{tmp_path}/train", f"{tmp_path}/moved") for key in train)
+    assert "test2.png" in refusal(capsys, tmp_path / "refused", *weights, *learned, *moved)
+
+
+def test_a_run_of_the_first_release_keeps_its_overlap(tmp_path):
+    keys = *BRIEF, *split(tmp_path / "a", "train", [1, 2]), *split(tmp_path / "b", "test", [1, 2])
+    run(tmp_path / "run", *keys, "datamodule.keep_overlap=true")
+    stored = checkpoint_of(tmp_path / "run")
+    for stage in stored["recipe"]:
+        new = [key for key in stage["settings"] if "keep_overlap" in key or "held_out" in key]
+        stage["settings"] = {k: v for k, v in stage["settings"].items() if k not in new}
+    torch.save(stored, tmp_path / "run/checkpoints/last.ckpt")
+    for more in ([], ["datamodule.keep_overlap=true"]):
+        assert false_rows(run(tmp_path / "run", *keys, *more, "resume=auto")) == {"clean"}

@@ -1,27 +1,24 @@
 """The splits that a run uses, and no others."""
 
-import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mart.assembly.objects import create, mistakes_under, without
-from mart.assembly.recipe import finished_stages, trained_value_range
+from mart.assembly.overlap import settle_overlap
+from mart.assembly.recipe import trained_value_range
 from mart.checkpoints import Checkpoint
 from mart.console import say
 from mart.data import CocoDetection, synthesize
 from mart.data.dataset import checked_range
 from mart.data.images import ValueRange
-from mart.data.overlap import Picture, describe_overlap, shared_pictures
 from mart.data.synthetic import CARLA_FOLDER
 from mart.datamodules import DetectionDataModule
-from mart.distributed import from_rank_zero, gather_to_all, global_rank, world_size
-from mart.errors import UserError, warn
+from mart.distributed import gather_to_all, global_rank, world_size
+from mart.errors import UserError
 from mart.metrics.torchmetrics_map import NO_OTHER_RULES
 
 _OUR_CLASS = "mart.data.CocoDetection"
-_TOO_GOOD = "They are trained on, so figures on them are too good."
 _SPLIT_KEYS = ("train_dataset", "val_dataset", "test_dataset")
 # Passed on only where they are set: a user's own data set class may not take them.
 _OPTIONAL_KEYS = ("split", "limit", "value_range", "unlabelled")
@@ -53,10 +50,7 @@ def build_data(
     if config["fit"] and (used := getattr(datasets["train"], "value_range", None)):
         # The recipe is made from the config, and takes the range along with the weights.
         settings["train_dataset"]["value_range"] = list(used)
-    if weights is not None and "test" in datasets:
-        _warn_of_earlier_overlap(settings, datasets, weights, value_range)
-    if "train" in datasets:
-        _settle_overlap(settings, datasets, value_range)
+    held_out = settle_overlap(config, datasets, weights, value_range)
 
     data: DetectionDataModule = create(
         "datamodule",
@@ -66,6 +60,7 @@ def build_data(
         pin_memory=trainer["accelerator"] in ("gpu", "cuda"),
         eight_bit=True,
     )
+    data.held_out = held_out
     if config["fit"] and data.ims_per_batch % world_size():
         raise UserError(
             f"datamodule.ims_per_batch={data.ims_per_batch} can't be divided among {world_size()} "
@@ -119,72 +114,6 @@ def _require_known_rules(config: Mapping[str, Any], datasets: Mapping[str, CocoD
         for dataset in datasets.values():
             if dataset.annotations.has_own_rules():
                 raise UserError(NO_OTHER_RULES)
-
-
-def _settle_overlap(
-    settings: Mapping[str, Any],
-    datasets: Mapping[str, CocoDetection],
-    value_range: ValueRange | None,
-) -> None:
-    """Take the pictures on which the run is scored out of its training split."""
-    keep, train = settings.get("keep_overlap", False), datasets["train"]
-    if not isinstance(keep, bool):
-        raise UserError(f"datamodule.keep_overlap={keep} must be true or false.")
-    # A run with `test=false` may be resumed for its test.
-    test = datasets.get("test") or _unused_split("test", settings, value_range)
-    for split, held_out in (("test", test), ("val", datasets.get("val"))):
-        ours, theirs = _pictures(train), _pictures(held_out)
-        found = shared_pictures(ours, theirs) if global_rank() == 0 else None
-        if not (shared := from_rank_zero(found)):
-            continue
-        finding = describe_overlap("train", [ours[at] for at in shared], split, theirs)
-        if not keep and len(shared) < len(ours):
-            train.leave_out(shared)
-            warn(f"{finding} Training leaves out {len(shared)} of its {len(ours)} pictures.")
-        elif not keep and split == "test" and "test" in datasets:
-            raise UserError(
-                f"{finding} Without them, nothing is left to train on. Give a test split of other "
-                "pictures, or set datamodule.keep_overlap=true to test on what was trained on."
-            )
-        else:
-            warn(f"{finding} {_TOO_GOOD}")
-
-
-def _warn_of_earlier_overlap(
-    settings: Mapping[str, Any],
-    datasets: Mapping[str, CocoDetection],
-    weights: Checkpoint,
-    value_range: ValueRange | None,
-) -> None:
-    """Weights may have learned from a whole split: by `keep_overlap`, or in an earlier release."""
-    stages = [stage["settings"] for stage in finished_stages(weights)]
-    stages = [each for each in stages if each.get("datamodule.keep_overlap", True)]
-    if not stages or global_rank() != 0:
-        return
-    train = datasets.get("train") or _unused_split("train", settings, value_range)
-    learned = [each.get("datamodule.train_dataset.sha256") for each in stages]
-    if train is not None and train.annotations.sha256 in learned:
-        finding = describe_overlap("train", _pictures(train), "test", _pictures(datasets["test"]))
-        if finding:
-            warn(f"{finding} {_TOO_GOOD}")
-
-
-def _unused_split(
-    split: str, settings: Mapping[str, Any], value_range: ValueRange | None
-) -> CocoDetection | None:
-    """Give a split that is only compared with another, if it is set and can be read."""
-    own = settings[f"{split}_dataset"]
-    if own.get("_target_", _OUR_CLASS) == _OUR_CLASS:
-        with suppress(UserError), warnings.catch_warnings(action="ignore"):
-            return _dataset(split, own, value_range)
-    return None
-
-
-def _pictures(dataset: CocoDetection | None) -> Sequence[Picture]:
-    if not isinstance(dataset, CocoDetection):  # a user's own class need not keep them in files
-        return []
-    frame = dataset.annotations.frame
-    return [Picture(dataset.picture_path(index), frame(index)) for index in range(len(dataset))]
 
 
 def _synthesize_if_missing(folder: Path) -> None:

@@ -79,6 +79,7 @@ class DetectionDataModule(LightningDataModule):
         """Give a source of a number of training batches, and values that change when they do."""
         train = self.datasets["train"]
         identity = [train.annotations.truth_sha256(), len(train), self.ims_per_batch, self.flip]
+        identity.append(self.held_out.get("datamodule.held_out.images"))
         return lambda count: iter(self.training_loader(range(count))), identity
 
     def train_dataloader(self) -> DataLoader[Any]:
