@@ -126,3 +126,12 @@ def test_a_run_of_the_first_release_keeps_its_overlap(tmp_path):
     torch.save(stored, tmp_path / "run/checkpoints/last.ckpt")
     for more in ([], ["datamodule.keep_overlap=true"]):
         assert false_rows(run(tmp_path / "run", *keys, *more, "resume=auto")) == {"clean"}
+
+
+def test_an_unused_split_may_be_null(tmp_path):
+    train = split(tmp_path / "train", "train", [1, 2])
+    run(tmp_path / "run", *BRIEF, *train, "test=false", "datamodule.test_dataset=null")
+    (tmp_path / "train").rename(tmp_path / "gone")
+    tested = *split(tmp_path / "test", "test", [7]), "datamodule.train_dataset=null"
+    results = run(tmp_path / "tested", *BRIEF, *tested, f"weights={tmp_path}/run", "fit=false")
+    assert counts(results) == {"test": 1}

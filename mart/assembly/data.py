@@ -76,7 +76,7 @@ def _shared_value_range(
     ranges = []
     for key in _SPLIT_KEYS:
         with mistakes_under(f"datamodule.{key}"):
-            given = settings[key].get("value_range")
+            given = (settings.get(key) or {}).get("value_range")
             ranges.append(None if given is None else checked_range(given))
     train, val, test = ranges
     return train or (trained_value_range(weights) if weights else None) or val or test

@@ -45,7 +45,7 @@ def settle_overlap(
     if stages and "test" in datasets:
         refusal = None
         if global_rank() == 0:
-            refusal = _judge_earlier_training(stages, datasets, settings["train_dataset"], keep)
+            refusal = _judge_earlier_training(stages, datasets, settings.get("train_dataset"), keep)
         if refusal := from_rank_zero(refusal):
             raise UserError(refusal)
     if "train" not in datasets:
@@ -55,7 +55,7 @@ def settle_overlap(
     if config["resume"] and any(_KEEP not in s and _is_split_of(s, train) for s in stages):
         keep = True  # a run of release 0.1.0 goes on as it began
     # A run with `test=false` may be resumed for its test.
-    test = datasets.get("test") or _read_if_possible(settings["test_dataset"], value_range)
+    test = datasets.get("test") or _read_if_possible(settings.get("test_dataset"), value_range)
     scored = {"test": test, "val": datasets.get("val")}
     before, held_out = train.annotations.image_numbers, []
     for name, split in scored.items():
@@ -90,7 +90,7 @@ def _hold_out(
 def _judge_earlier_training(
     stages: Sequence[Settings],
     datasets: Mapping[str, CocoDetection],
-    named: Mapping[str, Any],
+    named: Mapping[str, Any] | None,
     keep: bool,
 ) -> str | None:
     """Warn of test pictures that the weights learned, or give the reason for a refusal.
@@ -122,7 +122,7 @@ def _judge_earlier_training(
 
 
 def _training_split(
-    stage: Settings, in_use: CocoDetection | None, named: Mapping[str, Any]
+    stage: Settings, in_use: CocoDetection | None, named: Mapping[str, Any] | None
 ) -> CocoDetection | None:
     """Give the split that a stage was trained on, if it is still to be found."""
     if in_use is not None and _is_split_of(stage, in_use):
@@ -142,10 +142,10 @@ def _is_split_of(stage: Settings, split: CocoDetection) -> bool:
 
 
 def _read_if_possible(
-    keys: Mapping[str, Any], value_range: ValueRange | None = None
+    keys: Mapping[str, Any] | None, value_range: ValueRange | None = None
 ) -> CocoDetection | None:
     """Give a split that is only compared with another. Its keys may be a stranger's."""
-    given: dict[str, Any] = {key: keys.get(key) for key in _READING_KEYS}
+    given: dict[str, Any] = {key: (keys or {}).get(key) for key in _READING_KEYS}
     given["unlabelled"] = bool(given["unlabelled"])
     with suppress(ValueError, TypeError, OSError), warnings.catch_warnings(action="ignore"):
         source = Path(given["root" if given["unlabelled"] else "annFile"])
