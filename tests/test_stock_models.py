@@ -1,8 +1,9 @@
-"""What the search for alterations costs a model that nobody has altered."""
+"""What the search for alterations costs a stock model, and what a run says of an altered one."""
 
 import pytest
 import torch
 
+import mart
 from mart import attacks
 from mart.detectors import alterations, as_detector
 from tests import altered
@@ -43,3 +44,15 @@ def test_training_heeds_a_change_between_its_steps(alter):
     if alter is altered.with_replaced_method:
         detector.train()
     assert not any(detector(pictures(1), [TRUTH]).losses.values())
+
+
+@pytest.mark.parametrize(
+    ("part", "precision"), [(None, "bf16"), ("backbone", "bf16"), ("roi_heads", "32")]
+)
+def test_results_record_the_precision_that_the_model_ran_in(part, precision):
+    model = model_of("faster_rcnn")
+    if part is not None:
+        model.get_submodule(part).register_forward_hook(lambda *_: None)
+    results = mart.evaluate(model, [(pictures()[0], TRUTH)], precision="bf16")
+    assert results.content["precision"] == precision
+    assert any("tested in float32" in each for each in results.warnings) == (precision == "32")
