@@ -119,6 +119,16 @@ def test_a_boundless_size_is_refused_unless_the_command_sets_another(
     assert main([*given, f"model.{key}=96", f"hydra.run.dir={tmp_path / 'run'}"]) == 0
 
 
+@pytest.mark.parametrize("key", ["min_size", "num_classes", "channels"])
+def test_a_boundless_setting_in_a_run_s_config_is_refused(key, content, tmp_path):
+    config = yaml.safe_load(content["config"])
+    config["model"][key] = 10**12
+    content |= {"config": yaml.safe_dump(config), "model_settings": {}}
+    saved(content, tmp_path / "theirs" / "checkpoints" / "last.ckpt")
+    with pytest.raises(UserError, match=f"model.{key}={10**12}"):
+        mart.load_detector(tmp_path / "theirs")
+
+
 def test_a_small_file_that_stands_for_a_boundless_one_is_refused(tmp_path):
     path, repeats, layer = tmp_path / "w.pt", [0] * 9, torch.nn.Linear(1, 1)
     for _ in range(12):
@@ -153,4 +163,4 @@ def test_a_boundless_yolo_is_refused(change, named, tmp_path):
     change(model.yaml)
     with pytest.raises(UserError, match=named):
         mart.load_detector(families.save_as_its_trainer(model, tmp_path / "best.pt"))
-    assert type(mart.detectors.yolo(arch="yolov8n").model.model[0].act) is torch.nn.SiLU
+    assert type(type(model.model[0]).default_act) is torch.nn.SiLU  # that of all later models

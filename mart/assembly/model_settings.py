@@ -9,14 +9,19 @@ from torchvision.models.detection import FasterRCNN, RetinaNet
 from torchvision.ops import FrozenBatchNorm2d
 
 from mart.assembly.stored_config import parse_config
-from mart.checkpoints import MOST_SIDE, TRAVELLING_KEYS, Checkpoint, find_weight
+from mart.checkpoints import MOST_CLASSES, MOST_SIDE, TRAVELLING_KEYS, Checkpoint, find_weight
 from mart.console import say
 from mart.detectors import count_outputs
 from mart.errors import UserError
 from mart.privacy import with_home
 
 # The most that a file may ask for. The command itself may ask for more.
-_LIMITS = {"min_size": MOST_SIDE, "max_size": MOST_SIDE, "detections_per_image": 100_000}
+_LIMITS = {
+    "min_size": MOST_SIDE,
+    "max_size": MOST_SIDE,
+    "detections_per_image": 100_000,
+    "num_classes": MOST_CLASSES,
+}
 _USUAL_LAYERS, _ALL_LAYERS = 3, 5
 _COCO_OUTPUTS, _COCO_KEYPOINTS = 91, 17
 # Below this variance, an epsilon of 1e-5 changes a channel by over 0.5%.
@@ -37,10 +42,12 @@ def take_settings(
         if value != settings[key] and "${" not in str(value):
             settings[key] = value
             taken.append(key)
-        if key in _LIMITS and isinstance(value, int) and value > _LIMITS[key]:
+    for key, limit in _LIMITS.items():  # a run's stored config may hold these too
+        value = settings.get(key)
+        if isinstance(value, int) and value > limit and f"model.{key}" not in overridden:
             raise UserError(
                 f"{path} comes with model.{key}={value}, and a file may ask for at most "
-                f"{_LIMITS[key]:,}. Set model.{key} yourself."
+                f"{limit:,}. Set model.{key} yourself."
             )
     return taken
 

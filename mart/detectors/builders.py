@@ -14,7 +14,7 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 from mart.detectors.backbones import resnet, set_frozen_eps
 from mart.detectors.one_stage import OneStageDetector
 from mart.detectors.two_stage import FasterRCNNDetector
-from mart.errors import require_int
+from mart.errors import UserError, require_int
 
 # ImageNet's colours, then depth as a share of 1000 m: 50 m, give or take 50.
 _MEAN = (0.485, 0.456, 0.406, 0.05)
@@ -36,6 +36,8 @@ class _Settings:
     def __post_init__(self) -> None:
         for key in ("min_size", "max_size", "detections_per_image"):
             require_int(key, getattr(self, key), minimum=1)
+        if self.channels not in (3, 4):
+            raise UserError(f"channels={self.channels} must be 3, or 4 with depth.")
 
     @property
     def candidates(self) -> int:
