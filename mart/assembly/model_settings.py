@@ -13,6 +13,7 @@ from mart.checkpoints import MOST_CLASSES, MOST_SIDE, TRAVELLING_KEYS, Checkpoin
 from mart.console import say
 from mart.detectors import count_outputs
 from mart.errors import UserError
+from mart.metrics.average_precision import COCO_LIMIT, detection_limit_for
 from mart.privacy import with_home
 
 # The most that a file may ask for. The command itself may ask for more.
@@ -68,9 +69,6 @@ def fit_detection_limit(
     settings: dict[str, Any], most_objects: int, overridden: Sequence[str]
 ) -> None:
     """Raise a usual limit, which is in whole hundreds, to what the fullest picture needs."""
-    # Only here, because the metrics import Lightning, which `load_detector` does without.
-    from mart.metrics.average_precision import COCO_LIMIT, detection_limit_for
-
     key, needed = "detections_per_image", detection_limit_for(most_objects)
     if needed == COCO_LIMIT or not _is_ours_to_set(settings, key, overridden):
         return
