@@ -127,6 +127,28 @@ def test_an_ordinary_set_keeps_the_plain_percentiles():
     assert found["map"] == pytest.approx(np.quantile(values, [0.025, 0.975]))
 
 
+def perfect(objects_by_image):
+    metric = MeanAveragePrecision()
+    for count in objects_by_image:
+        boxes = 100 * torch.arange(count)[:, None] + torch.tensor([0.0, 0, 40, 40])
+        truth = {"boxes": boxes, "labels": torch.ones(count, dtype=torch.long)}
+        metric.update([truth | {"scores": torch.ones(count)}], [truth])
+    return find_intervals({"clean": metric.gather()}, Bootstrap(10), 100, {1: "car"}).bounds
+
+
+def test_many_objects_narrow_a_classes_margin_unless_they_are_in_very_few_images():
+    def low(images, objects):
+        return perfect([objects] * images)["test_metrics/map_per_class/car"][0]
+
+    assert low(4, 5) == low(4, 1) < low(12, 1) < low(12, 5) < 1
+
+
+@pytest.mark.parametrize("images", [12, 50])
+def test_a_class_that_was_always_found_may_yet_be_missed(images):
+    low, _ = perfect([1] * images)["test_metrics/map_per_class/car"]
+    assert low**images == pytest.approx(0.05)  # the chance of no miss, if that is the true AP
+
+
 def only(label, sample):
     image, target = sample
     return image, {key: target[key][label - 1 : label] for key in ("boxes", "labels")}

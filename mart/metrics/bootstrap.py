@@ -6,6 +6,7 @@ get margins for what wasn't seen. These add in squares, as in Newcombe's interva
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
@@ -23,6 +24,8 @@ MOST_RESAMPLES = 100_000
 FEWEST_IMAGES = 3  # of a class; with fewer, its AP could be anything
 _ENOUGH_FOR_A_CLASS = 20  # images, from which resampling alone shows a class's variety
 _ENOUGH_FOR_A_SET = 40  # images, from which a class that is in one image of 12 is seldom missed
+_ALIKE = 0.3  # the correlation that is assumed between a class's objects in one image
+_COUNTED_ONCE = 4  # a class's first images, too few to show that its objects differ at all
 _OPTIMISM = 0.25  # how much too high the AP of very few images runs, in standard deviations
 
 
@@ -80,10 +83,12 @@ class Support:
 
     Attributes:
         images: By label, in rising order, how many images hold an object of that class.
+        objects: By label, how many objects there are.
         unseen: The classes that the set may lack only because it is small.
     """
 
     images: dict[int, int]
+    objects: dict[int, int]
     unseen: int
 
     @classmethod
@@ -93,7 +98,9 @@ class Support:
         seen, counts = np.unique(np.unique(pairs, axis=1)[0], return_counts=True)
         images = dict(zip(seen.tolist(), counts.tolist(), strict=True))
         unseen = 1 if labels is None else len(set(labels) - images.keys())
-        return cls(images, unseen if len(clean) < _ENOUGH_FOR_A_SET else 0)
+        return cls(
+            images, Counter(pairs[0].tolist()), unseen if len(clean) < _ENOUGH_FOR_A_SET else 0
+        )
 
     def why_no_interval(self) -> str:
         """Empty if the means over the classes have intervals."""
@@ -105,9 +112,12 @@ class Support:
         """Give `map` and `map_50`, from a row's `class_scores` and `resampled_scores`."""
         if self.why_no_interval():
             return dict.fromkeys(RESAMPLED, Resampled(math.nan, np.empty(0)))
-        images = list(self.images.values())
+        # The share is lowered to end at zero, so that an ordinary set keeps its percentiles.
+        least = _unseen_share(_ENOUGH_FOR_A_CLASS)
+        shares = np.array([_unseen_share(each) for each in self.images.values()])
+        shares = (shares - least).clip(min=0) / (1 - least)
         return {
-            key: _with_margins(whole[column], resampled[:, column], images, self.unseen)
+            key: _with_margins(whole[column], resampled[:, column], shares, self.unseen)
             for column, key in enumerate(RESAMPLED)
         }
 
@@ -117,7 +127,9 @@ class Support:
         for place, (label, images) in enumerate(self.images.items()):
             if images >= FEWEST_IMAGES:
                 values = resampled[:, len(RESAMPLED) + place]
-                intervals[label] = _with_margins(whole[0, [place]], values, [images], 0).interval()
+                share = _unseen_share(_worth(images, self.objects[label]))
+                own = _with_margins(whole[0, [place]], values, np.array([share]), 0)
+                intervals[label] = own.interval()
         return intervals
 
 
@@ -194,9 +206,9 @@ def intervals_of(
     return {key: each.interval() for key, each in figures.items()}
 
 
-def _with_margins(scores: Array, values: Array, images: list[int], unseen: int) -> Resampled:
-    """The mean of the classes' `scores`, each of which rests on so many `images`."""
-    figure, shares = float(scores.mean()), np.array([_unseen_share(each) for each in images])
+def _with_margins(scores: Array, values: Array, shares: Array, unseen: int) -> Resampled:
+    """The mean of the classes' `scores`, with each one's `_unseen_share`."""
+    figure = float(scores.mean())
     # On few images, no false box has yet outranked a class's first finds.
     optimism = _OPTIMISM * np.mean(shares * np.sqrt(scores * (1 - scores)))
     # A class that wasn't seen starts at the mean, and could be anywhere.
@@ -206,12 +218,16 @@ def _with_margins(scores: Array, values: Array, images: list[int], unseen: int) 
     return Resampled(figure, values, float(below), float(above))
 
 
-def _unseen_share(images: int) -> float:
+def _unseen_share(images: float) -> float:
     """The share of a class's images that may be unlike all of those that were seen.
 
-    It is the exact binomial bound for no event in so many trials, lowered to end at zero.
+    It is the exact binomial bound for no event in so many trials.
     """
-    if images < FEWEST_IMAGES:
-        return 1.0
-    alike, enough = ((1 - CONFIDENCE) ** (1 / n) for n in (images, _ENOUGH_FOR_A_CLASS))
-    return max(1 - alike / enough, 0.0)
+    return 1.0 if images < FEWEST_IMAGES else 1 - math.pow(1 - CONFIDENCE, 1 / images)
+
+
+def _worth(images: int, objects: int) -> float:
+    """Give the count of images with one object each that would tell as much, by Kish's formula."""
+    per_image = objects / images
+    worth_of_one = per_image / (1 + _ALIKE * (per_image - 1))
+    return images + max(images - _COUNTED_ONCE, 0) * (worth_of_one - 1)
