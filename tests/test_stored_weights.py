@@ -160,6 +160,7 @@ def test_a_small_file_that_stands_for_a_boundless_one_is_refused(tmp_path):
 )
 def test_a_boundless_yolo_is_refused(change, named, tmp_path):
     model = families.yolo_model("yolov8n")
+    model.yaml["activation"] = "nn.ReLU()"
     change(model.yaml)
     with pytest.raises(UserError, match=named):
         mart.load_detector(families.save_as_its_trainer(model, tmp_path / "best.pt"))
