@@ -9,6 +9,7 @@ from pytorch_lightning import Trainer
 
 from mart import compat
 from mart.assembly.loggers import open_loggers
+from mart.assembly.objects import mistakes_under
 from mart.assembly.results import describe_run
 from mart.assembly.run import Run, assemble_callbacks, assemble_run
 from mart.assembly.run_folder import require_free_folder, take_folder
@@ -126,7 +127,8 @@ def _check_settings(config: dict[str, Any]) -> None:
     require_int("trainer.log_every_n_steps", config["trainer"]["log_every_n_steps"], minimum=1)
     if (images := config["datamodule"]["eval_batch_size"]) is not None:
         require_int("datamodule.eval_batch_size", images, minimum=1)
-    Bootstrap(**config["bootstrap"])
+    with mistakes_under("bootstrap"):
+        Bootstrap(**config["bootstrap"])
     if not isinstance(config["tags"], list):
         config["tags"] = [] if config["tags"] is None else [config["tags"]]
 

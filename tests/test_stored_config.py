@@ -237,7 +237,12 @@ def test_a_damaged_config_yields_to_the_checkpoints_copy(finished, sent, tmp_pat
     assert main([f"resume={folder}", "--cfg", "job"]) == 0
     expected = capsys.readouterr().out
     cuts = [whole[:size] for size in range(0, whole.index(b"experiment_name"), 199)]
-    for content in (*cuts, b"[1, 2]", b"model: 3", b"\xff\x00", b"a: [", b"a: ${"):
+    wrong = [
+        yaml.safe_dump(config_of(finished) | {key: value}).encode()
+        for key in ("bootstrap", "weights", "optimized_metric", "trainer", "datamodule", "attack")
+        for value in (3, [1])
+    ]
+    for content in (*cuts, *wrong, b"[1, 2]", b"model: 3", b"\xff\x00", b"a: [", b"a: ${"):
         file.write_bytes(content)
         assert main([f"resume={folder}", "--cfg", "job"]) == 0
         printed = capsys.readouterr()
@@ -245,6 +250,13 @@ def test_a_damaged_config_yields_to_the_checkpoints_copy(finished, sent, tmp_pat
     assert mart.load_detector(folder).class_names == ["red", "green"]
     (folder / "results.json").write_text(json.dumps(results_of(finished))[:100])
     assert run(tmp_path / "run", f"resume={folder}")["recalled_outcomes"] == 4
+
+
+def test_an_unknown_setting_of_the_intervals_is_named(sent, tmp_path, capsys):
+    folder = sent({"bootstrap.samples": 5})
+    assert "bootstrap.samples is no setting" in refusal(
+        capsys, tmp_path / "run", f"resume={folder}"
+    )
 
 
 def test_a_boundless_config_is_refused(finished, tmp_path, capsys):

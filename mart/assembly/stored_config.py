@@ -5,8 +5,9 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Required, TypedDict
 
+import msgspec
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -21,10 +22,46 @@ VERSION_KEY = "mart_version"  # release 0.1.0 did not store it
 ATTACK_GROUPS = ("attack", "train_attack", "val_attack")
 REFERENCE = re.compile(r"\$\{\s*(\.*)([\w\[\].-]*)\s*\}")  # such as ${paths.data_dir} or ${.root}
 
-_BUILT_GROUPS = ("model", "datamodule", "metric")
-_OPTIONAL_GROUPS = (*ATTACK_GROUPS, "defense", "callbacks", "logger")
 _MOST_CHARACTERS = 1_000_000  # with every alias and reference written out
 _CHARACTERS_OF_A_VALUE = 10  # beside its text
+
+_Group = dict[Any, Any]
+
+
+class _Built(TypedDict):
+    _target_: Any
+
+
+class _DataModule(_Built, total=False):
+    train_dataset: _Group | str | None  # the text may refer to another split
+    val_dataset: _Group | str | None
+    test_dataset: _Group | str | None
+
+
+class _Trainer(TypedDict):
+    accelerator: Any
+    devices: Any
+    num_nodes: Any
+
+
+class _Shape(TypedDict, total=False):
+    """What a run's config has, as far as no later check would name a mistake in it."""
+
+    paths: Required[_Group]
+    trainer: Required[_Trainer]
+    model: Required[_Built]
+    datamodule: Required[_DataModule]
+    metric: Required[_Built]
+    experiment_name: Required[Any]
+    weights: str | None
+    optimized_metric: str | None
+    bootstrap: _Group
+    attack: _Group | None
+    train_attack: _Group | None
+    val_attack: _Group | None
+    defense: _Group | None
+    callbacks: _Group | None
+    logger: _Group | None
 
 
 def read_run_config(checkpoint: Path) -> tuple[dict[str, Any], Path]:
@@ -107,15 +144,10 @@ def set_value(config: Any, place: Place, value: Any) -> None:
 
 def _whole(config: dict[str, Any], source: Path) -> dict[str, Any]:
     """Every run writes `experiment_name` after its groups, so a file that was cut lacks it."""
-    wrong = [key for key in ("paths", "trainer") if not isinstance(config.get(key), dict)]
-    for key in _BUILT_GROUPS:
-        if not isinstance(config.get(key), dict) or "_target_" not in config[key]:
-            wrong.append(key)
-    wrong += [key for key in _OPTIONAL_GROUPS if not isinstance(config.get(key), dict | None)]
-    if "experiment_name" not in config:
-        wrong.append("experiment_name")
-    if wrong:
-        raise UserError(f"{source} is cut short or damaged: {wrong[0]} is missing or wrong.")
+    try:
+        msgspec.convert(config, _Shape)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{source} is cut short or damaged ({error}).") from error
     return config
 
 
