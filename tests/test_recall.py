@@ -46,6 +46,21 @@ def test_a_change_that_no_hash_sees_is_noticed(tmp_path, monkeypatch):
     assert [figures(shift) for shift in "0060"] == [(1, 0), (1, 4), (0, 0), (1, 4)]
 
 
+def cut_by_the_environment(images):
+    found = Tiny()(images).detections
+    for each in found:
+        each["scores"][1:] /= 100
+    least = float(os.environ["LEAST"])
+    return [{key: each[key][each["scores"] > least] for key in each} for each in found]
+
+
+def test_detections_of_a_low_score_count_too(tmp_path, monkeypatch):
+    for least in ("0", "0.05"):
+        monkeypatch.setenv("LEAST", least)
+        used = mart.evaluate(cut_by_the_environment, SAMPLES, output_dir=tmp_path / "run")
+        assert used.metrics == mart.evaluate(cut_by_the_environment, SAMPLES).metrics
+
+
 def test_a_buffer_outside_the_state_dict_counts(tmp_path):
     class OnlyUnderAttack(Tiny):
         def __init__(self, weight):

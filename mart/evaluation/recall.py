@@ -29,12 +29,14 @@ class Tolerance:
 
     score: float
     box: float
-    unmatched: float  # as a share of the sum of all scores
+    unmatched: float  # as a share of all detections
+    by_score: bool = False  # each weighs its score, since many of the low ones come and go
     limit: int | None = None  # the detector's, at which rounding may choose the last detection
 
 
 FULL_PRECISION = Tolerance(score=1e-4, box=0.05, unmatched=0.02)
-COARSE_ROUNDING = Tolerance(score=0.02, box=1.0, unmatched=0.2)  # half precision, and a GPU's TF32
+# Half precision, and a GPU's TF32.
+COARSE_ROUNDING = Tolerance(score=0.02, box=1.0, unmatched=0.2, by_score=True)
 
 
 @dataclass
@@ -171,12 +173,13 @@ def agree(first: Detections, second: Detections, tolerance: Tolerance) -> bool:
         & ((scores[0][:, None] - scores[1]).abs() <= tolerance.score)
         & (labels[0][:, None] == labels[1])
     )
-    weights = torch.cat([_without_the_last(each, tolerance.limit) for each in scores]).abs()
+    weights = torch.cat([_weights(each, tolerance) for each in scores])
     is_matched = torch.cat([pairs.any(dim=1), pairs.any(dim=0)])
     return bool(weights[~is_matched].sum() <= tolerance.unmatched * weights.sum())
 
 
-def _without_the_last(scores: Tensor, limit: int | None) -> Tensor:
-    if len(scores) != limit or len(scores) < 2:
-        return scores
-    return scores.index_fill(0, scores.argmin(), 0)
+def _weights(scores: Tensor, tolerance: Tolerance) -> Tensor:
+    weights = scores.abs() if tolerance.by_score else torch.ones_like(scores)
+    if len(scores) == tolerance.limit and len(scores) > 1:
+        weights[scores.argmin()] = 0
+    return weights
