@@ -1,6 +1,7 @@
 """A used folder or process never gives an old or a wrong figure."""
 
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -108,6 +109,22 @@ def test_a_damaged_entry_is_done_again(tmp_path):
         file.write_text("\n".join([json.dumps(entry), *rest]))
         results = mart.evaluate(Tiny(), SAMPLES, PGD, output_dir=tmp_path)
         assert (results.metrics, results.content["recalled_outcomes"]) == (expected.metrics, 7)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("checks", "x"), ("checks", None), ("labels", 10**30), ("scores", math.nan)]
+)
+def test_an_entry_with_an_impossible_value_is_done_again(key, value, tmp_path):
+    recalled(tmp_path)
+    (file,) = tmp_path.glob("journal/pgd/*/*.jsonl")
+    first, *rest = file.read_text().splitlines()
+    entry = json.loads(first)
+    place = "gradients" if key == "checks" else 0
+    entry[key][place] = value
+    if value is None:
+        del entry[key][place]
+    file.write_text("\n".join([json.dumps(entry), *rest]))
+    assert recalled(tmp_path) == 7
 
 
 def test_readings_agree_in_any_order_and_not_when_moved():

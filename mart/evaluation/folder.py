@@ -146,7 +146,7 @@ class RunFolder:
         if global_rank() == 0:
             with suppress(OSError, msgspec.DecodeError):  # it is made again, and the same
                 content = (self._journal.folders[name] / "plan.json").read_bytes()
-                plan = msgspec.json.decode(content, type=list)
+                plan = msgspec.json.decode(content, type=list[list[dict[str, Any]]])
         return list(from_rank_zero(plan))
 
     def store_plan(self, name: str, plan: list[Any]) -> None:

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import math
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -20,11 +21,15 @@ from mart.evaluation.scoreboard import Outcome
 from mart.files import file_sha256, json_object, write_json
 from mart.fingerprints import short_hash
 from mart.isolation import image_number
-from mart.types import RULE_KEYS, Target
+from mart.types import CLEAN, RULE_KEYS, Target
 from mart.version import __version__
 
 _WITH_THE_PIXELS = ("perturbable_mask", "patch_corners")
 _TRUTH = ("boxes", "labels", "iscrowd", "depth_eps_m", *RULE_KEYS)
+_ATTACK_CHECKS = {
+    *("linf_levels", "l2_levels", "changed_share", "depth_m"),
+    *("gradients", "dead_gradients", "empty_mask"),
+}
 _FINGERPRINT = "[0-9a-f]" * 16
 _MARK = "made_by.json"
 # The parts of mart that decide which pixels are made, and what is detected in them.
@@ -44,15 +49,17 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
     index: int | None = None
     digest: str | None = None
     files: list[str]  # the hashes of its saved images
-    checks: dict[str, Any]
+    checks: dict[str, int | float]
     progress: list[float]
     boxes: list[tuple[float, float, float, float]]
     scores: list[float]
-    labels: list[int]
+    labels: list[Annotated[int, msgspec.Meta(gt=-(2**62), lt=2**62)]]
 
     def __post_init__(self) -> None:
         if not len(self.boxes) == len(self.scores) == len(self.labels):
             raise ValueError("Each box needs a score and a label.")
+        if not all(map(math.isfinite, self.scores)):
+            raise ValueError("A score is not finite.")
 
     def outcome(self) -> Outcome:
         detections = {
@@ -97,7 +104,8 @@ class Journal:
         outcomes = {}
         for name in self.folders:
             for entry in _parsed(self._lines.pop((name, self.keys[index]), [])):
-                if name not in outcomes and self._files_match(name, index, entry):
+                is_whole = name == CLEAN or entry.checks.keys() >= _ATTACK_CHECKS
+                if name not in outcomes and is_whole and self._files_match(name, index, entry):
                     outcomes[name] = entry.outcome()
         self.recalled.update(list(outcomes))
         return outcomes
