@@ -108,10 +108,12 @@ def evaluate(
         device = stack.enter_context(_placed(detector, device))
         precision = precision_on(device.type, "precision", precision)
         _check_first_image(split, chosen, device)
-        if isinstance(split, AnnotatedSplit):
-            with at_precision(device, precision):
+        with at_precision(device, precision):
+            if isinstance(split, AnnotatedSplit):
                 guessed = was_unnamed and bare.class_names is not None
                 try_guesses(bare, split.dataset, order=guessed, device=device)
+            else:
+                try_guesses(bare, split, order=was_unnamed, device=device)
         for each in chosen.values():
             each.attack.require_suitable(detector)
         path = stack.enter_context(_output_folder(output_dir))
