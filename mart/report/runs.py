@@ -82,7 +82,8 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
     runs = []
     for path in paths:
         folder = path.parent if path.name == "results.json" else path
-        inside = [each for each in folder.glob("*") if _is_run(each)]
+        # A volume's lost+found, for one, can't be entered.
+        inside = [each for each in folder.glob("*") if os.access(each, os.X_OK) and _is_run(each)]
         if _is_run(folder):
             runs.append(folder)
         elif inside:
