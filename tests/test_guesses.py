@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+import yaml
 from PIL import Image
 from torch import nn
+from torch.utils.data import Subset
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.transforms import GaussianBlur
@@ -19,6 +21,7 @@ from mart.assembly.models import shipped_model
 from mart.checkpoints import Checkpoint
 from mart.data import CocoDetection, names_for_unnamed_head
 from mart.detectors import Adapter, open_weights
+from mart.detectors.wrapped import Wrapped
 from mart.errors import UserError
 from mart.evaluation.naming import name_after_data, try_guesses
 from tests import families
@@ -84,6 +87,29 @@ def test_another_order_is_refused_and_the_order_that_it_names_is_right(labels, t
         mart.evaluate(Reader(labels), data)
     names = re.search(r"class_names=\[(.*?)\]", str(refused.value))[1].split(",")
     assert mart.evaluate(Reader(labels), data, class_names=names).metrics["test_metrics/map"] == 1
+
+
+@pytest.mark.parametrize("labels", [[2, 3, 1], [1, 17, 18]])
+def test_the_order_is_also_tried_on_plain_data_that_has_names(labels, tmp_path):
+    data = Subset(write_rows(tmp_path, random_rows(3, pictures=6), [1, 2, 3]), range(6))
+    with pytest.raises(UserError, match=r"class_names=\[") as refused:
+        mart.evaluate(Reader(labels), data)
+    names = yaml.safe_load(re.search(r"class_names=(\[.*?\])", str(refused.value))[1])
+    assert mart.evaluate(Reader(labels), data, class_names=names).metrics["test_metrics/map"] == 1
+    assert mart.evaluate(Reader([1, 2, 3]), data).metrics["test_metrics/map"] == 1
+
+
+def test_plain_data_names_a_head_without_a_background_from_its_label_0(tmp_path):
+    class OneStage(Wrapped):
+        may_lack_background, class_count = True, 2
+
+    def without_label_0(images):
+        (found,) = Reader([0, 1, 2])(images)
+        return [{key: values[found["labels"] > 0] for key, values in found.items()}]
+
+    data = Subset(write_rows(tmp_path, [[0, 1, 2]] * 4, [1, 2, 3]), range(4))
+    with pytest.raises(UserError, match=r"class_names=\[c0,c1,c2\]"):
+        mart.evaluate(OneStage(without_label_0), data)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -189,7 +215,7 @@ def test_right_guesses_cost_at_most_five_passes(bare, scenes):
     assert 0 < len(passes) <= 5
 
 
-def test_a_far_better_size_is_named(bare, trained, custom, tmp_path, capsys):
+def test_a_far_better_size_is_named(bare, trained, custom, dataset, tmp_path, capsys):
     given = *custom, f"weights={bare}"
     sizes = re.findall(r"model\.m.._size=\d+", refusal(capsys, tmp_path / "no", *given))
     assert sizes == [
@@ -198,7 +224,7 @@ def test_a_far_better_size_is_named(bare, trained, custom, tmp_path, capsys):
     ]
     figures = run(tmp_path / "run", *given, *sizes[2:])["metrics"]
     assert figures["test_metrics/map"] == results_of(trained)["metrics"]["test_metrics/map"]
-    run(tmp_path / "chosen", *given, *sizes[:2], "datamodule.test_dataset.limit=1")
+    built_from(bare, dataset, overridden=["model.min_size"])  # a size that was chosen is not tried
 
 
 class Resizing(Reader):
@@ -286,7 +312,7 @@ def test_the_detection_limit_follows_the_data(objects, overridden, limit, traine
 
 
 def test_adversarial_training_lets_all_layers_learn(demo, tmp_path):
-    short = "trainer.max_steps=1", "test=false"
+    short = "trainer.max_steps=1", "test=false", "datamodule.ims_per_batch=1"
     given = *demo, *short, "model.training_metrics=false"
     run(tmp_path / "plain", *given, "model.trainable_backbone_layers=3")
     stem = "backbone.body.conv1.weight"
