@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-_USER = "<user>"
+_USER, _SOMEONE = "<user>", "<someone>"
 # A path starts at the beginning of a word, and each of its parts ends at a slash or the word's end.
 _START, _END = r"(?<![^\s=:,'\"\[(])", r"(?=[/\\\s,'\"\])]|[.:]?$|[.:]\s)"
-_ANY_HOME = re.compile(r"(?<=/home/|Users[/\\])[^/\\\s,'\"\])]+")
+_ANY_HOME = re.compile(r"(?<=/home/|Users[/\\])(?!<)[^/\\\s,'\"\])]+")
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(^|_)KEY($|_)", re.I)
 _LONG_VALUE = 8  # characters; a shorter value may be part of any word by chance
 _SMALL_NUMBER = 3  # characters
@@ -48,7 +48,10 @@ def variables_read_by(config: str) -> dict[str, str]:
 
 
 def without_home(value: Any) -> Any:
-    """Write `~` for the home folder, and `<user>` for its name elsewhere, as in `/scratch/NAME`."""
+    """Write `~` for the home folder, and `<user>` for its name elsewhere, as in `/scratch/NAME`.
+
+    The name of another person's home folder becomes `<someone>`, which can't be undone.
+    """
     home = _home()
     folders = sorted({str(home), str(home.resolve())}, key=len, reverse=True)
     own = re.compile(f"{_START}({'|'.join(map(re.escape, folders))}){_END}")
@@ -61,7 +64,7 @@ def without_home(value: Any) -> Any:
             text = own.sub("~", text)
         if is_personal:
             text = name.sub(_USER, text)
-        return _ANY_HOME.sub(_USER, text)
+        return _ANY_HOME.sub(_SOMEONE, text)
 
     return _each_text(value, shortened)
 
@@ -75,6 +78,11 @@ def with_home(value: Any) -> Any:
         return text.replace(_USER, home.name)
 
     return _each_text(value, expanded)
+
+
+def is_withheld(stored: Any) -> bool:
+    """Whether a stored value lacks a part that only its writer knew."""
+    return "${" in str(stored) or _SOMEONE in str(stored)
 
 
 def _home() -> Path:

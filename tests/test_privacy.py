@@ -10,6 +10,8 @@ import torch
 
 import mart
 from mart.__main__ import main
+from mart.assembly.model_settings import take_settings
+from mart.checkpoints import Checkpoint
 from mart.privacy import private, with_home, without_home
 from tests.helpers import checkpoint_of, results_of, run
 from tests.tiny import Tiny, write_pictures
@@ -101,6 +103,14 @@ def test_the_home_folder_is_left_out_and_comes_back(text, stored, home):
     text = text.replace("HOME", str(home))
     assert without_home(text) == stored
     assert with_home(stored) == text
+
+
+def test_another_persons_folder_is_not_taken_for_the_readers(home):
+    stored = without_home("/home/colleague/detr")
+    assert with_home(stored) == without_home(stored) == "/home/<someone>/detr"
+    settings, weights = {"repo": "/home/colleague/detr"}, Checkpoint(state_dict={})
+    weights.model_settings = {"repo": stored}
+    assert take_settings(settings, Path("last.ckpt"), weights, overridden=()) == []
 
 
 def test_a_short_value_is_replaced_only_as_a_word():

@@ -147,12 +147,14 @@ class WithBatchNorm(Tiny):
         return super().candidates([self.norm(image[None].float())[0] for image in images])
 
 
-def test_two_threads_take_turns():
+def test_two_threads_take_turns(tmp_path):
     model = WithBatchNorm().train()
     expected = mart.evaluate(model, SAMPLES, PGD).metrics
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(lambda _: mart.evaluate(model, SAMPLES, PGD).metrics, range(6)))
+        in_one_folder = sorted(pool.map(recalled, [tmp_path] * 2, [model] * 2))
     assert found == [expected] * 6
+    assert in_one_folder == [0, 8]
     assert model.norm.num_batches_tracked == 0
     assert model.norm.training and model.weight.requires_grad
 

@@ -14,7 +14,7 @@ from mart.console import say
 from mart.detectors import count_outputs
 from mart.errors import UserError
 from mart.metrics.average_precision import COCO_LIMIT, detection_limit_for
-from mart.privacy import with_home
+from mart.privacy import is_withheld, with_home
 
 # The most that a file may ask for. The command itself may ask for more.
 _LIMITS = {
@@ -39,8 +39,7 @@ def take_settings(
         if key not in settings or f"model.{key}" in overridden:
             continue
         value = with_home(checkpoint.model_settings.get(key, settings[key]))
-        # `${oc.env:NAME}` stands for a value that was kept out of the file.
-        if value != settings[key] and "${" not in str(value):
+        if value != settings[key] and not is_withheld(value):
             settings[key] = value
             taken.append(key)
     for key, limit in _LIMITS.items():  # a run's stored config may hold these too

@@ -17,7 +17,7 @@ from mart.detectors import as_detector, count_outputs
 from mart.detectors.torchvision_models import ARCHITECTURES
 from mart.errors import UserError, first_few
 from mart.job import CONFIGS, Job
-from mart.privacy import with_home
+from mart.privacy import is_withheld, with_home
 
 _FOLDER = CONFIGS / "model"
 # What a plain state dict is tried in. Each is the stock model beside it, where there is one.
@@ -107,7 +107,7 @@ def _take_plain_values(settings: dict[str, Any], stored: Mapping[str, Any], path
         own, value = settings[key], stored[key]
         if isinstance(own, dict):
             _take_plain_values(own, value if isinstance(value, dict) else {}, path)
-        elif isinstance(value, int | float | str) and "${" not in str(value):
+        elif isinstance(value, int | float | str) and not is_withheld(value):
             if own is not None and isinstance(value, str) != isinstance(own, str):
                 raise UserError(f"The config in {path} has {key}={value}, where {own} would fit.")
             settings[key] = with_home(value)
