@@ -174,5 +174,6 @@ def test_an_objective_from_another_package(evaluate, tmp_path, monkeypatch):
     first = results_of(tmp_path / "a")
     assert first["attacks"]["mine"]["checks"]["max_linf_levels"] == 3
     assert np.all(np.diff(first["attacks"]["mine"]["progress"]) >= 0)
-    resumed = run(tmp_path / "b", f"resume={tmp_path}/a", "trainer=default", "attack.mine.eps=5")
+    own = "--config-dir", tmp_path / "my_configs", "trainer=default", "attack.mine.eps=5"
+    resumed = run(tmp_path / "b", f"resume={tmp_path}/a", *own)
     assert resumed["attacks"]["mine"]["checks"]["max_linf_levels"] == 5

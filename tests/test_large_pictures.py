@@ -1,5 +1,6 @@
 """A large picture is attacked in little memory, or refused at once."""
 
+import gc
 import json
 import os
 import resource
@@ -102,7 +103,8 @@ def test_a_limit_on_addresses():
 @pytest.mark.skipif(not psutil.LINUX, reason="these limits are Linux's")
 @pytest.mark.parametrize("chosen", [{"pgd": attacks.pgd()}, {}])
 def test_a_large_picture_under_a_limit_on_data(chosen):
-    data = [(torch.zeros(3, 1, 1, dtype=torch.uint8).expand(3, 8000, 12000), picture(1)[1])]
+    data = [(torch.zeros(3, 8000, 12000, dtype=torch.uint8), picture(1)[1])]
+    gc.collect()  # or what earlier tests have left would turn into room
     earlier, own = resource.getrlimit(resource.RLIMIT_DATA), psutil.Process().memory_info()
     resource.setrlimit(resource.RLIMIT_DATA, (own.data + GIB // 2, earlier[1]))
     try:
