@@ -179,6 +179,26 @@ def test_attacks_see_a_blur_in_the_model_as_they_see_one_in_front_of_it(family, 
         assert (ours - reference).norm() < 0.02 * reference.norm()
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda inner: Defended(inner, torch.nn.Identity()),
+        lambda inner: ClassMap(inner, {"a": ["a"]}),
+    ],
+)
+def test_attacks_see_a_blur_on_a_wrapper_of_ours(wrap):
+    def wrapped():
+        detector = as_detector(model_of("faster_rcnn"))
+        detector.name_classes([chr(ord("a") + n) for n in range(detector.class_count)])
+        return wrap(detector)
+
+    blur_in_eval_mode(hooked := wrapped())
+    in_front = Defended(wrapped(), blur, gradient="true")
+    found, expected = (readings(each, pictures()[0]) for each in (hooked, in_front))
+    for ours, reference in zip(found, expected, strict=True):
+        assert (ours - reference).norm() < 0.02 * reference.norm()
+
+
 @pytest.mark.parametrize("family", ["faster_rcnn", "yolov8n"])
 def test_a_hook_that_goes_through_numpy_can_be_unmasked(family):
     def through_numpy(pixels):

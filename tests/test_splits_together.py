@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import ConcatDataset, Subset
 
 import mart
 from mart import attacks
@@ -80,6 +81,23 @@ def test_a_value_range_holds_for_every_split_and_travels_with_the_weights(tmp_pa
     own = CocoDetection(tmp_path / "test", tmp_path / "test/coco.json", value_range=[7600, 8100])
     with pytest.warns(MartWarning, match=r"not with the training's \[7000,9000\]"):
         mart.evaluate(mart.load_detector(tmp_path / "tuned"), own)
+
+
+def test_a_part_of_a_data_set_follows_the_detectors_value_range(tmp_path):
+    split(tmp_path / "wide", "test", [9000], peak=60000, dtype=np.uint16)
+    plain, scaled = (
+        CocoDetection(tmp_path / "wide", tmp_path / "wide/coco.json", value_range=given)
+        for given in (None, [9000, 60000])
+    )
+    detector = mart.as_detector(finder([A]))
+
+    def pixels(data):
+        return mart.evaluate(detector, data).content["data"]["test"]["pixels_sha256"]
+
+    unscaled, expected = pixels(plain), pixels(scaled)
+    detector.value_range = 9000, 60000
+    assert pixels(Subset(ConcatDataset([plain]), [0])) == pixels(plain) == expected != unscaled
+    assert plain.value_range is None
 
 
 def test_saved_attacked_images_are_not_scaled_again(tmp_path):

@@ -56,9 +56,11 @@ class ClassMap(InFront):
         return output
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
+        images = self.after_pre_hooks(images)
         return [self._best_members(found) for found in self.inner.candidates(images)]
 
     def candidates_through_proposals(self, images: Sequence[Tensor]) -> list[Candidates]:
+        images = self.after_pre_hooks(images)
         return [self._best_members(c) for c in candidates_through_proposals(self.inner, images)]
 
     def _merged(self, found: Detections) -> Detections:

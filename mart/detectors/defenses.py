@@ -84,17 +84,17 @@ class Defended(InFront):
         return output
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
-        seen, moves = self._transformed(images)
+        seen, moves = self._transformed(self.after_pre_hooks(images))
         return _moved_back(self.inner.candidates(seen), moves)
 
     def candidates_through_proposals(self, images: Sequence[Tensor]) -> list[Candidates]:
-        seen, moves = self._transformed(images)
+        seen, moves = self._transformed(self.after_pre_hooks(images))
         return _moved_back(candidates_through_proposals(self.detector, seen), moves)
 
     def losses_per_image(
         self, images: Sequence[Tensor], targets: Sequence[Target]
     ) -> list[dict[str, Tensor]]:
-        seen, moves = self._transformed(images)
+        seen, moves = self._transformed(self.after_pre_hooks(images))
         return self.inner.losses_per_image(seen, _moved_targets(targets, moves))
 
     def _transformed(self, images: Sequence[Tensor]) -> tuple[list[Tensor], list[Moved | None]]:
