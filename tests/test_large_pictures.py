@@ -1,6 +1,5 @@
 """A large picture is attacked in little memory, or refused at once."""
 
-import gc
 import json
 import os
 import resource
@@ -103,12 +102,13 @@ def test_a_limit_on_addresses():
 @pytest.mark.skipif(not psutil.LINUX, reason="these limits are Linux's")
 @pytest.mark.parametrize("chosen", [{"pgd": attacks.pgd()}, {}])
 def test_a_large_picture_under_a_limit_on_data(chosen):
-    data = [(torch.zeros(3, 8000, 12000, dtype=torch.uint8), picture(1)[1])]
-    gc.collect()  # or what earlier tests have left would turn into room
+    # What earlier tests have left resident counts as room, so two float copies must exceed it.
+    height = (psutil.Process().memory_info().rss + GIB) // (2 * 12 * 12000)
+    data = [(torch.zeros(3, height, 12000, dtype=torch.uint8), picture(1)[1])]
     earlier, own = resource.getrlimit(resource.RLIMIT_DATA), psutil.Process().memory_info()
     resource.setrlimit(resource.RLIMIT_DATA, (own.data + GIB // 2, earlier[1]))
     try:
-        with pytest.raises(UserError, match="12000x8000 needs"):
+        with pytest.raises(UserError, match=f"12000x{height} needs"):
             mart.evaluate(Tiny(), data, chosen, class_names=CLASSES)
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, earlier)
