@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mart.cli.application import run_application
 from mart.cli.messages import user_message
 from mart.errors import HANDLED_SIGNALS, Interrupted, RankFailed
-from mart.streams import forgiving_output
+from mart.runtime.streams import forgiving_output
 
 
 @forgiving_output()

@@ -20,11 +20,11 @@ from torch import Tensor, nn
 import mart
 from mart import attacks
 from mart.attacks.base import Effort, SharedAttack
-from mart.attacks.requests import Search, measuring_on
 from mart.attacks.scene import Scene
+from mart.attacks.search.requests import Search, measuring_on
 from mart.data import CocoDetection
 from mart.detectors import BitDepth, Blur, Defended, Jpeg, Median, Noise, RandomResize
-from mart.files import write_json
+from mart.storage.files import write_json
 from mart.types import Detector
 
 STEPS, DRAWS = 20, 3

@@ -17,9 +17,9 @@ from pathlib import Path
 
 import torch
 
-from mart.attacks.standard_cascade import STANDARD_VERSION
+from mart.attacks.methods.standard.builder import STANDARD_VERSION
 from mart.data import synthesize
-from mart.files import write_json
+from mart.storage.files import write_json
 from scripts.time_to_figure import CAPS, Race, race
 from scripts.turns import Row, side
 

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from mart import attacks
-from mart.attacks.standard_cascade import STANDARD_VERSION
-from mart.files import write_json
+from mart.attacks.methods.standard.builder import STANDARD_VERSION
+from mart.storage.files import write_json
 from mart.types import Target
 from scripts.art_attacks import art_patch, art_pgd
 from scripts.trained import figures_of, trained_detector_and_samples

@@ -20,11 +20,11 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import LambdaCallback
 
 from mart import attacks
-from mart.attacks.passes import Driver
-from mart.compat import trainer_arguments
+from mart.attacks.search.batching import Driver
 from mart.detectors import faster_rcnn
-from mart.isolation import frozen
 from mart.models import LitModular
+from mart.runtime.compat import trainer_arguments
+from mart.runtime.isolation import frozen
 
 SIMULATOR = runpy.run_path(os.environ["MART_SIMULATED_CUDA"])
 Counts = dict[str, Any]

@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.ops import box_area, box_convert, clip_boxes_to_image
 
-from mart.files import write_json
+from mart.storage.files import write_json
 
 STRIDE = 16
 

@@ -30,10 +30,10 @@ from defusedxml import ElementTree
 from mart.__main__ import main as mart
 from mart.callbacks.peak_flops import peak_flops
 from mart.data import synthesize
-from mart.devices import device_name, require_working, rounding_settings
 from mart.errors import UserError
-from mart.files import write_json
 from mart.models.flops import FlopCounts
+from mart.runtime.devices import device_name, require_working, rounding_settings
+from mart.storage.files import write_json
 from scripts import steps
 from scripts.steps import Turn, Work
 from scripts.turns import Row, clock

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mart import attacks, detectors
-from mart.attacks.passes import Driver
-from mart.devices import at_precision
+from mart.attacks.search.batching import Driver
+from mart.runtime.devices import at_precision
 from mart.types import Batch
 
 Turn = Callable[[], object]
@@ -108,8 +108,8 @@ def mart_training(work: Work, turn: Turn) -> None:
     from pytorch_lightning import Trainer
     from pytorch_lightning.callbacks import LambdaCallback
 
-    from mart.compat import trainer_arguments
     from mart.models import LitModular, Optimization
+    from mart.runtime.compat import trainer_arguments
 
     optimizer = Optimization(name="sgd", lr=LEARNING_RATE, schedule="constant")
     model = LitModular(work.detector(), optimizer=optimizer, training_window=None)

@@ -8,9 +8,9 @@ import torch
 
 import mart
 from mart import attacks
-from mart.attacks.demote import Demote
-from mart.attacks.final_choice import choose_rounds, set_map
-from mart.attacks.stakes import Stakes, joined
+from mart.attacks.methods.standard.final_choice import choose_rounds, set_map
+from mart.attacks.objectives.sensitivity import Stakes, joined
+from mart.attacks.objectives.set_ap import Demote
 from mart.detectors import BitDepth, Blur, Defended, Jpeg, Median, Moved, Noise, RandomResize
 from mart.errors import UserError
 from mart.types import Candidates

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from mart.assembly.loading import load_detector
-from mart.checkpoints import load_checkpoint
 from mart.detectors import BitDepth, Defended, as_detector
 from mart.errors import UserError
-from mart.isolation import Draws, drawing_by_image, seeded
+from mart.runtime.isolation import Draws, drawing_by_image, seeded
+from mart.storage.checkpoints import load_checkpoint
 from tests.helpers import run
 
 CPU = torch.device("cpu")

@@ -8,8 +8,8 @@ from PIL import Image
 import mart
 from mart import attacks
 from mart.assembly.attacks import build_attacks
-from mart.attacks.findings import Findings
-from mart.attacks.rounds import schedule
+from mart.attacks.methods.standard.rounds import schedule
+from mart.attacks.probe.result import Findings
 from mart.detectors import Defended, Jpeg, Median, Noise, RandomResize
 from mart.errors import UserError
 from mart.pixels import to_levels
@@ -57,7 +57,8 @@ def test_a_gradient_attack_sees_through_a_model_that_rounds(name):
 
 
 def test_a_rounding_too_coarse_for_the_probes_step_is_seen_through(monkeypatch):
-    monkeypatch.setattr("mart.attacks.adaptive._QUERIES", 10)  # which only take time here
+    # The queries only take time here.
+    monkeypatch.setattr("mart.attacks.methods.standard.attack._QUERIES", 10)
     model = Inside(lambda image: (image * 3).round() / 3)
     chosen = {"a": attacks.pgd(eps=24), "b": attacks.standard(eps=24, max_gradients=5)}
     results = mart.evaluate(model, SAMPLES[:1], chosen).content

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from mart import attacks
-from mart.attacks.damage import judge_boxes, measure_damage
-from mart.attacks.objectives import OBJECTIVES
+from mart.attacks.objectives.classic import OBJECTIVES
+from mart.attacks.search.damage import judge_boxes, measure_damage
 from mart.attacks.steppers import STEPPERS
 from mart.errors import UserError
 from mart.pixels import from_levels, to_levels

@@ -9,9 +9,9 @@ from torch.overrides import TorchFunctionMode
 
 from mart import attacks
 from mart.detectors import YoloDetector, as_detector
-from mart.detectors.torchvision_models import ARCHITECTURES
+from mart.detectors.adapters.torchvision.models import ARCHITECTURES
 from mart.errors import UserError
-from mart.isolation import Draws, drawing_by_image, frozen, seeded
+from mart.runtime.isolation import Draws, drawing_by_image, frozen, seeded
 from mart.types import candidates_through_proposals
 from tests import families
 from tests.families import assert_same_detections, pictures
@@ -148,7 +148,8 @@ def test_no_attack_is_left_out():
 
 
 def test_attacks_run_or_are_refused_and_leave_the_model_as_it_was(case, monkeypatch):
-    monkeypatch.setattr("mart.attacks.adaptive._QUERIES", 3)  # `standard` without gradients
+    # What `standard` spends on a detector without gradients.
+    monkeypatch.setattr("mart.attacks.methods.standard.attack._QUERIES", 3)
     (image,), detector = pictures(1), case[0]
     detector = copy.deepcopy(detector).train() if "losses" in detector.gives else detector.train()
     before = detector.fingerprint()

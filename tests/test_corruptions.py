@@ -8,7 +8,7 @@ import torch
 
 import mart
 from mart import attacks
-from mart.attacks.corrupting import KINDS, corrupt
+from mart.attacks.methods.corruptions import KINDS, corrupt
 from mart.errors import UserError
 from mart.evaluation.intervals import Bootstrap
 from mart.pixels import to_array, to_levels

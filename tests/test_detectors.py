@@ -9,8 +9,8 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from mart import attacks
 from mart.detectors import FasterRCNNDetector, faster_rcnn, fcos, hugging_face, retinanet
-from mart.detectors.defenses import Defended
-from mart.detectors.roi_pooling import pool_regions
+from mart.detectors.defenses.defended import Defended
+from mart.detectors.fast.rcnn.roi_pooling import pool_regions
 from mart.metrics import MeanAveragePrecision
 from tests.helpers import run
 

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from mart.data.__main__ import main
-from mart.data.download import Archive, carla_archives, download
+from mart.data.sources.download import Archive, carla_archives, download
 from mart.errors import UserError
 
 PICTURE = random.Random(0).randbytes(30_000)

@@ -20,9 +20,9 @@ from mart.cli.saved_settings import pin_paths
 from mart.data import CocoDetection
 from mart.errors import MartWarning, UserError
 from mart.evaluation.summary import Bootstrap
-from mart.files import locked_folder
-from mart.fingerprints import fingerprints
 from mart.pixels import to_array, to_levels
+from mart.storage.files import locked_folder
+from mart.storage.fingerprints import fingerprints
 from tests.helpers import CHECKOUT, refusal, run
 from tests.tiny import CLASSES, Tiny, picture, write_pictures
 

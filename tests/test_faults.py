@@ -16,7 +16,7 @@ import torch
 from pytorch_lightning import Callback
 
 from mart.__main__ import main
-from mart.files import atomic_write
+from mart.storage.files import atomic_write
 from tests.helpers import checkpoint_of, finish, refusal, results_of, run, start, wait_until
 
 

@@ -18,12 +18,12 @@ from torchvision.transforms import GaussianBlur
 import mart
 from mart.assembly.detector import build_detector
 from mart.assembly.models import shipped_model
-from mart.checkpoints import Checkpoint
 from mart.data import CocoDetection, names_for_unnamed_head
 from mart.detectors import Adapter, open_weights
-from mart.detectors.wrapped import Wrapped
+from mart.detectors.adapters.any_module import Wrapped
 from mart.errors import UserError
-from mart.evaluation.naming import name_after_data, try_guesses
+from mart.evaluation.guesses.naming import name_after_data, try_guesses
+from mart.storage.checkpoints import Checkpoint
 from tests import families
 from tests.helpers import QUICK, checkpoint_of, refusal, results_of, run
 from tests.test_saved_weights import relabelled

@@ -14,11 +14,11 @@ from torchvision.ops import boxes as box_ops
 
 import mart
 from mart import attacks
-from mart.attacks.unmasked import Unmasked
+from mart.attacks.probe.bpda import Unmasked
 from mart.detectors import ClassMap, Defended, as_detector
 from mart.detectors.verification import ordinary_picture, verify
 from mart.errors import MartWarning, UserError
-from mart.isolation import frozen, seeded
+from mart.runtime.isolation import frozen, seeded
 from mart.types import candidates_through_proposals
 from tests import altered, families
 from tests.altered import BY_PARTS, FAMILIES, adapter_of, blur, model_of, on_floats, own_detections

@@ -9,9 +9,9 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from mart import attacks
 from mart.detectors import FasterRCNNDetector, small_faster_rcnn
-from mart.detectors.folding import folded_stages
-from mart.detectors.transformers_loading import _FoldedResNet50
-from mart.isolation import frozen
+from mart.detectors.adapters.transformers.loading import _FoldedResNet50
+from mart.detectors.fast.folding import folded_stages
+from mart.runtime.isolation import frozen
 
 TARGET = {"boxes": torch.tensor([[8.0, 6, 30, 34]]), "labels": torch.tensor([1])}
 

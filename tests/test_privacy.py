@@ -11,8 +11,8 @@ import torch
 import mart
 from mart.__main__ import main
 from mart.assembly.model_settings import take_settings
-from mart.checkpoints import Checkpoint
-from mart.privacy import private, with_home, without_home
+from mart.storage.checkpoints import Checkpoint
+from mart.storage.privacy import private, with_home, without_home
 from tests.helpers import checkpoint_of, results_of, run
 from tests.tiny import Tiny, write_pictures
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from mart.detectors import products
-from mart.detectors.products import linear, paired_products
+from mart.detectors.fast import products
+from mart.detectors.fast.products import linear, paired_products
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from mart.__main__ import main
-from mart.cli.ranks import first_host
 from mart.datamodules.samplers import TrainingBatches
+from mart.runtime.ranks import first_host
 from tests.helpers import (
     checkpoint_of,
     finish,

@@ -13,8 +13,8 @@ import torch
 import mart
 from mart import attacks
 from mart.errors import UserError
-from mart.evaluation import journal
-from mart.evaluation.recall import FULL_PRECISION, agree
+from mart.evaluation.store import journal
+from mart.evaluation.store.recall import FULL_PRECISION, agree
 from mart.evaluation.summary import Bootstrap
 from tests.helpers import run
 from tests.tiny import Tiny, picture

@@ -11,10 +11,11 @@ from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 import mart
 from mart.assembly.detector import build_detector
 from mart.assembly.models import shipped_model
-from mart.checkpoints import Checkpoint, load_checkpoint, load_weights
 from mart.data import CocoDetection
-from mart.detectors import ClassMap, open_weights, torchvision_models
+from mart.detectors import ClassMap, open_weights
+from mart.detectors.adapters.torchvision import models as torchvision_models
 from mart.errors import MartWarning, UserError
+from mart.storage.checkpoints import Checkpoint, load_checkpoint, load_weights
 from tests import families, tiny
 from tests.datasets import write_voc
 from tests.helpers import QUICK, checkpoint_of, refusal, results_of, run

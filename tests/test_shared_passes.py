@@ -12,8 +12,8 @@ from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead, FastRCN
 from torchvision.models.detection.rpn import RPNHead
 
 from mart.detectors import FasterRCNNDetector, OneStageDetector, small_faster_rcnn
-from mart.detectors.suppression import Unsuppressed
-from mart.isolation import Draws, drawing_by_image, frozen, seeded
+from mart.detectors.fast.rcnn.suppression import Unsuppressed
+from mart.runtime.isolation import Draws, drawing_by_image, frozen, seeded
 
 CPU = torch.device("cpu")
 CLOSE = {"rtol": 1e-5, "atol": 1e-6, "check_dtype": False}  # torchvision keeps a few float32 values

@@ -10,7 +10,7 @@ from pytorch_lightning import Callback
 
 from mart.assembly.trainer import choose_hardware
 from mart.errors import MartWarning, UserError
-from mart.ranks import Ranks, launched_ranks, require_agreement
+from mart.runtime.ranks import Ranks, launched_ranks, require_agreement
 from tests.helpers import free_port, refusal, run
 
 DDP = {"accelerator": "gpu", "devices": "auto", "num_nodes": 1, "strategy": "ddp", "precision": 32}
@@ -34,7 +34,7 @@ def test_sbatch_without_srun(evaluate, tmp_path, monkeypatch, capsys):
     assert launched_ranks(DDP).seconds_to_meet >= 600
     del os.environ["SLURM_STEP_ID"]
     assert launched_ranks(DDP).seconds_to_meet <= 30
-    monkeypatch.setattr("mart.ranks._SECONDS_WITHOUT_SRUN", 1)
+    monkeypatch.setattr("mart.runtime.ranks._SECONDS_WITHOUT_SRUN", 1)
     assert "put srun before" in refusal(capsys, tmp_path, *evaluate, "trainer=ddp_sim")
 
 

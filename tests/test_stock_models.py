@@ -5,7 +5,8 @@ import torch
 
 import mart
 from mart import attacks
-from mart.detectors import alterations, as_detector
+from mart.detectors import as_detector
+from mart.detectors.adapters import alterations
 from tests import altered
 from tests.altered import model_of
 from tests.families import pictures

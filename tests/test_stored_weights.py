@@ -12,9 +12,9 @@ import yaml
 
 import mart
 from mart.__main__ import main
-from mart.checkpoints import Checkpoint, load_checkpoint
 from mart.detectors import open_weights
 from mart.errors import UserError
+from mart.storage.checkpoints import Checkpoint, load_checkpoint
 from tests import families
 from tests.helpers import checkpoint_of, refusal
 

@@ -5,7 +5,7 @@ import torch
 
 import mart
 from mart import attacks
-from mart.attacks.transferring import _View
+from mart.attacks.methods.transfer import _View
 from mart.errors import UserError
 from mart.types import Candidates
 from tests.helpers import run

@@ -8,7 +8,7 @@ import torch
 
 import mart
 from mart.detectors import hugging_face, transformers_model
-from mart.detectors.transformers_inputs import OwnPreprocessing, usual_processor
+from mart.detectors.adapters.transformers.inputs import OwnPreprocessing, usual_processor
 from mart.errors import MartWarning, UserError
 from mart.pixels import to_levels
 from tests import families

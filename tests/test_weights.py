@@ -8,12 +8,12 @@ import safetensors.torch
 import torch
 from omegaconf import OmegaConf
 
-from mart.checkpoints import Checkpoint, load_checkpoint
 from mart.data import CocoDetection
 from mart.detectors import small_faster_rcnn
-from mart.detectors.backbones import resnet
+from mart.detectors.adapters.torchvision.backbones import resnet
 from mart.errors import UserError
 from mart.report.results import read_results
+from mart.storage.checkpoints import Checkpoint, load_checkpoint
 from tests.helpers import checkpoint_of, refusal, results_of, run
 
 

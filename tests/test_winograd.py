@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from mart.detectors.products import ONLY_AVX2
-from mart.detectors.winograd import run_layers
-from mart.isolation import frozen
+from mart.detectors.fast.products import ONLY_AVX2
+from mart.detectors.fast.winograd import run_layers
+from mart.runtime.isolation import frozen
 
 
 def operations(call):

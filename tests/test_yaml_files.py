@@ -4,7 +4,7 @@ import pytest
 
 from mart.data import read_annotations
 from mart.errors import UserError
-from mart.yaml_files import load_yaml
+from mart.storage.yaml_files import load_yaml
 from tests.datasets import bright_picture, write
 
 

@@ -12,7 +12,7 @@ import torch
 from torchvision.ops import box_convert
 
 from mart import as_detector, load_detector
-from mart.detectors.ultralytics_adapter import LOSS_GAINS
+from mart.detectors.adapters.ultralytics.adapter import LOSS_GAINS
 from mart.errors import UserError
 from tests import families
 from tests.families import assert_same_detections, pictures, save_as_its_trainer

@@ -7,16 +7,16 @@ from typing import Any
 from mart.assembly.objects import create, mistakes_under, without
 from mart.assembly.overlap import settle_overlap
 from mart.assembly.recipe import trained_value_range
-from mart.checkpoints import Checkpoint
-from mart.console import say
 from mart.data import CocoDetection, synthesize
 from mart.data.dataset import checked_range
 from mart.data.images import ValueRange
-from mart.data.synthetic import CARLA_FOLDER
+from mart.data.sources.synthetic import CARLA_FOLDER
 from mart.datamodules import DetectionDataModule
 from mart.distributed import gather_to_all, global_rank, world_size
 from mart.errors import UserError
 from mart.metrics.torchmetrics_map import NO_OTHER_RULES
+from mart.runtime.console import say
+from mart.storage.checkpoints import Checkpoint
 
 _OUR_CLASS = "mart.data.CocoDetection"
 _SPLIT_KEYS = ("train_dataset", "val_dataset", "test_dataset")

@@ -19,7 +19,14 @@ from mart.assembly.model_settings import (
     train_all_layers,
 )
 from mart.assembly.objects import create, mistakes_under, without
-from mart.checkpoints import (
+from mart.data import ClassNames, CocoDetection, labels_by_name
+from mart.detectors import Adapter, ClassMap, HuggingFaceDetector, as_detector, count_outputs
+from mart.detectors.adapter import checked_names
+from mart.detectors.adapters.torchvision.pickled_models import apply_settings, differences
+from mart.errors import UserError, first_few, warn
+from mart.evaluation.guesses.naming import name_after_data, try_guesses
+from mart.runtime.console import say
+from mart.storage.checkpoints import (
     MOST_CLASSES,
     TRAVELLING_KEYS,
     Checkpoint,
@@ -27,13 +34,6 @@ from mart.checkpoints import (
     load_weights,
     may_travel,
 )
-from mart.console import say
-from mart.data import ClassNames, CocoDetection, labels_by_name
-from mart.detectors import Adapter, ClassMap, HuggingFaceDetector, as_detector, count_outputs
-from mart.detectors.adapter import checked_names
-from mart.detectors.pickled_models import apply_settings, differences
-from mart.errors import UserError, first_few, warn
-from mart.evaluation.naming import name_after_data, try_guesses
 
 _RUN_KEYS = ["name", "class_names", "class_map", "training_metrics", "gradient_clip_norm"]
 _RUN_KEYS += ["optimizer"]

@@ -13,10 +13,10 @@ from mart.assembly.recipe import trained_value_range
 from mart.assembly.start import weights_file
 from mart.assembly.stored_config import read_run_config
 from mart.assembly.trust import Trust, require_allowed, without_harm
-from mart.checkpoints import Checkpoint
 from mart.detectors import Adapter, open_weights
 from mart.errors import UserError
-from mart.isolation import seeded
+from mart.runtime.isolation import seeded
+from mart.storage.checkpoints import Checkpoint
 
 
 def load_detector(path: str | Path, *, trust_code: bool = False) -> Adapter:

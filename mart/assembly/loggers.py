@@ -8,7 +8,7 @@ from typing import Any
 
 from mart.assembly.objects import create, without
 from mart.errors import UserError
-from mart.privacy import private
+from mart.storage.privacy import private
 
 
 @contextmanager

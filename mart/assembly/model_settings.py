@@ -9,12 +9,18 @@ from torchvision.models.detection import FasterRCNN, RetinaNet
 from torchvision.ops import FrozenBatchNorm2d
 
 from mart.assembly.stored_config import parse_config
-from mart.checkpoints import MOST_CLASSES, MOST_SIDE, TRAVELLING_KEYS, Checkpoint, find_weight
-from mart.console import say
 from mart.detectors import count_outputs
 from mart.errors import UserError
 from mart.metrics.average_precision import COCO_LIMIT, detection_limit_for
-from mart.privacy import is_withheld, with_home
+from mart.runtime.console import say
+from mart.storage.checkpoints import (
+    MOST_CLASSES,
+    MOST_SIDE,
+    TRAVELLING_KEYS,
+    Checkpoint,
+    find_weight,
+)
+from mart.storage.privacy import is_withheld, with_home
 
 # The most that a file may ask for. The command itself may ask for more.
 _LIMITS = {

@@ -10,14 +10,14 @@ import yaml
 from omegaconf import OmegaConf
 
 from mart.assembly.detector import make_detector
+from mart.assembly.job import CONFIGS, Job
 from mart.assembly.model_settings import stored_group
-from mart.checkpoints import MOST_CLASSES, Checkpoint, load_weights
-from mart.console import say
 from mart.detectors import as_detector, count_outputs
-from mart.detectors.torchvision_models import ARCHITECTURES
+from mart.detectors.adapters.torchvision.models import ARCHITECTURES
 from mart.errors import UserError, first_few
-from mart.job import CONFIGS, Job
-from mart.privacy import is_withheld, with_home
+from mart.runtime.console import say
+from mart.storage.checkpoints import MOST_CLASSES, Checkpoint, load_weights
+from mart.storage.privacy import is_withheld, with_home
 
 _FOLDER = CONFIGS / "model"
 # What a plain state dict is tried in. Each is the stock model beside it, where there is one.

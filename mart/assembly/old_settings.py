@@ -12,11 +12,11 @@ from mart.assembly.objects import without
 from mart.assembly.recipe import chosen_settings
 from mart.assembly.stored_config import VERSION_KEY, read_config_file, with_resolvers_as_text
 from mart.attacks import UniversalAttack
-from mart.attacks.survey import Plans
-from mart.checkpoints import tensors_sha256
+from mart.attacks.fitting import Plans
 from mart.errors import UserError
-from mart.evaluation.old_journals import OldSettings
-from mart.files import json_object
+from mart.evaluation.store.old_journals import OldSettings
+from mart.storage.checkpoints import tensors_sha256
+from mart.storage.files import json_object
 from mart.types import CLEAN
 
 if TYPE_CHECKING:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from mart.assembly.recipe import Settings, finished_stages
-from mart.checkpoints import Checkpoint, require_type
 from mart.data import CocoDetection
+from mart.data.checks.overlap import Picture, describe_overlap, shared_pictures
 from mart.data.images import ValueRange
-from mart.data.overlap import Picture, describe_overlap, shared_pictures
 from mart.distributed import from_rank_zero, global_rank
 from mart.errors import UserError, warn
-from mart.privacy import with_home
+from mart.storage.checkpoints import Checkpoint, require_type
+from mart.storage.privacy import with_home
 
 _TOO_GOOD = "They are trained on, so figures on them are too good."
 _TO_KEEP = "set datamodule.keep_overlap=true to test on what was trained on"

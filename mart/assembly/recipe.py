@@ -6,9 +6,9 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from mart.assembly.stored_config import parse_config, with_resolvers_as_text
-from mart.checkpoints import Checkpoint
 from mart.data.dataset import checked_range
 from mart.data.images import ValueRange
+from mart.storage.checkpoints import Checkpoint
 
 Settings = dict[str, Any]  # plain values under dotted keys
 Stage = dict[str, Any]  # steps that were taken under the same settings

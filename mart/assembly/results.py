@@ -4,11 +4,11 @@ from typing import Any
 
 from mart.assembly.recipe import closed_at
 from mart.assembly.run import Run
-from mart.checkpoints import tensors_sha256
 from mart.detectors.verification import precision_used
-from mart.devices import rounding_settings
 from mart.evaluation import summary
 from mart.evaluation.splits import AnnotatedSplit
+from mart.runtime.devices import rounding_settings
+from mart.storage.checkpoints import tensors_sha256
 
 
 def describe_run(run: Run, step: int) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from mart.assembly.job import Job
 from mart.assembly.recipe import (
     FIRST_WEIGHTS_KEYS,
     SHARED_KEYS,
@@ -16,10 +17,9 @@ from mart.assembly.recipe import (
     training_settings,
 )
 from mart.assembly.start import Start, open_start_weights
-from mart.checkpoints import Checkpoint, tensors_sha256
 from mart.errors import UserError, first_few, warn
-from mart.job import Job
-from mart.privacy import private
+from mart.storage.checkpoints import Checkpoint, tensors_sha256
+from mart.storage.privacy import private
 
 _ORIGIN_KEYS = ("weights", "seed", *FIRST_WEIGHTS_KEYS)
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")

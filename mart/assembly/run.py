@@ -13,6 +13,7 @@ from pytorch_lightning import Callback
 from mart.assembly.attacks import build_attacks, build_training_attack
 from mart.assembly.data import build_data
 from mart.assembly.detector import BuiltDetector, build_detector
+from mart.assembly.job import Job
 from mart.assembly.objects import create
 from mart.assembly.old_settings import old_settings
 from mart.assembly.recipe import training_settings
@@ -25,20 +26,19 @@ from mart.callbacks.progress import Progress
 from mart.callbacks.schedule import Schedule
 from mart.callbacks.signals import Signals
 from mart.callbacks.time_budget import DataWaits, StepStarts
-from mart.checkpoints import Checkpoint
 from mart.data import CocoDetection
 from mart.datamodules import DetectionDataModule
 from mart.detectors.verification import ordinary_picture, verify
 from mart.evaluation.chosen import ChosenAttack
-from mart.evaluation.folder import FittingData, RunFolder
 from mart.evaluation.splits import AnnotatedSplit
-from mart.isolation import derive_seed, seeded
-from mart.job import Job
-from mart.memory import keep_freed_memory
+from mart.evaluation.store.folder import FittingData, RunFolder
 from mart.metrics import DetectionMetric
 from mart.metrics.average_precision import COCO_LIMIT
 from mart.models import LitModular
-from mart.privacy import private
+from mart.runtime.isolation import derive_seed, seeded
+from mart.runtime.memory import keep_freed_memory
+from mart.storage.checkpoints import Checkpoint
+from mart.storage.privacy import private
 
 _MOST_IMAGES_IN_A_TRAINING_MAP = 5000
 

@@ -7,8 +7,8 @@ from mart.assembly.run import Run
 from mart.assembly.stored_config import read_config_file
 from mart.callbacks.checkpoints import CheckpointWriter
 from mart.errors import UserError
-from mart.evaluation.run_files import refuse_to_replace, require_no_clash, set_results_aside
-from mart.files import copy_file, remove_partial_files, write_bytes
+from mart.evaluation.store.run_files import refuse_to_replace, require_no_clash, set_results_aside
+from mart.storage.files import copy_file, remove_partial_files, write_bytes
 
 
 def require_free_folder(run: Run) -> None:

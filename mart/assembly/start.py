@@ -4,14 +4,14 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from mart.assembly.job import Job
 from mart.assembly.models import choose_model
-from mart.checkpoints import Checkpoint, load_checkpoint
 from mart.detectors import open_weights
 from mart.errors import UserError
-from mart.evaluation.run_files import refuse_to_replace
-from mart.files import json_object, require_known_format
-from mart.job import Job
+from mart.evaluation.store.run_files import refuse_to_replace
 from mart.report.results import RESULTS_FORMAT
+from mart.storage.checkpoints import Checkpoint, load_checkpoint
+from mart.storage.files import json_object, require_known_format
 
 
 @dataclass(kw_only=True)

@@ -13,8 +13,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mart.errors import UserError
-from mart.privacy import with_home
-from mart.yaml_files import load_yaml
+from mart.storage.privacy import with_home
+from mart.storage.yaml_files import load_yaml
 
 Place = tuple[Any, ...]  # the keys and list positions that lead to a value
 
@@ -76,7 +76,7 @@ def read_run_config(checkpoint: Path) -> tuple[dict[str, Any], Path]:
         except UserError as error:
             damage = error
 
-    from mart.checkpoints import load_checkpoint
+    from mart.storage.checkpoints import load_checkpoint
 
     text = load_checkpoint(checkpoint).config
     if text is None:

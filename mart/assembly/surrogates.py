@@ -11,9 +11,9 @@ from mart.assembly.loading import open_detector
 from mart.assembly.models import shipped_model
 from mart.assembly.trust import Trust, code_named_in
 from mart.detectors import Adapter, as_detector
-from mart.detectors.torchvision_models import ARCHITECTURES
+from mart.detectors.adapters.torchvision.models import ARCHITECTURES
 from mart.errors import UserError
-from mart.isolation import seeded
+from mart.runtime.isolation import seeded
 
 
 def with_surrogates(

@@ -14,13 +14,13 @@ from pytorch_lightning.plugins.environments import LightningEnvironment, TorchEl
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from mart import compat
 from mart.assembly.objects import mistakes_under, without
 from mart.callbacks.schedule import Schedule
-from mart.console import say
-from mart.devices import device_name, precision_on, require_working
 from mart.errors import UserError, require_choice, require_int, require_number
-from mart.ranks import Ranks, failure_to_meet, has_a_gpu_to_itself
+from mart.runtime import compat
+from mart.runtime.console import say
+from mart.runtime.devices import device_name, precision_on, require_working
+from mart.runtime.ranks import Ranks, failure_to_meet, has_a_gpu_to_itself
 
 # Settings that are turned into steps or hardware here, and don't reach the Trainer as they are.
 _TRANSLATED = (

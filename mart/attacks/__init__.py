@@ -21,24 +21,31 @@ from mart.attacks.builders import (
     universal_patch,
     universal_perturbation,
 )
-from mart.attacks.cascade import Cascade
-from mart.attacks.corrupting import corruptions
-from mart.attacks.loop import GradientAttack
-from mart.attacks.objectives import (
+from mart.attacks.methods.cascade import Cascade
+from mart.attacks.methods.corruptions import corruptions
+from mart.attacks.methods.gradient import GradientAttack
+from mart.attacks.methods.universal import UniversalAttack
+from mart.attacks.objectives.base import SharedObjective
+from mart.attacks.objectives.classic import (
     Fabricate,
     Mislabel,
     Objective,
     TrainingLoss,
     Vanish,
 )
-from mart.attacks.patches import Patch
-from mart.attacks.reading import SharedObjective
+from mart.attacks.objectives.smooth_ap import Erode, Flood, Outrank
 from mart.attacks.scene import Scene
-from mart.attacks.smooth_ap import Erode, Flood, Outrank
 from mart.attacks.steppers import SignStep, Stepper
-from mart.attacks.threats import BudgetError, DepthBall, FreeInMask, L2Ball, LinfBall, ThreatModel
+from mart.attacks.threats.base import (
+    BudgetError,
+    DepthBall,
+    FreeInMask,
+    L2Ball,
+    LinfBall,
+    ThreatModel,
+)
+from mart.attacks.threats.patches import Patch
 from mart.attacks.training import TrainingAttack
-from mart.attacks.universal import UniversalAttack
 
 __all__ = [
     "Attack",

@@ -8,17 +8,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from mart.attacks.contest import Contest
-from mart.attacks.findings import Findings
-from mart.attacks.passes import Driver
-from mart.attacks.probe import examine_defenses
-from mart.attacks.reading import Objective, needs_of
-from mart.attacks.requests import Search, drawing_from
+from mart.attacks.objectives.base import Objective, needs_of
+from mart.attacks.probe.probing import examine_defenses
+from mart.attacks.probe.result import Findings
 from mart.attacks.scene import Scene
-from mart.attacks.threats import BudgetError, ThreatModel, squared_length
+from mart.attacks.search.batching import Driver
+from mart.attacks.search.best_iterate import Contest
+from mart.attacks.search.requests import Search, drawing_from
+from mart.attacks.threats.base import BudgetError, ThreatModel, squared_length
 from mart.errors import UserError
-from mart.isolation import Draws, derive_seed, frozen, image_number, seeded
 from mart.pixels import DEPTH_RANGE_M, from_levels, require_image, to_levels
+from mart.runtime.isolation import Draws, derive_seed, frozen, image_number, seeded
 from mart.types import Ability, Detector, Target, abilities
 
 _WHAT_WORKS: dict[Ability, str] = {

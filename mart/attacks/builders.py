@@ -5,10 +5,14 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from mart.attacks.base import Attack
-from mart.attacks.controls import Budget, Noise
 from mart.attacks.declared import declare, declared_settings
-from mart.attacks.loop import GradientAttack
-from mart.attacks.patches import Patch
+from mart.attacks.methods.controls import Budget, Noise
+from mart.attacks.methods.gradient import GradientAttack
+from mart.attacks.methods.square import Square
+from mart.attacks.methods.standard.builder import STANDARD_VERSION as STANDARD_VERSION
+from mart.attacks.methods.standard.builder import standard as standard
+from mart.attacks.methods.transfer import Transfer
+from mart.attacks.methods.universal import UniversalAttack, UniversalPatch, UniversalPerturbation
 from mart.attacks.settings import (
     DEFAULT_EPS,
     SEARCH_DEFAULTS,
@@ -24,12 +28,8 @@ from mart.attacks.settings import (
     ball,
     gradient_attack,
 )
-from mart.attacks.squares import Square
-from mart.attacks.standard_cascade import STANDARD_VERSION as STANDARD_VERSION
-from mart.attacks.standard_cascade import standard as standard
-from mart.attacks.threats import FreeInMask, LinfBall
-from mart.attacks.transferring import Transfer
-from mart.attacks.universal import UniversalAttack, UniversalPatch, UniversalPerturbation
+from mart.attacks.threats.base import FreeInMask, LinfBall
+from mart.attacks.threats.patches import Patch
 
 _FITTING_STEPS, _FITTING_OBJECTIVE, _FITTING_STEPPER = 500, "outrank", "annealed"
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 
 from mart.attacks.base import Attack
-from mart.attacks.cascade import Cascade
-from mart.attacks.loop import GradientAttack
-from mart.attacks.patches import Patch
+from mart.attacks.methods.cascade import Cascade
+from mart.attacks.methods.gradient import GradientAttack
+from mart.attacks.threats.patches import Patch
 from mart.errors import UserError
-from mart.memory import memory_limit
+from mart.runtime.memory import memory_limit
 
 LARGE_PICTURE = 2**23  # pixels, from which its copies outweigh a detector's own memory
 _BYTES_A_PIXEL = 3 * 4

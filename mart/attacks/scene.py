@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mart.attacks.findings import Findings
+from mart.attacks.probe.result import Findings
 from mart.boxes import ignores_some, learnable_target, outside_boxes
 from mart.pixels import from_levels, to_levels
 from mart.types import Target

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 
-from mart.attacks.loop import GradientAttack
-from mart.attacks.objectives import OBJECTIVES, Objective, TrainingLoss
+from mart.attacks.methods.gradient import GradientAttack
+from mart.attacks.objectives.classic import OBJECTIVES, Objective, TrainingLoss
 from mart.attacks.steppers import STEPPERS, Stepper
-from mart.attacks.threats import DepthBall, L2Ball, LinfBall, ThreatModel
+from mart.attacks.threats.base import DepthBall, L2Ball, LinfBall, ThreatModel
 from mart.errors import UserError, require_choice, require_number
 from mart.pixels import DEPTH_RANGE_M
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from mart.attacks.base import Attack, AttackedImage
-from mart.attacks.passes import Driver
+from mart.attacks.search.batching import Driver
 from mart.errors import require_int, require_number
-from mart.isolation import derive_seed, image_number
+from mart.runtime.isolation import derive_seed, image_number
 from mart.types import Detector, Target
 
 

@@ -12,11 +12,11 @@ from torch import nn
 
 from mart.callbacks.schedule import Schedule, ends_step
 from mart.callbacks.signals import Signals
-from mart.checkpoints import Checkpoint
 from mart.distributed import gather_states, global_rank, largest_across_ranks
 from mart.errors import Interrupted, warn
 from mart.models import LitModular
 from mart.models.divergence import require_finite_weights
+from mart.storage.checkpoints import Checkpoint
 from mart.types import CLEAN
 
 

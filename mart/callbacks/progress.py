@@ -5,8 +5,8 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 
 from mart.callbacks.schedule import ends_step
-from mart.console import progress_bar
 from mart.models import LitModular
+from mart.runtime.console import progress_bar
 
 
 class Progress(Callback):

@@ -12,15 +12,16 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from mart.assembly.job import CONFIGS, Job
 from mart.assembly.stored_config import VERSION_KEY
 from mart.cli.arguments import Arguments, key_of, list_experiments
 from mart.cli.launch import launch
 from mart.cli.old_spellings import refuse_old_spellings, with_the_demos_first_attacks
 from mart.cli.saved_settings import pin_paths, register_saved_config
 from mart.errors import UserError
-from mart.job import CONFIGS, Job, repeatable
-from mart.privacy import variables_read_by
-from mart.ranks import launched_ranks
+from mart.runtime.ranks import launched_ranks
+from mart.storage.commands import repeatable
+from mart.storage.privacy import variables_read_by
 from mart.version import __version__
 
 

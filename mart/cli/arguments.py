@@ -5,8 +5,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
-from mart.job import CONFIGS
-from mart.privacy import with_home
+from mart.assembly.job import CONFIGS
+from mart.storage.privacy import with_home
 
 _FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 _CONFIG_FLAGS = (*_FOLDER_FLAGS, "--config-name", "-cn")

@@ -17,12 +17,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from mart.assembly.job import Job
 from mart.cli.messages import one_word_on_a_full_disk, user_message
 from mart.cli.process import tune_process
 from mart.errors import HANDLED_SIGNALS, Interrupted, RankFailed, UserError, require_int
-from mart.job import Job
-from mart.ranks import Ranks, launched_ranks
-from mart.streams import forgiving_output
+from mart.runtime.ranks import Ranks, launched_ranks
+from mart.runtime.streams import forgiving_output
 
 
 def launch(job: Job) -> float | None:
@@ -42,7 +42,7 @@ def _run(job: Job, ranks: Ranks) -> float | None:
     if ranks.world_size > 1:
         ranks.export()  # before Lightning is imported
     warnings.filterwarnings("ignore", "pkg_resources is deprecated")
-    from mart.runner import run
+    from mart.assembly.runner import run
 
     return run(job, ranks)
 

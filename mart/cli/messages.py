@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from mart.errors import UserError
-from mart.files import NO_ROOM
+from mart.storage.files import NO_ROOM
 
 _UNWRITABLE = {errno.EACCES, errno.EPERM, errno.EROFS}
 _UNWRITABLE |= {errno.ENOTDIR, errno.EEXIST, errno.EISDIR}  # something else is in the way

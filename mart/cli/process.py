@@ -2,7 +2,7 @@
 
 import os
 
-from mart.memory import keep_freed_memory
+from mart.runtime.memory import keep_freed_memory
 
 
 def tune_process() -> None:

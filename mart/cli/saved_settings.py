@@ -9,12 +9,12 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from mart.assembly.job import CONFIGS
 from mart.assembly.stored_config import VERSION_KEY, read_run_config
 from mart.assembly.trust import require_allowed
 from mart.cli.arguments import Arguments, key_of
 from mart.cli.own_settings import keep_output_at_home, trust_of
 from mart.errors import UserError
-from mart.job import CONFIGS
 
 _OUR_PATHS = re.compile(r"weights|paths\.(data|log)_dir|datamodule\.\w+_dataset\.(root|annFile)")
 _OF_ONE_COMMAND = ("trust_code", "recall", "resume", VERSION_KEY)  # never inherited

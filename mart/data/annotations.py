@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mart.boxes import possible_areas
-from mart.data.box_formats import note_other_formats, reach_outside
+from mart.data.checks.box_formats import note_other_formats, reach_outside
+from mart.data.checks.problems import Problems
+from mart.data.formats.text import looks_of, tidy_name
 from mart.data.limits import limit
-from mart.data.problems import Problems
-from mart.data.text import looks_of, tidy_name
 
 Array = NDArray[Any]
 Id = int | str

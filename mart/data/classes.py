@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
-from mart.checkpoints import MOST_CLASSES
 from mart.data.annotations import Annotations, Category
-from mart.data.text import looks_of
+from mart.data.formats.text import looks_of
 from mart.errors import UserError, first_few, warn
+from mart.storage.checkpoints import MOST_CLASSES
 
 # The names of labels 1, 2, ...; None where a label stands for no class.
 ClassNames = list[str | None]

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mart.data.checks.problems import Problems
 from mart.data.images import ValueRange, read_levels
-from mart.data.problems import Problems
 from mart.errors import UserError
 from mart.pixels import decode_depth
 

@@ -3,8 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from mart.data.folders import ROLES, child, list_files, role_of, visible
-from mart.data.yolo_layout import is_label_file, is_settings, label_files, settings_file, split_keys
+from mart.data.formats.folders import ROLES, child, list_files, role_of, visible
+from mart.data.formats.yolo_layout import (
+    is_label_file,
+    is_settings,
+    label_files,
+    settings_file,
+    split_keys,
+)
 from mart.errors import UserError, first_few
 
 WHOLE = "all"  # the one split of a data set that names none

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from mart.isolation import derive_seed
+from mart.runtime.isolation import derive_seed
 
 
 class Draw(NamedTuple):

@@ -1,24 +1,37 @@
 """Detectors behind the `Detector` protocol."""
 
 from mart.detectors.adapter import Adapter
-from mart.detectors.builders import faster_rcnn, fcos, retinanet, small_faster_rcnn
-from mart.detectors.class_map import ClassMap
-from mart.detectors.defenses import Defended
-from mart.detectors.families import as_detector, from_factory, open_weights
-from mart.detectors.one_stage import OneStageDetector
-from mart.detectors.onnx_adapter import OnnxDetector, onnx_model
-from mart.detectors.ssd import SSDDetector
-from mart.detectors.torchvision_base import TorchvisionDetector, count_outputs
-from mart.detectors.torchvision_models import torchvision_model
-from mart.detectors.transformers_adapter import (
+from mart.detectors.adapters.onnx import OnnxDetector, onnx_model
+from mart.detectors.adapters.torchvision.base import TorchvisionDetector, count_outputs
+from mart.detectors.adapters.torchvision.builders import (
+    faster_rcnn,
+    fcos,
+    retinanet,
+    small_faster_rcnn,
+)
+from mart.detectors.adapters.torchvision.models import torchvision_model
+from mart.detectors.adapters.torchvision.one_stage import OneStageDetector
+from mart.detectors.adapters.torchvision.ssd import SSDDetector
+from mart.detectors.adapters.torchvision.two_stage import FasterRCNNDetector
+from mart.detectors.adapters.transformers.adapter import (
     HuggingFaceDetector,
     hugging_face,
     transformers_model,
 )
-from mart.detectors.transforms import BitDepth, Blur, Jpeg, Median, Moved, Noise, RandomResize
-from mart.detectors.two_stage import FasterRCNNDetector
-from mart.detectors.ultralytics_adapter import YoloDetector
-from mart.detectors.ultralytics_models import yolo
+from mart.detectors.adapters.ultralytics.adapter import YoloDetector
+from mart.detectors.adapters.ultralytics.models import yolo
+from mart.detectors.class_map import ClassMap
+from mart.detectors.defenses.defended import Defended
+from mart.detectors.defenses.transforms import (
+    BitDepth,
+    Blur,
+    Jpeg,
+    Median,
+    Moved,
+    Noise,
+    RandomResize,
+)
+from mart.detectors.families import as_detector, from_factory, open_weights
 from mart.types import Candidates, Detector, DetectorOutput
 
 __all__ = [

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mart.checkpoints import tensors_sha256
-from mart.detectors.temporary import with_attributes
+from mart.detectors.adapters.temporary import with_attributes
 from mart.errors import UserError, first_few
-from mart.isolation import own_draws
+from mart.runtime.isolation import own_draws
+from mart.storage.checkpoints import tensors_sha256
 from mart.types import EVERY_ABILITY, Ability, Candidates, Target
 
 # Of up to 200,000 anchors, objectives get those with the best scores.

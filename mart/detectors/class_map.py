@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from mart.detectors.prepared import constant
-from mart.detectors.wrapped import InFront
+from mart.detectors.adapters.any_module import InFront
+from mart.detectors.fast.prepared import constant
 from mart.errors import UserError, first_few
 from mart.types import Candidates, Detections, DetectorOutput, Target, candidates_through_proposals
 

@@ -5,19 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 
-from mart.checkpoints import Checkpoint, as_checkpoint
-from mart.detectors import (
-    onnx_adapter,
-    pickled_models,
-    torchvision_models,
-    transformers_adapter,
-    ultralytics_models,
-)
 from mart.detectors.adapter import Adapter, checked_names
-from mart.detectors.alterations import is_overridden
-from mart.detectors.wrapped import Wrapped
+from mart.detectors.adapters import onnx as onnx_adapter
+from mart.detectors.adapters.alterations import is_overridden
+from mart.detectors.adapters.any_module import Wrapped
+from mart.detectors.adapters.torchvision import models as torchvision_models
+from mart.detectors.adapters.torchvision import pickled_models
+from mart.detectors.adapters.transformers import adapter as transformers_adapter
+from mart.detectors.adapters.ultralytics import models as ultralytics_models
 from mart.errors import UserError
-from mart.unpickling import read_inertly
+from mart.storage.checkpoints import Checkpoint, as_checkpoint
+from mart.storage.unpickling import read_inertly
 
 _FAMILIES = (torchvision_models, transformers_adapter, ultralytics_models, onnx_adapter)
 # How a `YOLO` and a pipeline of transformers run the network that they hold.

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mart.detectors.by_parts import ByParts
+from mart.detectors.adapters.by_parts import ByParts
 
 _PICTURES_LOOKED_AT, _WIDEST_ORDINARY = 16, 2.5
 

@@ -18,13 +18,10 @@ from torch.utils.data import ConcatDataset, Subset
 from mart.attacks import Attack
 from mart.attacks.declared import declared_settings
 from mart.attacks.footprint import require_room
-from mart.attacks.transferring import Transfer
-from mart.checkpoints import tensors_sha256
-from mart.console import progress_bar, recorded_warnings
+from mart.attacks.methods.transfer import Transfer
 from mart.data import CocoDetection
 from mart.detectors import Adapter, Defended, as_detector
 from mart.detectors.verification import precision_used
-from mart.devices import at_precision, device_name, precision_on, require_working, rounding_settings
 from mart.distributed import is_distributed
 from mart.errors import UserError, require_int, warn
 from mart.evaluation.chosen import (
@@ -34,28 +31,37 @@ from mart.evaluation.chosen import (
     with_matched_controls,
 )
 from mart.evaluation.evaluator import Evaluator
-from mart.evaluation.folder import RunFolder
-from mart.evaluation.naming import name_after_data, try_guesses
+from mart.evaluation.guesses.naming import name_after_data, try_guesses
 from mart.evaluation.parts import in_parts
 from mart.evaluation.results import Results
-from mart.evaluation.run_files import (
+from mart.evaluation.samples import Samples
+from mart.evaluation.scoreboard import Scoreboard
+from mart.evaluation.splits import AnnotatedSplit, Split
+from mart.evaluation.store.folder import RunFolder
+from mart.evaluation.store.run_files import (
     holds_a_command,
     require_no_clash,
     set_results_aside,
     write_results,
 )
-from mart.evaluation.samples import Samples
-from mart.evaluation.scoreboard import Scoreboard
-from mart.evaluation.splits import AnnotatedSplit, Split
 from mart.evaluation.summary import Bootstrap, RunFacts, describe_run
-from mart.files import locked_folder, remove_partial_files
-from mart.isolation import own_turn, require_own_process
-from mart.memory import explaining_lack_of_memory
 from mart.metrics import MeanAveragePrecision
 from mart.metrics.average_precision import COCO_LIMIT
 from mart.pixels import on_device, require_image
 from mart.report.page import write_report
-from mart.stopwatch import Stopwatch
+from mart.runtime.console import progress_bar, recorded_warnings
+from mart.runtime.devices import (
+    at_precision,
+    device_name,
+    precision_on,
+    require_working,
+    rounding_settings,
+)
+from mart.runtime.isolation import own_turn, require_own_process
+from mart.runtime.memory import explaining_lack_of_memory
+from mart.runtime.stopwatch import Stopwatch
+from mart.storage.checkpoints import tensors_sha256
+from mart.storage.files import locked_folder, remove_partial_files
 
 Transform = Callable[[Tensor], Tensor]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from mart.attacks import Attack, UniversalAttack
 from mart.attacks.builders import with_budget
-from mart.attacks.controls import budgets_to_match, name_endings
+from mart.attacks.methods.controls import budgets_to_match, name_endings
 from mart.errors import UserError
 from mart.types import CLEAN
 

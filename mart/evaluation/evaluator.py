@@ -7,22 +7,22 @@ import torch
 from torch import Tensor
 
 from mart.attacks import Attack
-from mart.attacks.contest import as_truth
+from mart.attacks.fitting import Plans
 from mart.attacks.footprint import require_room
-from mart.attacks.passes import Driver
-from mart.attacks.requests import Detect, Search
-from mart.attacks.survey import Plans
+from mart.attacks.search.batching import Driver
+from mart.attacks.search.best_iterate import as_truth
+from mart.attacks.search.requests import Detect, Search
 from mart.detectors.verification import ordinary_picture, verify
 from mart.distributed import global_rank, world_size
-from mart.evaluation.box_format import require_pixel_boxes
-from mart.evaluation.folder import RunFolder
+from mart.evaluation.fit_context import SetSurvey
+from mart.evaluation.guesses.box_format import require_pixel_boxes
 from mart.evaluation.parts import is_part
 from mart.evaluation.scoreboard import ImageResult, Outcome, Scoreboard
-from mart.evaluation.set_survey import SetSurvey
 from mart.evaluation.splits import Split
-from mart.isolation import Draws, derive_seed, image_number
+from mart.evaluation.store.folder import RunFolder
 from mart.pixels import on_device, require_image
-from mart.stopwatch import Stopwatch
+from mart.runtime.isolation import Draws, derive_seed, image_number
+from mart.runtime.stopwatch import Stopwatch
 from mart.types import CLEAN, RULE_KEYS, Batch, Figures, Target
 
 _TRUTH_KEYS = ("bbox", "area", "iscrowd", *RULE_KEYS)

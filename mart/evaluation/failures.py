@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from mart.evaluation.folder import RunFolder
 from mart.evaluation.parts import mean_array, pooled
 from mart.evaluation.scoreboard import Scoreboard
-from mart.files import write_bytes
+from mart.evaluation.store.folder import RunFolder
 from mart.metrics.diagnosis import object_counts
 from mart.metrics.records import Array
 from mart.report.spreadsheets import csv_text
+from mart.storage.files import write_bytes
 from mart.types import CLEAN
 
 

@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mart.console import say
 from mart.errors import require_int
 from mart.evaluation.parts import by_whole
-from mart.files import write_json
 from mart.metrics.bootstrap import (
     FEWEST_IMAGES,
     Resampled,
@@ -21,6 +19,8 @@ from mart.metrics.bootstrap import (
 from mart.metrics.matches import match
 from mart.metrics.records import Array, Records
 from mart.report.results import MARGINS_SUFFIX, RESAMPLES_FILE, prefix_of
+from mart.runtime.console import say
+from mart.storage.files import write_json
 from mart.types import CLEAN
 
 

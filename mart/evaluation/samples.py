@@ -14,11 +14,11 @@ from torchvision.transforms.v2.functional import convert_bounding_box_format, pi
 
 from mart.boxes import look_normalized, require_canvas
 from mart.data import CocoDetection
-from mart.data.text import is_set
+from mart.data.formats.text import is_set
 from mart.errors import UserError, first_few
 from mart.evaluation.splits import Split
-from mart.isolation import image_number
 from mart.metrics import Records
+from mart.runtime.isolation import image_number
 from mart.types import LVIS_KEYS, RULE_KEYS, Target
 
 _FORMAT = "A sample is (image, target), whose target has boxes (M, 4) as xyxy, and labels (M,)."

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from mart.attacks.findings import Findings
+from mart.attacks.probe.result import Findings
 from mart.distributed import from_rank_zero, gather_states
 from mart.errors import warn
 from mart.evaluation.parts import pooled_figures
-from mart.isolation import image_number
 from mart.metrics import DetectionMetric, Records, armory_figures, flatten_metrics
 from mart.metrics.average_precision import COCO_LIMIT, MeanAveragePrecision, detection_limit_for
 from mart.metrics.diagnosis import Diagnosis, diagnose, error_costs
+from mart.runtime.isolation import image_number
 from mart.types import CLEAN, Detections, Figures, Target
 
 

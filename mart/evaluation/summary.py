@@ -12,15 +12,15 @@ from mart.attacks.summary import progress_by_member, summarize_attack
 from mart.errors import warn
 from mart.evaluation.chosen import ChosenAttack
 from mart.evaluation.failures import describe_failures, write_image_table
-from mart.evaluation.folder import RunFolder
 from mart.evaluation.intervals import Bootstrap, find_intervals
 from mart.evaluation.parts import by_whole, mean_array, pooled
 from mart.evaluation.scoreboard import Scoreboard
+from mart.evaluation.store.folder import RunFolder
 from mart.metrics import Records, precision_at_recalls
 from mart.metrics.average_precision import COCO_LIMIT, map_and_map_50
 from mart.report.checks import BROKEN_MAP, self_checks, time_warnings
 from mart.report.results import RESULTS_FORMAT
-from mart.stopwatch import Stopwatch
+from mart.runtime.stopwatch import Stopwatch
 from mart.types import CLEAN, Figures, History
 from mart.version import __version__
 

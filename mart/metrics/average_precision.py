@@ -8,9 +8,9 @@ import hotcoco
 import numpy as np
 
 from mart.errors import require_int, warn
-from mart.isolation import require_own_process
 from mart.metrics.base import DetectionMetric
 from mart.metrics.records import Array, Records
+from mart.runtime.isolation import require_own_process
 
 COCO_LIMIT = 100
 IOUS = np.linspace(0.5, 0.95, 10)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from mart.boxes import possible_areas
-from mart.compat import Metric
 from mart.distributed import gather_states
 from mart.metrics.batches import batch_states, concatenate
 from mart.metrics.records import Records
+from mart.runtime.compat import Metric
 from mart.types import Detections, Target
 
 # Each state's dtype once gathered, and its shape when it has no rows.

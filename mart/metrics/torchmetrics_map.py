@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from mart.compat import torchmetrics_map
 from mart.errors import UserError, warn
 from mart.metrics.average_precision import COCO_LIMIT, MeanAveragePrecision, detection_limit_for
 from mart.metrics.base import DetectionMetric
 from mart.metrics.records import Records, xywh_to_xyxy
+from mart.runtime.compat import torchmetrics_map
 
 NO_OTHER_RULES = (
     "metric=torchmetrics_map knows neither VOC's difficult objects nor LVIS's rules, and this "

@@ -14,14 +14,14 @@ from mart.boxes import learnable_target
 from mart.distributed import from_rank_zero, gather_to_all, global_rank, world_size
 from mart.evaluation import Evaluator, ImageResult, OutcomeStore, RunFolder, Scoreboard
 from mart.evaluation.splits import Split
-from mart.isolation import derive_seed, reseed
 from mart.metrics import DetectionMetric, MeanAveragePrecision
 from mart.models.divergence import DivergenceGuard
 from mart.models.flops import FlopCounts
 from mart.models.loss_scale import LossScale
 from mart.models.optimizers import Optimization
 from mart.pixels import on_device
-from mart.stopwatch import Stopwatch
+from mart.runtime.isolation import derive_seed, reseed
+from mart.runtime.stopwatch import Stopwatch
 from mart.types import CLEAN, Batch, Detections, DetectorOutput, Figures, History, Target
 
 Journal = OutcomeStore  # its earlier name

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from mart.errors import UserError, first_few
 from mart.report.charts import Chart
-from mart.report.comparison import compare, side_by_side
-from mart.report.formats import FORMATS, SUFFIXES
+from mart.report.compare.curves import run_plots
+from mart.report.compare.formats import FORMATS, SUFFIXES
+from mart.report.compare.runs import Run, find_runs, is_finished, load_runs
+from mart.report.compare.table import compare, side_by_side
 from mart.report.gate import FAILED, Floor, judge, parse_floor
 from mart.report.outputs import write_outputs
 from mart.report.page import write_report
 from mart.report.plotting import PICTURE_SUFFIXES, picture_file
 from mart.report.results import read_results
-from mart.report.run_curves import run_plots
-from mart.report.runs import Run, find_runs, is_finished, load_runs
 from mart.report.text import one_line, printable
 
 

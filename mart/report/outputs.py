@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from mart.errors import UserError
-from mart.files import file_sha256, write_bytes, write_json
+from mart.storage.files import file_sha256, write_bytes, write_json
 
 # A CSV file has no place for a mark of its own, so the hashes lie beside the tables and plots.
 _RECORD = ".mart-report.json"

@@ -9,8 +9,6 @@ from typing import Any
 import jinja2
 
 from mart.errors import first_few
-from mart.job import repeatable
-from mart.privacy import without_home
 from mart.report import charts, failures
 from mart.report.checks import false_figure_signs, false_rows
 from mart.report.headline import attack_sentences, corruption_sentences
@@ -31,6 +29,8 @@ from mart.report.results import (
 )
 from mart.report.text import printable
 from mart.report.verdict import FALSE_MARK, strongest_by_budget, verdict, why_no_intervals
+from mart.storage.commands import repeatable
+from mart.storage.privacy import without_home
 
 _GALLERY_BYTES = 6_000_000
 

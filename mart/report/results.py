@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mart.errors import UserError
-from mart.files import require_known_format
-from mart.privacy import private
 from mart.report.shapes import Example, check_figures, check_record, read_json
+from mart.storage.files import require_known_format
+from mart.storage.privacy import private
 from mart.types import CLEAN
 
 RESULTS_FORMAT = 1

@@ -1,0 +1,20 @@
+"""One run's settings as plain values, which can be sent to another process."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# The wheel carries a copy of the checkout's folder.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+@dataclass(kw_only=True)
+class Job:
+    config: dict[str, Any]  # resolved
+    run_folder: str
+    hydra_files: dict[str, str]  # the texts of `.hydra/`, by file name
+    overridden: list[str]  # the keys that the command line set
+    command: str
+    in_sweep: bool
+    variables: dict[str, str]  # of the environment, as far as the config may read them

@@ -1,0 +1,155 @@
+"""One run on one rank: config -> objects -> fit, test -> results."""
+
+import math
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Trainer
+
+from mart.assembly.job import Job
+from mart.assembly.loggers import open_loggers
+from mart.assembly.objects import mistakes_under
+from mart.assembly.results import describe_run
+from mart.assembly.run import Run, assemble_callbacks, assemble_run
+from mart.assembly.run_folder import require_free_folder, take_folder
+from mart.assembly.trainer import build_trainer, choose_hardware, process_group
+from mart.callbacks.checkpoints import CheckpointWriter
+from mart.callbacks.signals import Signals
+from mart.distributed import from_rank_zero, gather_to_all, global_rank
+from mart.errors import UserError, first_few, require_int, require_number, warn
+from mart.evaluation.intervals import Bootstrap
+from mart.evaluation.store.run_files import write_results
+from mart.report.page import write_report
+from mart.report.terminal import print_summary
+from mart.runtime import compat
+from mart.runtime.console import collected_warnings, say
+from mart.runtime.memory import explaining_lack_of_memory
+from mart.runtime.ranks import Ranks, require_agreement
+from mart.runtime.slurm import Requeue
+from mart.storage.files import locked_folder
+
+_DEFAULT_METRIC = "validation_metrics/map"
+
+
+def run(job: Job, ranks: Ranks) -> float | None:
+    """Give the optimized metric, or None where the run has none."""
+    signals = Signals(on_saved=Requeue(_goes_on_in_place(job)) if ranks.rank == 0 else None)
+    with collected_warnings() as warnings, signals.handled(), explaining_lack_of_memory():
+        _check_settings(job.config)
+        require_agreement(job.config["trainer"], ranks, job.overridden)
+        hardware = choose_hardware(job.config["trainer"], ranks)
+        with process_group(hardware):
+            # Under torchrun and SLURM, each rank has composed a folder with its own time.
+            job = Job(**from_rank_zero(vars(job)))
+            folder = Path(job.run_folder)
+            with locked_folder(folder) if global_rank() == 0 else nullcontext():
+                gather_to_all(None)  # no rank reads a folder that another run is working in
+                parts = assemble_run(job, folder, hardware)
+                require_free_folder(parts)
+                gather_to_all(None)  # nor has any looked at it after it has changed
+                _check_optimized_metric(parts)
+                _execute(parts, signals, warnings)
+    value = parts.model.figures.get(job.config["optimized_metric"] or _DEFAULT_METRIC, math.nan)
+    return None if math.isnan(value) else value
+
+
+def _goes_on_in_place(job: Job) -> bool:
+    """Whether the same command, given again, would continue this run."""
+    resume, own = job.config["resume"], Path(job.run_folder, "checkpoints", "last.ckpt")
+    return resume == "auto" or (bool(resume) and Path(resume).resolve() == own.resolve())
+
+
+def _execute(parts: Run, signals: Signals, warnings: list[str]) -> None:
+    config, callbacks = parts.job.config, assemble_callbacks(parts, signals)
+    writer = next(each for each in callbacks if isinstance(each, CheckpointWriter))
+    run_id = from_rank_zero(parts.start.progress.run_id)
+    with open_loggers(config, run_id, parts.job.variables) as loggers:
+        trainer = build_trainer(
+            config,
+            parts.hardware,
+            parts.schedule,
+            run_folder=parts.folder,
+            callbacks=callbacks,
+            loggers=loggers,
+            may_skip_weights=not parts.built.detector.uses_every_weight,
+            sizes_are_fixed=parts.data.sizes_are_fixed,
+        )
+        compat.set_global_step(trainer, parts.start.progress.global_step)
+        _open_run_folder(parts, writer)
+        if config["fit"]:
+            _fit(parts, trainer)
+        if config["test"]:
+            trainer.test(parts.model, datamodule=parts.data, verbose=False)
+    if global_rank() == 0:
+        results = {**describe_run(parts, step=trainer.global_step), "warnings": warnings}
+        write_results(parts.folder, results, parts.job.variables)
+        write_report(parts.folder)
+        print_summary(parts.folder)
+    gather_to_all(None)  # a launcher may end the job once one rank has left
+
+
+def _open_run_folder(parts: Run, writer: CheckpointWriter) -> None:
+    names = [f"{n} {name}" for n, name in enumerate(parts.built.class_names, start=1) if name]
+    say(f"Labels: {first_few(names, 100)}\nRun folder: {parts.folder}")
+    if global_rank() != 0:
+        return
+    with parts.model.stopwatch.during("saving"):
+        take_folder(parts, writer)
+
+
+def _fit(parts: Run, trainer: Trainer) -> None:
+    progress, schedule = parts.start.progress, parts.schedule
+    step = progress.global_step
+    if step and step >= schedule.max_steps:
+        say(f"The weights are at step {step} of {schedule.max_steps}: nothing is left to train.")
+    elif step:
+        say(f"Training goes on from step {step}.")
+        if progress.max_steps != schedule.max_steps:
+            warn(
+                f"trainer.max_steps changed from {progress.max_steps} to {schedule.max_steps}, "
+                "so the learning rate follows a schedule rebuilt for the new length."
+            )
+    if schedule.validates_after(step) and progress.validated_step != step:
+        trainer.validate(parts.model, datamodule=parts.data, verbose=False)  # it was cut short
+    if step < schedule.max_steps:
+        trainer.fit(parts.model, datamodule=parts.data)
+
+
+def _check_settings(config: dict[str, Any]) -> None:
+    for key in ("fit", "test", "recall", "trust_code"):
+        if not isinstance(config[key], bool):
+            raise UserError(f"{key}={config[key]} must be true or false.")
+    if not (config["fit"] or config["test"]):
+        raise UserError("fit=false with test=false leaves nothing to do.")
+    require_int("seed", config["seed"], minimum=0)
+    require_number("checkpoint_every_minutes", config["checkpoint_every_minutes"])
+    require_int("trainer.log_every_n_steps", config["trainer"]["log_every_n_steps"], minimum=1)
+    if (images := config["datamodule"]["eval_batch_size"]) is not None:
+        require_int("datamodule.eval_batch_size", images, minimum=1)
+    with mistakes_under("bootstrap"):
+        Bootstrap(**config["bootstrap"])
+    if not isinstance(config["tags"], list):
+        config["tags"] = [] if config["tags"] is None else [config["tags"]]
+
+
+def _check_optimized_metric(parts: Run) -> None:
+    key, model = parts.job.config["optimized_metric"], parts.model
+    if key is None:
+        return
+    runs = {
+        "training": model.training_window,
+        "validation": parts.schedule.validate_every,
+        "test": parts.job.config["test"],
+    }
+    known = {*model.figures}
+    for stage, board in model.scoreboards.items():
+        if runs[stage]:
+            known |= board.close().keys()  # still empty, so every figure is undefined
+    if key not in known and not (parts.job.config["fit"] and str(key).startswith("training/")):
+        examples = sorted(name for name in known if name.endswith("/map"))
+        raise UserError(
+            f"optimized_metric={key} is no figure of this run. It has: {first_few(examples)}."
+        )
+    if parts.job.in_sweep and key.startswith("test_"):
+        warn(f"optimized_metric={key} tunes on the test split, so its figures will be too good.")

@@ -1,0 +1,1 @@
+"""The attacks themselves, one to a file or folder."""

@@ -1,0 +1,1 @@
+"""`standard`, the attack whose figures are meant to be quoted."""

@@ -1,0 +1,244 @@
+"""One patch or perturbation for all images, fitted on images that it is not scored on."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from mart.attacks.base import Effort
+from mart.attacks.objectives.classic import Objective
+from mart.attacks.probe.following import FollowsGradients
+from mart.attacks.probe.probing import probe
+from mart.attacks.probe.result import Findings
+from mart.attacks.scene import Scene
+from mart.attacks.search.batching import Driver
+from mart.attacks.search.gradients import value_and_gradients
+from mart.attacks.steppers import Stepper
+from mart.attacks.threats.base import LinfBall
+from mart.attacks.threats.patches import Patch, jitter, paste
+from mart.errors import UserError, require_int, require_number
+from mart.pixels import encode_png, from_levels, on_device, require_image, to_levels
+from mart.runtime.isolation import frozen, seeded
+from mart.types import Batch, Detector
+
+_ZERO_LEVEL = 128  # the grey that stands for no change in a perturbation's picture
+_ZERO = _ZERO_LEVEL / 255
+_OPAQUE = 255
+
+
+class NotFitted(UserError, RuntimeError):
+    pass
+
+
+@dataclass(kw_only=True)
+class UniversalAttack(FollowsGradients):
+    """`fit` or `load` gives it its `picture`, uint8 (3, h, w); attacking then takes no gradient.
+
+    A patch that is partly transparent has its opacity in a fourth channel.
+    """
+
+    stepper: type[Stepper]
+    steps: int
+    step_size: float | None
+    resolution: int
+    picture: Tensor | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_int("steps", self.steps, minimum=0)
+        require_int("resolution", self.resolution, minimum=1)
+
+    @property
+    def gradient_budget(self) -> int:
+        return 0
+
+    @property
+    def objectives(self) -> list[Objective]:
+        return [self.objective] if self.picture is None else []
+
+    @property
+    def is_control(self) -> bool:
+        return self.steps == 0
+
+    @abstractmethod
+    def bounds(self) -> tuple[float, float]:
+        """The range of the picture's values."""
+
+    @abstractmethod
+    def show_randomly(self, picture: Tensor, scene: Scene) -> Tensor:
+        """Give the scene's colours under one random view of the picture, differentiably."""
+
+    @abstractmethod
+    def show(self, picture: Tensor, scene: Scene) -> Tensor:
+        """Give the scene's final colours."""
+
+    def search(self, detector: Detector, scene: Scene, effort: Effort) -> Tensor:
+        if self.picture is None:
+            raise NotFitted(
+                "A universal attack has no picture yet. Give it a file=, or first call its fit() "
+                "on other images than those it is scored on."
+            )
+        picture = from_levels(self.picture).to(scene.image.device)
+        return torch.cat([self.show(picture, scene), scene.depth])
+
+    def fit(
+        self,
+        detector: Detector,
+        batches: Iterator[Batch],
+        *,
+        device: torch.device,
+        seed: int = 0,
+        on_step: Callable[[], None] | None = None,
+        findings: Findings | None = None,
+    ) -> Effort:
+        """Take one step on each of the next `steps` batches.
+
+        Args:
+            findings: The probe's. By default it examines the detector on the first image.
+        """
+        low, high = self.bounds()
+        default_size = self.stepper.default_step_size((high - low) / 2, self.steps) / 4
+        stepper = self.stepper(
+            step_size=default_size if self.step_size is None else self.step_size,
+            steps=self.steps,
+            direction=torch.sign,
+            project=partial(torch.clamp, min=low, max=high),
+        )
+        effort = Effort(on_step)
+        self.picture = None
+        self.require_suitable(detector)
+        with torch.inference_mode(False), torch.no_grad(), frozen(detector), seeded(seed, device):
+            picture = torch.empty(3, self.resolution, self.resolution, device=device)
+            picture.uniform_(low, high)
+            for index, (images, targets) in zip(range(self.steps), batches, strict=False):
+                total, direction, all_dead = 0.0, torch.zeros_like(picture), True
+                for image, target in zip(images, targets, strict=True):
+                    scene = Scene(on_device(image, device), target)
+                    require_image(scene.image)
+                    if findings is None:
+                        (findings,) = Driver[Findings](detector, device).run(
+                            [probe(detector, scene)]
+                        )
+                    attack = self.adapted(findings)
+                    seen = attack.source(detector).seen or detector
+                    evaluate = partial(attack._evaluate, seen, scene)
+                    for _ in range(attack.draws or 1):
+                        value, (gradient,), dead = value_and_gradients(evaluate, [picture])
+                        total, direction = total + value, direction + gradient
+                        all_dead = all_dead and dead
+                picture = stepper.step(picture, direction, total, index)
+                effort.count(total, dead=all_dead)
+        self.picture = self._stored(picture).cpu()
+        return effort
+
+    def to_png(self) -> bytes:
+        assert self.picture is not None
+        return encode_png(self.picture)
+
+    def load(self, path: Path) -> None:
+        self.picture = _read_picture(path)
+
+    def _stored(self, picture: Tensor) -> Tensor:
+        return to_levels(picture)
+
+    def _evaluate(self, detector: Any, scene: Scene, variables: Sequence[Tensor]) -> Tensor:
+        image = torch.cat([self.show_randomly(variables[0], scene), scene.depth])
+        return self.objective(detector, image, scene.target)
+
+
+@dataclass(kw_only=True)
+class UniversalPatch(UniversalAttack):
+    """Fitted under random placement, scale, rotation and brightness; scored where `threat` puts it.
+
+    Attributes:
+        scale, brightness: The largest random change, as a share.
+        rotation: The largest random turn, in degrees.
+    """
+
+    threat: Patch
+    scale: float = 0.2
+    rotation: float = 10
+    brightness: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_number("scale", self.scale, maximum=0.9)
+        require_number("rotation", self.rotation, maximum=180)
+        require_number("brightness", self.brightness, maximum=1)
+
+    def bounds(self) -> tuple[float, float]:
+        return 0.0, 1.0
+
+    def show_randomly(self, picture: Tensor, scene: Scene) -> Tensor:
+        places = self.threat.places(scene)
+        extent = places.amax(dim=1) - places.amin(dim=1)
+        shift = extent / 4
+        if self.threat.placement != "objects" and "patch_corners" not in scene.annotation:
+            shift = (torch.tensor(scene.image.shape[:0:-1]) - extent) / 2  # anywhere in the image
+        places = jitter(places, shift=shift, scale=self.scale, degrees=self.rotation)
+        lit = picture * (1 + self.brightness * (2 * torch.rand(()).item() - 1))
+        return paste(lit.clamp(0, 1), scene.colours, places)
+
+    def show(self, picture: Tensor, scene: Scene) -> Tensor:
+        return self.threat.quantize(picture, scene)
+
+
+@dataclass(kw_only=True)
+class UniversalPerturbation(UniversalAttack):
+    """A tile that repeats over the image, fitted under random shifts. Grey 128 is no change."""
+
+    threat: LinfBall
+
+    def bounds(self) -> tuple[float, float]:
+        return max(_ZERO - self.threat.radius, 0.0), min(_ZERO + self.threat.radius, 1.0)
+
+    def show_randomly(self, picture: Tensor, scene: Scene) -> Tensor:
+        shifted = picture.roll(torch.randint(self.resolution, (2,)).tolist(), dims=(1, 2))
+        return self.threat.apply(self._tiled(shifted, scene), scene)
+
+    def show(self, picture: Tensor, scene: Scene) -> Tensor:
+        return self.threat.quantize(self._tiled(picture, scene), scene)
+
+    def load(self, path: Path) -> None:
+        picture = _read_picture(path).float()
+        change = picture[:3] - _ZERO_LEVEL
+        if len(picture) > 3:  # what is transparent changes nothing
+            change = (change * picture[3] / _OPAQUE).round()
+        if (needed := int(change.abs().max())) > self.threat.eps:
+            raise UserError(
+                f"eps={self.threat.eps:g} is less than file={path} needs: it changes a value by "
+                f"{needed} levels, where grey {_ZERO_LEVEL} is no change. Set eps={needed}."
+            )
+        self.picture = (change + _ZERO_LEVEL).byte()
+
+    def _stored(self, picture: Tensor) -> Tensor:
+        whole = math.floor(self.threat.eps)  # rounding may leave a budget such as 2.6
+        return to_levels(picture.clamp(_ZERO - whole / 255, _ZERO + whole / 255))
+
+    def _tiled(self, picture: Tensor, scene: Scene) -> Tensor:
+        height, width = scene.image.shape[-2:]
+        tiles = picture.repeat(1, height // picture.shape[1] + 1, width // picture.shape[2] + 1)
+        return (scene.colours + tiles[:, :height, :width] - _ZERO).clamp(0, 1) - scene.colours
+
+
+def _read_picture(path: Path) -> Tensor:
+    """Give uint8 (3, h, w) as a viewer shows it, and its opacity too if any is lacking."""
+    try:
+        with Image.open(path) as file:
+            upright = ImageOps.exif_transpose(file)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise UserError(f"file={path} can't be read as a picture ({error}).") from error
+    if upright.mode.startswith(("I", "F")):  # Pillow would clip these to white
+        raise UserError(f"file={path} has more than 8 bits a value. Save it as an 8-bit PNG.")
+    picture = torch.from_numpy(np.array(upright.convert("RGBA"))).permute(2, 0, 1)
+    if not picture[3].any():
+        raise UserError(f"file={path} is transparent all over, so it would change nothing.")
+    return picture[:3] if (picture[3] == _OPAQUE).all() else picture

@@ -1,0 +1,1 @@
+"""Threat models: what an attack may change, and the check that it changed no more."""

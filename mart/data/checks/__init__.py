@@ -1,0 +1,1 @@
+"""Find what is wrong with a data set before a run reads it."""

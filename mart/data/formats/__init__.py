@@ -1,0 +1,1 @@
+"""The readers of COCO, VOC and YOLO annotations, and what they share."""

@@ -1,0 +1,66 @@
+"""Collect the images and boxes of a format that has no ids of its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from mart.data.annotations import Table
+from mart.data.checks.problems import Problems
+from mart.data.formats.folders import combined_sha256
+
+
+@dataclass
+class Listing:
+    """Images are numbered from 1 as they are added. A box belongs to the last image."""
+
+    oddities: Problems = field(default_factory=Problems)
+    classes: list[int | str] = field(default_factory=list)
+    _file_names: list[str] = field(default_factory=list)
+    _sizes: list[tuple[int, int]] = field(default_factory=list)
+    _box_images: list[int] = field(default_factory=list)
+    _boxes: list[float] = field(default_factory=list)
+    _difficult: list[bool] = field(default_factory=list)
+    _places: list[tuple[str, int]] = field(default_factory=list)
+
+    def add_image(self, file_name: str, size: tuple[int, int]) -> None:
+        self._file_names.append(file_name)
+        self._sizes.append(size)
+
+    def add_box(
+        self, kind: int | str, xywh: list[float], place: tuple[str, int], *, difficult: bool = False
+    ) -> None:
+        """`place` is what a message says before a number, and that number."""
+        self.classes.append(kind)
+        self._box_images.append(len(self._file_names))
+        self._boxes += xywh
+        self._difficult.append(difficult)
+        self._places.append(place)
+
+    def table(
+        self, names_by_id: Mapping[int, str], *, root: Path | None = None, states_sizes: bool = True
+    ) -> Table:
+        """A box's class may be an id or a name."""
+        ids = {name: number for number, name in names_by_id.items()}
+        box_ids = [ids[kind] if isinstance(kind, str) else kind for kind in self.classes]
+        content = self._file_names, self._sizes, names_by_id, self._box_images, box_ids, self._boxes
+        return Table(
+            image_ids=range(1, len(self._file_names) + 1),
+            file_names=self._file_names,
+            image_sizes=np.array(self._sizes, dtype=np.int64).reshape(-1, 2),
+            category_ids=list(names_by_id),
+            category_names=list(names_by_id.values()),
+            box_image_ids=self._box_images,
+            box_category_ids=box_ids,
+            boxes=np.array(self._boxes, dtype=np.float64).reshape(-1, 4),
+            crowds=np.zeros(len(box_ids), dtype=bool),
+            difficult=np.array(self._difficult, dtype=bool),
+            areas=np.full(len(box_ids), np.nan),
+            describe_box=lambda row: "{} {}".format(*self._places[row]),
+            sha256=combined_sha256(content),
+            warnings=self.oddities.lines(),
+            root=root,
+            ids_are_ours=True,
+            states_sizes=states_sizes,
+        )

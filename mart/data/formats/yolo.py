@@ -1,0 +1,155 @@
+"""Read YOLO labels: for each picture a text file, with a box on each line."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+from mart.data.annotations import Table
+from mart.data.checks.problems import DataError, Problems, unreadable
+from mart.data.formats.folders import absolute, images_by_stem, list_files, stem_of
+from mart.data.formats.keypoints import read_as
+from mart.data.formats.listing import Listing
+from mart.data.formats.text import read_text, to_number
+from mart.data.formats.yolo_layout import YoloLayout, is_label_file, label_files, label_folder
+from mart.data.images import upright_size
+from mart.errors import UserError
+
+__all__ = ["label_files", "read_yolo"]
+
+# Boxes may reach a little outside their picture; numbers beyond this are pixels.
+_LARGEST_SHARE = 2
+_IF_KEYPOINTS = "keypoints after the box need kpt_shape in data.yaml"
+_EITHER = (
+    "Lines that may be a box with keypoints, or a polygon; add kpt_shape: [POINTS, 2 or 3] to "
+    "data.yaml for keypoints, or kpt_shape: null for polygons"
+)
+_MOST_JUDGED = 2000  # lines, from which the kind of all is told
+
+
+def read_yolo(layout: YoloLayout, problems: Problems) -> Table:
+    """A picture without a label file has no objects. A class's id is its number in the files."""
+    listing = Listing(layout.oddities)
+    labelled = dict([*_in_folders(layout, problems), *_listed(layout)])
+    folders = [absolute(images) for images, _ in layout.folders]
+    folders += {picture.parent for picture in layout.listed}
+    root = Path(os.path.commonpath(folders)) if folders else None
+    if layout.has_keypoints is None:
+        layout.has_keypoints = _find_keypoints(filter(None, labelled.values()), problems)
+    for picture, labels in labelled.items():
+        name = picture.relative_to(root or "").as_posix()
+        try:
+            size = upright_size(picture)
+            text = read_text(labels) if labels else ""
+        except UserError as error:
+            problems.add(unreadable("image"), str(error))
+            continue
+        listing.add_image(name, size)
+        if labels:
+            _add_boxes(text, stem_of(name) + labels.suffix, size, layout, listing, problems)
+        else:
+            listing.oddities.add("Pictures without a label file; they have no objects", name)
+    if layout.names is None:
+        listing.oddities.add(
+            "Classes named by their numbers", "there is no data.yaml or classes.txt"
+        )
+    names_by_id = layout.names or {int(n): str(n) for n in sorted(set(listing.classes))}
+    return listing.table(names_by_id, root=root, states_sizes=False)
+
+
+def _in_folders(layout: YoloLayout, problems: Problems) -> Iterator[tuple[Path, Path | None]]:
+    """Give each picture with its label file."""
+    for images, labels in layout.folders:
+        pictures = images_by_stem(images, layout.oddities)
+        files = {stem_of(name): labels / name for name in list_files(labels, [".txt"], problems)}
+        if not pictures:
+            advice = "YOLO boxes are shares of a picture's size, so give the image folder as root."
+            raise DataError(images, [f"It holds no pictures. {advice}"])
+        if not files.keys() & pictures.keys():
+            raise DataError(labels, [f"No label file here is named like a picture in {images}."])
+        for stem in sorted(files.keys() - pictures.keys()):
+            if is_label_file(files[stem].name):
+                problems.add("Label files without a picture", stem + files[stem].suffix)
+        for stem, names in pictures.items():
+            if len(names) > 1:
+                problems.add("Pictures that would share a label file", " and ".join(names))
+            yield absolute(images) / names[0], files.get(stem)
+
+
+def _listed(layout: YoloLayout) -> list[tuple[Path, Path | None]]:
+    folder_of, pairs = cache(label_folder), []
+    for picture in layout.listed:
+        files = (folder_of(picture.parent) / f"{picture.stem}.{end}" for end in ("txt", "TXT"))
+        pairs.append((picture, next(filter(os.path.lexists, files), None)))
+    if pairs and not any(labels for _, labels in pairs):
+        folder = folder_of(layout.listed[0].parent)
+        raise DataError(folder, ["No label file here is named like a listed picture."])
+    return pairs
+
+
+def _find_keypoints(files: Iterable[Path], problems: Problems) -> bool:
+    lines = list(islice(_lines(files), _MOST_JUDGED))
+    reading = read_as([numbers for _, numbers in lines])
+    if reading == "either":
+        problems.add(_EITHER, lines[0][0].name, count=len(lines))
+    return reading != "polygons"
+
+
+def _lines(files: Iterable[Path]) -> Iterator[tuple[Path, list[float]]]:
+    """Give each line's numbers after the class. One of five or under four is reported later."""
+    for file in files:
+        with suppress(ValueError):  # reading its boxes reports that
+            for words in map(str.split, read_text(file).splitlines()):
+                if (len(words) == 5 or len(words) > 6) and not words[0].startswith("#"):
+                    yield file, [to_number(word) for word in words[1:]]
+
+
+def _add_boxes(
+    text: str,
+    name: str,
+    size: tuple[int, int],
+    layout: YoloLayout,
+    listing: Listing,
+    problems: Problems,
+) -> None:
+    seen = set()
+    for number, line in enumerate(text.splitlines(), start=1):
+        words = line.split()[:5] if layout.has_keypoints else line.split()
+        if not words or words[0].startswith("#"):
+            continue
+        try:
+            kind, shares = _read_line(words)
+        except ValueError as error:
+            problems.add(unreadable("annotation"), f"{name} line {number} ({error})")
+            continue
+        if (kind, *shares) in seen:
+            listing.oddities.add("Repeated lines; each is read once", f"{name} line {number}")
+            continue
+        seen.add((kind, *shares))
+        if len(words) > 5:
+            listing.oddities.add("Lines read as polygons, whose bounding boxes are used", name)
+        box = [share * side for share, side in zip(shares, size * 2, strict=True)]
+        listing.add_box(kind, box, place=(f"{name} line", number))
+
+
+def _read_line(words: list[str]) -> tuple[int, list[float]]:
+    """Give the class, and xywh as shares of the picture."""
+    if len(words) < 5 or len(words) % 2 == 0:
+        hint = f"; {_IF_KEYPOINTS}" if len(words) > 6 else ""
+        raise ValueError(
+            f"it has {len(words)} fields, not: class x_centre y_centre width height{hint}"
+        )
+    kind, *values = map(to_number, words)
+    if 2 in (visibility := set(values[6::3])) and visibility <= {0, 1, 2}:
+        raise ValueError(_IF_KEYPOINTS)
+    if not (0 <= kind < 2**31 and kind.is_integer()):
+        raise ValueError(f"its class is {words[0]}")
+    if not all(abs(value) <= _LARGEST_SHARE for value in values):
+        raise ValueError("its numbers must be shares of the picture, from 0 to 1")
+    if len(values) == 4:
+        x, y, width, height = values
+        return int(kind), [x - width / 2, y - height / 2, width, height]
+    xs, ys = values[::2], values[1::2]
+    return int(kind), [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]

@@ -1,0 +1,74 @@
+"""How a YOLO sees a picture, and how its predictions become detections, in any file format."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.ops import batched_nms, clip_boxes_to_image
+
+from mart.detectors.fast.box_coding import Size
+from mart.detectors.fast.prepared import constant
+from mart.types import Detections
+
+GREY = 114 / 255
+# As ultralytics validates a model.
+LOWEST_SCORE, MOST_DETECTIONS, _NMS_OVERLAP, _MOST_BEFORE_NMS = 0.001, 300, 0.7, 30_000
+
+
+@dataclass(frozen=True)
+class Letterbox:
+    """A picture of `original` height and width, `scaled` and centred on a grey `canvas`."""
+
+    original: Size
+    scaled: Size
+    canvas: Size
+
+    @classmethod
+    def fitting(cls, image: Tensor, frame: Size, stride: int | None) -> "Letterbox":
+        """With a `stride`, the frame shrinks to the smallest multiple that holds the picture."""
+        height, width = image.shape[-2:]
+        gain = min(frame[0] / height, frame[1] / width)
+        scaled = max(round(height * gain), 1), max(round(width * gain), 1)
+        if stride:
+            frame = scaled[0] + -scaled[0] % stride, scaled[1] + -scaled[1] % stride
+        return cls((height, width), scaled, frame)
+
+    def show(self, image: Tensor) -> Tensor:
+        if self.scaled != self.original:
+            image = F.interpolate(image[None], self.scaled, mode="bilinear")[0]
+        left, top = self._corner
+        right, bottom = (self.canvas[n] - self.scaled[n] - at for n, at in ((1, left), (0, top)))
+        return F.pad(image, (left, right, top, bottom), value=GREY)
+
+    def to_canvas(self, boxes: Tensor) -> Tensor:
+        gain, shift = self._gain_and_shift(boxes.device)
+        return boxes * gain + shift
+
+    def to_original(self, boxes: Tensor) -> Tensor:
+        gain, shift = self._gain_and_shift(boxes.device)
+        return (boxes - shift) / gain
+
+    def detections(self, boxes: Tensor, scores: Tensor, classes: Tensor) -> Detections:
+        """Take xyxy boxes on the canvas, and classes that count from 0."""
+        kept = torch.where(scores > LOWEST_SCORE)[0]
+        boxes = clip_boxes_to_image(self.to_original(boxes[kept]), self.original)
+        return {"boxes": boxes, "scores": scores[kept], "labels": classes[kept].long() + 1}
+
+    @property
+    def _corner(self) -> tuple[int, int]:
+        return (self.canvas[1] - self.scaled[1]) // 2, (self.canvas[0] - self.scaled[0]) // 2
+
+    def _gain_and_shift(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        gain = self.scaled[1] / self.original[1], self.scaled[0] / self.original[0]
+        return constant(gain * 2, device), constant(self._corner * 2, device)
+
+
+def suppressed(boxes: Tensor, scores: Tensor, limit: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Give the boxes, scores and classes that NMS leaves of (N, 4) boxes with (N, K) scores."""
+    best, classes = scores.max(dim=1)
+    kept = torch.where(best > LOWEST_SCORE)[0]
+    if len(kept) > _MOST_BEFORE_NMS:
+        kept = best.topk(_MOST_BEFORE_NMS).indices
+    kept = kept[batched_nms(boxes[kept], best[kept], classes[kept], _NMS_OVERLAP)[:limit]]
+    return boxes[kept], best[kept], classes[kept]

@@ -1,0 +1,198 @@
+"""An ONNX file that torchvision or ultralytics exported, as a `Detector` without gradients."""
+
+import ast
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchvision.ops import box_convert
+
+from mart.detectors.adapter import Adapter, require_colours
+from mart.detectors.adapters.any_module import as_output
+from mart.detectors.adapters.letterbox import MOST_DETECTIONS, Letterbox, suppressed
+from mart.errors import UserError
+from mart.storage.checkpoints import MOST_SIDE, Checkpoint
+from mart.types import Detections, DetectorOutput, Target
+
+_DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+
+
+class OnnxDetector(Adapter):
+    """Runs on the CPU, an image at a time. Its one weight, `graph`, is the file's bytes.
+
+    Attributes:
+        first_label: Of a torchvision file, the label that has the first name: 1, or 0 where that is
+            a class too. Labels without a name are dropped. None until data has shown which it is.
+    """
+
+    gives = frozenset({"detections"})
+
+    def __init__(self, graph: Tensor, first_label: int | None = None) -> None:
+        super().__init__()
+        self.model = nn.Module()
+        self.model.register_buffer("graph", graph)
+        self._session = _open(graph.numpy().tobytes())
+        notes = self._session.get_modelmeta().custom_metadata_map
+        inputs = self._session.get_inputs()
+        if len(inputs) != 1 or inputs[0].type not in _DTYPES or len(inputs[0].shape) not in (3, 4):
+            raise self._unknown_layout()
+        self._shape = [side if isinstance(side, int) else None for side in inputs[0].shape]
+        self._frame: tuple[int, int] | None = None
+        self._stride: int | None = None
+        if self._shape[-3] not in (3, None):
+            raise self._unknown_layout()
+        if notes.get("task") == "detect" and notes.get("head") != "RTDETRDecoder":
+            self._read_yolo_notes(notes)
+        self._count = self.class_names and len(self.class_names)
+        example = [side or 64 for side in self._shape[-2:]]
+        if max(*example, *(self._frame or ())) > MOST_SIDE:
+            raise UserError(
+                f"The ONNX model asks for an imgsz of {self._frame or example}, and the limit is "
+                f"{MOST_SIDE:,}."
+            )
+        self.first_label: int | None = 1
+        self._detect(torch.zeros(3, *example))  # may refuse it
+        self.first_label = 1 if self._frame else first_label
+
+    def _read_yolo_notes(self, notes: dict[str, str]) -> None:
+        try:
+            names = ast.literal_eval(notes["names"])
+            self.class_names = [str(names[index]) for index in range(len(names))]
+            height, width = map(int, ast.literal_eval(notes["imgsz"]))
+            self._frame = height, width
+            self._stride = None if self._shape[-1] else min(int(notes["stride"]), MOST_SIDE)
+        except (LookupError, RecursionError, SyntaxError, TypeError, ValueError) as error:
+            raise UserError(
+                f"The ONNX model's names, imgsz or stride is damaged ({error})."
+            ) from error
+
+    @property
+    def class_count(self) -> int | None:
+        return self._count or None
+
+    @property
+    def detection_limit(self) -> int | None:
+        return MOST_DETECTIONS if self._frame else None
+
+    @property
+    def blueprint(self) -> dict[str, Any] | None:
+        return {"first_label": self.first_label}
+
+    def settings(self) -> dict[str, Any]:
+        return {"first_label": 0} if self.first_label == 0 else {}
+
+    def forward(
+        self,
+        images: Sequence[Tensor],
+        targets: Sequence[Target] | None = None,
+        *,
+        detect: bool = True,
+    ) -> DetectorOutput:
+        found = [self._detect(image.detach().cpu()) for image in images]
+        return as_output(found, images, self.class_names)
+
+    def _detect(self, image: Tensor) -> Detections:
+        if self._frame is None:
+            return self._as_torchvision(image)
+        frame = Letterbox.fitting(image, self._frame, self._stride)
+        rows = self._run(frame.show(image))[0][0].float()
+        if rows.ndim == 2 and rows.shape[1] == 6:  # chosen inside the graph
+            return frame.detections(rows[:, :4], rows[:, 4], rows[:, 5])
+        if rows.ndim != 2 or len(rows) - 4 != self._count:
+            raise self._unknown_layout()
+        boxes = box_convert(rows[:4].T, "cxcywh", "xyxy")
+        return frame.detections(*suppressed(boxes, rows[4:].T, MOST_DETECTIONS))
+
+    def _as_torchvision(self, image: Tensor) -> Detections:
+        height, width = self._shape[-2:]
+        if height not in (None, image.shape[1]) or width not in (None, image.shape[2]):
+            raise UserError(
+                f"The ONNX model takes pictures of {width}x{height}, and one is "
+                f"{image.shape[2]}x{image.shape[1]}. Export it with dynamic_axes for both sides."
+            )
+        # Its models differ in the order of these three. Masks and keypoints follow them.
+        found = {}
+        for each in self._run(image)[:3]:
+            if each.ndim == 1:
+                found["scores" if each.is_floating_point() else "labels"] = each
+            elif each.shape[1:] == (4,):
+                found["boxes"] = each
+        if len(found) < 3:
+            raise self._unknown_layout()
+        return self._named(found)
+
+    def _named(self, found: Detections) -> Detections:
+        if self.first_label is None and (found["scores"][found["labels"] == 0] > 0.5).any():
+            raise UserError(
+                "The ONNX model uses its label 0 as a class. Give the data as a "
+                "mart.data.CocoDetection, or wrap it in a function that adds 1 to its labels."
+            )
+        labels = found["labels"] + (self.first_label == 0)
+        kept = labels > 0
+        if self.first_label is not None and self.class_names:
+            kept &= labels <= len(self.class_names)
+        return {key: values[kept] for key, values in {**found, "labels": labels}.items()}
+
+    def _run(self, image: Tensor) -> list[Tensor]:
+        (source,) = self._session.get_inputs()
+        if len(self._shape) == 4:
+            image = image.expand(self._shape[0] or 1, -1, -1, -1)
+        pixels = np.ascontiguousarray(image.numpy(), _DTYPES[source.type])
+        return [torch.as_tensor(each) for each in self._session.run(None, {source.name: pixels})]
+
+    def _unknown_layout(self) -> UserError:
+        inputs, outputs = (
+            ", ".join(f"{each.name} {each.shape}" for each in side)
+            for side in (self._session.get_inputs(), self._session.get_outputs())
+        )
+        return UserError(
+            f"The ONNX model takes {inputs} and gives {outputs}, which is no detector as "
+            "torchvision or ultralytics exports it. Write a function that runs it and turns a list "
+            "of images into a list of dicts with boxes, scores and labels. Give that to "
+            "mart.evaluate, or return it from model=python model.factory=."
+        )
+
+
+def _open(graph: bytes) -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise UserError('An ONNX model needs an extra: pip install ".[onnx]"') from error
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    try:
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its own kinds derive from nothing narrower
+        cause = str(error).partition("\n")[0][:300]
+        raise UserError(
+            f"The ONNX model can't be opened ({cause}). It must be one whole file: if its weights "
+            "lie beside it, export it with external_data=False."
+        ) from error
+
+
+def read(path: Path) -> Checkpoint | None:
+    if path.suffix.lower() != ".onnx":
+        return None
+    if not path.is_file():
+        raise UserError(f"There is no weights file at {path}.")
+    graph = torch.from_numpy(np.fromfile(path, dtype=np.uint8))
+    return Checkpoint(state_dict={"graph": graph}, architecture="onnx")
+
+
+def adapt(model: object) -> Adapter | None:
+    saved = read(Path(model).expanduser()) if isinstance(model, str | Path) else None
+    return None if saved is None else onnx_model(saved=saved)
+
+
+def onnx_model(*, channels: int = 3, saved: Checkpoint | None = None) -> OnnxDetector:
+    require_colours("onnx", channels)
+    if saved is None or "graph" not in saved.state_dict:
+        raise UserError("model=onnx needs the file: weights=model.onnx.")
+    first_label = (saved.blueprint or {}).get("first_label")
+    return OnnxDetector(saved.state_dict["graph"], first_label if first_label in (0, 1) else None)

@@ -1,0 +1,1 @@
+"""The detectors of Hugging Face's transformers."""

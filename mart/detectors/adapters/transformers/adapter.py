@@ -1,0 +1,308 @@
+"""Hugging Face's object detectors, DETR and its descendants, as a `Detector`."""
+
+import copy
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torchvision.ops import box_convert
+
+from mart.detectors.adapter import Adapter, best_pairs, not_finite, require_colours
+from mart.detectors.adapters.log_odds import softmax_log_odds
+from mart.detectors.adapters.transformers.inputs import (
+    OwnPreprocessing,
+    Preprocessing,
+    Sides,
+    is_stored,
+    padded,
+    prepares_as_detr,
+    saved_processor,
+    set_sides,
+    sides_of,
+    usual_processor,
+)
+from mart.detectors.adapters.transformers.loading import load_model
+from mart.detectors.adapters.true_gradients import past_no_grad, true_gradients
+from mart.detectors.fast.prepared import constant, widened
+from mart.errors import UserError, require_int, warn
+from mart.types import Candidates, Detections, DetectorOutput, Target
+
+
+class HuggingFaceDetector(Adapter):
+    """Holds a transformers `...ForObjectDetection` as `.model`. Its class i is label i + 1.
+
+    Args:
+        processor: Its image processor, which then decides in place of `min_size` and `max_size`.
+        detections_per_image: None for as many as the processor would give.
+    """
+
+    guesses_size = False  # it came without a processor, and nobody chose a size
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        processor: Any = None,
+        min_size: int = 800,
+        max_size: int = 1333,
+        detections_per_image: int | None = 100,
+    ) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.training = model.training
+        config = model.config
+        if config.model_type.startswith("pp_"):
+            raise UserError(
+                f"A {type(model).__name__} reads documents, and its outputs are not a DETR's. Wrap "
+                "it in a function from a list of images to a list of detections."
+            )
+        own = None if processor is None else OwnPreprocessing(processor)
+        self.preprocessing = own or Preprocessing(min_size=min_size, max_size=max_size)
+        if detections_per_image is None:
+            queries = getattr(config, "num_queries", None) or config.num_detection_tokens
+            detections_per_image = (own and own.top_k) or queries
+        self.limit = require_int("detections_per_image", detections_per_image, minimum=1)
+        names = [config.id2label.get(index) for index in range(config.num_labels)]
+        if not all(re.fullmatch(r"LABEL_\d+", str(name)) for name in names):
+            self.class_names = [None if name == "N/A" else name for name in names]
+
+    @property
+    def class_count(self) -> int:
+        return int(self.model.config.num_labels)
+
+    @property
+    def detection_limit(self) -> int:
+        return self.limit
+
+    @property
+    def _takes_mask(self) -> bool:
+        """A user's own `forward` may pass on whatever the library's takes."""
+        own = inspect.signature(self.model.forward).parameters
+        if "pixel_mask" in own or all(each.kind is not each.VAR_KEYWORD for each in own.values()):
+            return "pixel_mask" in own
+        return any(
+            "pixel_mask" in inspect.signature(vars(kind)["forward"]).parameters
+            for kind in type(self.model).__mro__
+            if "forward" in vars(kind)
+        )
+
+    def settings(self) -> dict[str, Any]:
+        config = self.model.config.to_json_string()
+        return {**self.preprocessing.settings(), "limit": self.limit, "config": config}
+
+    def forward(
+        self,
+        images: Sequence[Tensor],
+        targets: Sequence[Target] | None = None,
+        *,
+        detect: bool = True,
+    ) -> DetectorOutput:
+        inputs, extents = self._inputs(images)
+        labels = None if targets is None else list(map(_as_labels, targets, extents))
+        # The inner layers' losses and the denoising queries serve training alone.
+        trains_inner_layers = labels and self.training and self.model.config.auxiliary_loss
+        logits, boxes, outputs = self._predict(inputs, labels if trains_inner_layers else None)
+        output = DetectorOutput()
+        if trains_inner_layers:
+            output.losses = self._weighted(outputs.loss_dict)
+            output.losses["loss_auxiliary"] = outputs.loss - sum(output.losses.values())
+        elif labels is not None:
+            output.losses = self._losses(logits, boxes, labels)
+        if detect:
+            output.detections = list(map(self._detect, logits.detach(), boxes.detach(), extents))
+            output.overflowed = not_finite(logits, boxes)
+        return output
+
+    def losses_per_image(
+        self, images: Sequence[Tensor], targets: Sequence[Target]
+    ) -> list[dict[str, Tensor]]:
+        inputs, extents = self._inputs(self.after_pre_hooks(images))
+        logits, boxes, _ = self._predict(inputs)
+        return [
+            self._losses(logits[[index]], boxes[[index]], [labels])
+            for index, labels in enumerate(map(_as_labels, targets, extents))
+        ]
+
+    def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
+        inputs, extents = self._inputs(self.after_pre_hooks(images))
+        logits, boxes, _ = self._predict(inputs)
+        return list(map(self._as_candidates, logits, boxes, extents))
+
+    def _inputs(self, images: Sequence[Tensor]) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """Give the model's arguments, and for each image the pixels that its boxes' 1 means."""
+        resized, canvas = [self.preprocessing(i) for i in images], self.preprocessing.canvas
+        pixels, mask = padded(resized, canvas)
+        extents, takes_mask = [], self._takes_mask
+        for image, seen in zip(images, resized, strict=True):
+            frame = seen if takes_mask and not canvas else pixels
+            sides = tuple(image.shape[n] * frame.shape[n] / seen.shape[n] for n in (-1, -2))
+            extents.append(constant(sides * 2, image.device))
+        masks = {"pixel_mask": mask} if takes_mask else {}
+        return {"pixel_values": pixels, **masks}, extents
+
+    def _predict(self, inputs: dict[str, Tensor], labels: Any = None) -> tuple[Tensor, Tensor, Any]:
+        pixels = inputs["pixel_values"]
+        is_halved = torch.is_autocast_enabled(pixels.device.type)
+        with (
+            true_gradients(self.model, pixels, "transformers"),
+            _WideBoxes() if is_halved else nullcontext(),
+        ):
+            given = inputs if labels is None else {**inputs, "labels": labels}
+            outputs = past_no_grad(lambda: self.model(**given), pixels, lambda out: out.logits)
+        denoising = getattr(outputs, "denoising_meta_values", None)
+        first = denoising["dn_num_split"][0] if denoising else 0
+        return widened(outputs.logits[:, first:]), widened(outputs.pred_boxes[:, first:]), outputs
+
+    def _losses(self, logits: Tensor, boxes: Tensor, labels: Any) -> dict[str, Tensor]:
+        last_layer = copy.copy(self.model.config)
+        last_layer.auxiliary_loss = False
+        # Matching raises on an overflow. A loss that isn't finite gets the step redone instead.
+        overflow = 0 * (logits.sum() + boxes.sum()).detach()
+        with torch.autocast(logits.device.type, enabled=False):
+            _, terms, _ = self.model.loss_function(
+                logits.nan_to_num(0, 0, 0), labels, logits.device, boxes.nan_to_num(), last_layer
+            )
+        return {name: term * (1 + overflow) for name, term in self._weighted(terms).items()}
+
+    def _weighted(self, terms: dict[str, Tensor]) -> dict[str, Tensor]:
+        if "loss_ce" not in terms:  # RT-DETR and its descendants have weighted them
+            return {name: term for name, term in terms.items() if re.fullmatch("loss_[a-z]+", name)}
+        config = self.model.config
+        return {
+            "loss_ce": terms["loss_ce"],
+            "loss_bbox": terms["loss_bbox"] * config.bbox_loss_coefficient,
+            "loss_giou": terms["loss_giou"] * config.giou_loss_coefficient,
+        }
+
+    def _as_candidates(self, logits: Tensor, boxes: Tensor, extent: Tensor) -> Candidates:
+        if logits.shape[1] > self.class_count:  # a softmax, whose last output is "no object"
+            logits = softmax_log_odds(logits)[:, :-1]
+        pixels = box_convert(boxes, "cxcywh", "xyxy") * extent
+        return Candidates(boxes=pixels[:, None].expand(-1, logits.shape[1], -1), logits=logits)
+
+    def _detect(self, logits: Tensor, boxes: Tensor, extent: Tensor) -> Detections:
+        found = self._as_candidates(logits, boxes, extent)
+        if logits.shape[1] > self.class_count:  # a query has one class
+            best, columns = found.logits.max(dim=1)
+            order = best.argsort(descending=True, stable=True)[: self.limit]
+            boxes, best, columns = found.boxes[order, 0], best[order], columns[order]
+        else:
+            boxes, best, columns = best_pairs(found.boxes[:, 0], logits, self.limit)
+        return {"boxes": boxes, "scores": best.sigmoid(), "labels": columns + 1}
+
+
+def _as_labels(target: Target, extent: Tensor) -> dict[str, Tensor]:
+    boxes = box_convert(target["boxes"] / extent, "xyxy", "cxcywh")
+    return {"class_labels": target["labels"] - 1, "boxes": boxes}
+
+
+class _WideBoxes(TorchFunctionMode):
+    """Keeps the layers that give coordinates in float32: bfloat16 would round them by pixels."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear and (args[1].ndim == 1 or len(args[1]) <= 4):
+            with torch.autocast(args[0].device.type, enabled=False):
+                wide = [None if each is None else widened(each) for each in args]
+                return func(*wide, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+def adapt(model: Any) -> Adapter | None:
+    """Take a model, with the processor that was saved beside it, or a pipeline with its own."""
+    kinds = {kind.__name__ for kind in type(model).__mro__ if "transformers." in kind.__module__}
+    if "ObjectDetectionPipeline" in kinds:
+        model, processor = model.model, model.image_processor
+    elif any(name.endswith("ForObjectDetection") for name in kinds):
+        processor = saved_processor(model.name_or_path) if is_stored(model.name_or_path) else None
+    else:
+        return None
+    return _with_processor(model, processor, (None, None), None)
+
+
+def _with_processor(model: Any, saved: Any, sides: Sides, limit: int | None) -> HuggingFaceDetector:
+    processor = saved or usual_processor(model.config)
+    set_sides(processor, sides)
+    detector = HuggingFaceDetector(model, processor=processor, detections_per_image=limit)
+    detector.guesses_size = saved is None and sides == (None, None)
+    if saved is None and model.name_or_path:
+        warn(
+            f"{model.name_or_path} has no image processor, so it gets the usual one of its kind. "
+            f"{detector.preprocessing}"
+        )
+    return detector
+
+
+def hugging_face(
+    *,
+    repo: str = "facebook/detr-resnet-50",
+    num_classes: int | None = None,
+    pretrained: bool = True,
+    channels: int = 3,
+    min_size: int | None = None,
+    max_size: int | None = None,
+    detections_per_image: int = 100,
+    trainable_backbone_layers: int | None = None,
+    fast_paths: bool = True,
+) -> HuggingFaceDetector:
+    """Load a DETR from the hub or a folder. Another `num_classes` gives it a new class head.
+
+    Args:
+        min_size: With `max_size`, None for that of its processor, or else DETR's 800 and 1333.
+        trainable_backbone_layers: 5 lets all learn, and None those that transformers chooses.
+    """
+    require_colours("hf_detr", channels)
+    model = load_model(
+        repo,
+        num_classes=num_classes,
+        pretrained=pretrained,
+        trainable_backbone_layers=trainable_backbone_layers,
+        fast_paths=fast_paths,
+    )
+    if model.config.model_type != "detr":
+        raise UserError(f"repo={repo} is a {model.config.model_type}, not a DETR. Use model=hf.")
+    model.config.auxiliary_loss = False
+    saved, sides = saved_processor(str(repo)), (min_size, max_size)
+    if saved is not None and not prepares_as_detr(saved):
+        return _with_processor(model, saved, sides, detections_per_image)
+    own = Preprocessing().sides if saved is None else sides_of(saved)
+    detector = HuggingFaceDetector(
+        model,
+        min_size=own[0] if min_size is None else min_size,
+        max_size=own[1] if max_size is None else max_size,
+        detections_per_image=detections_per_image,
+    )
+    detector.guesses_size = saved is None and sides == (None, None)
+    return detector
+
+
+def transformers_model(
+    *,
+    repo: str,
+    num_classes: int | None = None,
+    pretrained: bool = True,
+    channels: int = 3,
+    min_size: int | None = None,
+    max_size: int | None = None,
+    detections_per_image: int | None = None,
+    trainable_backbone_layers: int | None = None,
+    fast_paths: bool = True,
+) -> HuggingFaceDetector:
+    """Load any `AutoModelForObjectDetection` with its processor. None keeps its own setting."""
+    require_colours("hf", channels)
+    model = load_model(
+        repo,
+        num_classes=num_classes,
+        pretrained=pretrained,
+        trainable_backbone_layers=trainable_backbone_layers,
+        fast_paths=fast_paths,
+    )
+    saved = saved_processor(str(repo))
+    return _with_processor(model, saved, (min_size, max_size), detections_per_image)

@@ -1,0 +1,312 @@
+"""An ultralytics YOLO as a `Detector`."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.ops import box_convert
+from torchvision.transforms.v2.functional import rgb_to_grayscale
+
+from mart.detectors.adapter import best_pairs, likeliest, not_finite, plain_attributes
+from mart.detectors.adapters.alterations import Alteration
+from mart.detectors.adapters.by_parts import ByParts, Drawing, shared_draws
+from mart.detectors.adapters.from_detections import as_candidates, as_logits
+from mart.detectors.adapters.letterbox import GREY, MOST_DETECTIONS, Letterbox, suppressed
+from mart.detectors.adapters.temporary import with_attributes
+from mart.detectors.adapters.true_gradients import true_gradients
+from mart.detectors.fast.prepared import constant, kept, widened
+from mart.errors import UserError, require_int
+from mart.types import Candidates, Detections, DetectorOutput, Target
+
+LOSS_GAINS = {"box": 7.5, "cls": 0.5, "dfl": 1.5}  # ultralytics' defaults
+# A head's `boxes` (B, 4 * bins, N) and `scores` (B, K, N), with the levels that it read as `feats`.
+Raw = dict[str, Any]
+# The box and class layers of the head with NMS, and of the one without.
+_BRANCHES = {True: ("cv2", "cv3"), False: ("one2one_cv2", "one2one_cv3")}
+
+
+@dataclass
+class Predicted:
+    """A batch after the head's layers, before decoding."""
+
+    frames: list[Letterbox]
+    raw: Raw
+    targets: Sequence[Target] | None = None
+
+
+class YoloDetector(ByParts[Predicted]):
+    """Holds a `DetectionModel` as `.model`, and detects as its predictor does at `conf=0.001`.
+
+    Its class i is label i + 1.
+
+    Args:
+        max_size: The longer side that a picture is scaled to: ultralytics' `imgsz`.
+        nms: False takes the head of YOLOv10 and YOLO26 that needs no NMS.
+    """
+
+    _sources = ("ultralytics.nn.modules.head",)
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        max_size: int = 640,
+        detections_per_image: int = MOST_DETECTIONS,
+        nms: bool = True,
+    ) -> None:
+        super().__init__(model)
+        self.stride = max(int(model.stride.max()), 32)
+        size = require_int("max_size", max_size, minimum=1)
+        self.max_size = math.ceil(size / self.stride) * self.stride
+        self.limit = require_int("detections_per_image", detections_per_image, minimum=1)
+        if not isinstance(nms, bool) or not self._branches(nms):
+            raise UserError(f"nms={nms} needs a head that this model lacks. Set it to {not nms}.")
+        self.nms = nms
+        trained_with = arguments_of(model)
+        self.gains = {name: trained_with.get(name, gain) for name, gain in LOSS_GAINS.items()}
+        names = [str(model.names[index]) for index in range(self.class_count)]
+        self.class_names = None if names == list(map(str, range(len(names)))) else [*names]
+
+    @property
+    def class_count(self) -> int:
+        return int(self._head.nc)
+
+    @property
+    def detection_limit(self) -> int:
+        return self.limit
+
+    @property
+    def blueprint(self) -> dict[str, Any]:
+        return {"layers": self.model.yaml, "gains": self.gains}
+
+    def settings(self) -> dict[str, Any]:
+        own = {"max_size": self.max_size, "limit": self.limit, "nms": self.nms, **self.gains}
+        return {**own, "layers": plain_attributes(self.model.model[:-1]), **super().settings()}
+
+    def alterations(self) -> list[Alteration]:
+        found = super().alterations()
+        if not self.nms and self._head.agnostic_nms:
+            return [*found, Alteration("", "a head that keeps one class for each box")]
+        return found
+
+    def encode(
+        self,
+        images: Sequence[Tensor],
+        targets: Sequence[Target] | None = None,
+        drawing: Drawing = shared_draws,
+    ) -> Predicted:
+        frames, pixels = self._letterboxed(images)
+        with true_gradients(self.model, pixels, "ultralytics"):
+            return Predicted(frames, self._raw(self._levels(pixels), self.nms), targets)
+
+    def _output(self, encoded: Predicted, *, detect: bool) -> DetectorOutput:
+        frames, raw, output = encoded.frames, encoded.raw, DetectorOutput()
+        if encoded.targets is not None:
+            output.losses = self._losses(raw, frames, encoded.targets)
+        if detect:
+            with torch.no_grad():
+                boxes, logits = self._decode(raw)
+            output.detections = [
+                self._chosen(frame, boxes[index], logits[index].sigmoid())
+                for index, frame in enumerate(frames)
+            ]
+            output.overflowed = not_finite(raw["boxes"], logits)
+        return output
+
+    def _chosen(self, frame: Letterbox, boxes: Tensor, scores: Tensor) -> Detections:
+        choose = suppressed if self.nms else best_pairs
+        return frame.detections(*choose(boxes, scores, min(self.limit, len(boxes))))
+
+    def _losses_per_image(
+        self, images: Sequence[Tensor], targets: Sequence[Target]
+    ) -> list[dict[str, Tensor]]:
+        encoded, losses = self.encode(images), []
+        for index, (frame, target) in enumerate(zip(encoded.frames, targets, strict=True)):
+            own = {key: encoded.raw[key][index : index + 1] for key in ("boxes", "scores")}
+            losses.append(self._losses(encoded.raw | own, [frame], [target]))
+        return losses
+
+    def _candidates(self, encoded: Predicted) -> list[Candidates]:
+        return list(map(_likeliest_of, encoded.frames, *self._decode(encoded.raw)))
+
+    def _parts_called_whole(self) -> Sequence[str]:
+        *layers, head = (f"model.{index}" for index in range(len(self.model.model)))
+        return [*layers, *(f"{head}.{name}" for names in _BRANCHES.values() for name in names)]
+
+    def _own_pass(
+        self, images: Sequence[Tensor], targets: Sequence[Target] | None = None
+    ) -> tuple[list[Detections], Predicted | None]:
+        frames, decoded, raw = self._own_outputs(images)
+        found = []
+        for frame, rows in zip(frames, decoded, strict=True):
+            if self.nms:
+                found.append(self._chosen(frame, *self._boxes_and_scores(rows)))
+            else:
+                rows = rows[: self.limit]
+                found.append(frame.detections(rows[:, :4], rows[:, 4], rows[:, 5]))
+        return found, None if raw is None else Predicted(frames, raw, targets)
+
+    def _own_candidates(self, image: Tensor) -> Candidates:
+        (frame,), (rows,), _ = self._own_outputs([image])
+        if self.nms:
+            boxes, scores = self._boxes_and_scores(rows)
+            return _likeliest_of(frame, boxes, as_logits(scores))
+        boxes, labels = frame.to_original(rows[:, :4]), rows[:, 5].long() + 1
+        found = {"boxes": boxes, "scores": rows[:, 4], "labels": labels}
+        return as_candidates(found, self.class_count)
+
+    def _own_training_losses(
+        self, images: Sequence[Tensor], targets: Sequence[Target]
+    ) -> dict[str, Tensor]:
+        frames, pixels = self._letterboxed(images)
+        outputs = self.model(pixels)
+        raw = _raw_among(outputs, self.nms)
+        if raw is None:
+            raise UserError(
+                f"In training mode, the forward of this {type(self.model).__name__} doesn't give "
+                "its head's outputs. Test it with fit=false."
+            )
+        return self._losses(raw, frames, targets, other_head=_raw_among(outputs, not self.nms))
+
+    def _own_outputs(self, images: Sequence[Tensor]) -> tuple[list[Letterbox], Tensor, Raw | None]:
+        """Give what `forward` decoded, and the head's outputs if it returned them too."""
+        frames, pixels = self._letterboxed(images)
+        head = self._head
+        # As its predictor sets the head. The anchors that it keeps may be unfit for a gradient.
+        settings = {"max_det": self.limit, "shape": None, "anchors": None, "strides": None}
+        if head.end2end == self.nms:
+            settings["end2end"] = not self.nms
+        with with_attributes(head, **settings), true_gradients(self.model, pixels, "ultralytics"):
+            outputs = self.model(pixels)
+        decoded, *others = outputs if isinstance(outputs, list | tuple) else [outputs]
+        if not isinstance(decoded, Tensor) or decoded.ndim != 3:
+            raise UserError(
+                f"The forward of this {type(self.model).__name__} doesn't give a YOLO's "
+                "predictions. Wrap it in a function that gives a dict of boxes, scores and labels "
+                "for each image."
+            )
+        return frames, decoded, _raw_among(others[0], self.nms) if others else None
+
+    def _boxes_and_scores(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Split one image's decoded (4 + K, N) into xyxy boxes (N, 4) and scores (N, K)."""
+        layout = "xyxy" if self._head.xyxy else "cxcywh"
+        return box_convert(rows[:4].T, layout, "xyxy"), rows[4:].T
+
+    @property
+    def _head(self) -> Any:
+        return self.model.model[-1]
+
+    def _branches(self, nms: bool) -> list[nn.Module]:
+        """The box and class layers of the head with NMS or without; none if it is missing."""
+        layers = (getattr(self._head, name, None) for name in _BRANCHES[nms])
+        return [each for each in layers if each is not None]
+
+    def _letterboxed(self, images: Sequence[Tensor]) -> tuple[list[Letterbox], Tensor]:
+        size = self.max_size, self.max_size
+        frames = [Letterbox.fitting(image, size, self.stride) for image in images]
+        height, width = map(max, zip(*(frame.canvas for frame in frames), strict=True))
+        pixels = torch.stack(
+            [
+                F.pad(f.show(image), (0, width - f.canvas[1], 0, height - f.canvas[0]), value=GREY)
+                for f, image in zip(frames, images, strict=True)
+            ]
+        )
+        if self.model.yaml.get("channels") == 1:
+            pixels = rgb_to_grayscale(pixels)
+        return frames, pixels
+
+    def _levels(self, pixels: Tensor) -> list[Tensor]:
+        """Run the layers before the head. Each names its inputs in `f`, with -1 for the last."""
+        outputs = {-1: pixels}
+        for index, layer in enumerate(self.model.model[:-1]):
+            sources = [layer.f] if isinstance(layer.f, int) else layer.f
+            inputs = [outputs[source + index if source < -1 else source] for source in sources]
+            outputs[-1] = layer(inputs[0] if isinstance(layer.f, int) else inputs)
+            if index in self.model.save:
+                outputs[index] = outputs[-1]
+        return [outputs[source] for source in self._head.f]
+
+    def _raw(self, levels: list[Tensor], nms: bool) -> Raw:
+        # In training, the head without NMS follows the backbone and doesn't steer it.
+        follows = self.training and not nms and self._branches(True)
+        inputs = [level.detach() for level in levels] if follows else levels
+        raw = self._head.forward_head(inputs, *self._branches(nms))
+        return {"boxes": widened(raw["boxes"]), "scores": widened(raw["scores"]), "feats": levels}
+
+    def _decode(self, raw: Raw) -> tuple[Tensor, Tensor]:
+        """Give xyxy boxes (B, N, 4) on the canvas, and logits (B, N, K)."""
+        from ultralytics.utils.tal import make_anchors
+
+        distances, bins = raw["boxes"].transpose(1, 2), self._head.reg_max
+        if bins > 1:  # a distribution over whole strides
+            steps = torch.arange(bins, device=distances.device)
+            distances = (distances.unflatten(2, (4, bins)).softmax(dim=3) * steps).sum(dim=3)
+        grids = tuple(tuple(level.shape[-2:]) for level in raw["feats"])
+        centres, strides = kept(
+            ("anchors", self.model, grids, distances.device),
+            lambda: make_anchors([distances.new_empty(0, 0, *g) for g in grids], self._head.stride),
+        )
+        boxes = torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], dim=2)
+        return boxes * strides, raw["scores"].transpose(1, 2)
+
+    def _losses(
+        self,
+        raw: Raw,
+        frames: Sequence[Letterbox],
+        targets: Sequence[Target],
+        other_head: Raw | None = None,
+    ) -> dict[str, Tensor]:
+        device, first_stride = raw["boxes"].device, int(self._head.stride[0])
+        height, width = (side * first_stride for side in raw["feats"][0].shape[-2:])
+        boxes = [frame.to_canvas(t["boxes"]) for frame, t in zip(frames, targets, strict=True)]
+        extent = constant((width, height) * 2, device)
+        batch = {
+            "batch_idx": torch.cat(
+                [each.new_full((len(each),), n) for n, each in enumerate(boxes)]
+            ),
+            "cls": torch.cat([target["labels"] - 1 for target in targets]),
+            "bboxes": box_convert(torch.cat(boxes), "xyxy", "cxcywh") / extent,
+        }
+        criterion = kept(("criterion", self.model, device), self._criterion)
+        predictions: Any = raw
+        if self.model.training and self._branches(not self.nms):  # both heads learn
+            other_head = other_head or self._raw(raw["feats"], not self.nms)
+            both = {self.nms: raw, not self.nms: other_head}
+            predictions = {"one2many": both[True], "one2one": both[False]}
+        elif self._branches(False):  # an attack aims at the head that detects
+            criterion = criterion.one2many if self.nms else criterion.one2one
+        with torch.autocast(device.type, enabled=False):
+            terms = criterion(predictions, batch)[0] / len(frames)
+        return dict(zip(("loss_box", "loss_cls", "loss_dfl"), terms, strict=True))
+
+    def _criterion(self) -> Any:
+        with_gains = copy.copy(self.model)
+        with_gains.args = SimpleNamespace(**self.gains)
+        return with_gains.init_criterion()
+
+
+def _likeliest_of(frame: Letterbox, boxes: Tensor, logits: Tensor) -> Candidates:
+    best = likeliest(logits)
+    boxes = frame.to_original(boxes[best])[:, None].expand(-1, logits.shape[1], -1)
+    return Candidates(boxes=boxes, logits=logits[best])
+
+
+def _raw_among(outputs: object, nms: bool) -> Raw | None:
+    """Find the outputs of the head with NMS or without in what `forward` returned."""
+    if isinstance(outputs, Mapping):
+        outputs = outputs.get("one2many" if nms else "one2one", outputs)
+    if not isinstance(outputs, Mapping) or not outputs.keys() >= {"boxes", "scores", "feats"}:
+        return None
+    return {**outputs, "boxes": widened(outputs["boxes"]), "scores": widened(outputs["scores"])}
+
+
+def arguments_of(model: Any) -> Mapping[str, Any]:
+    """The settings that the model was trained with, which it keeps in either of two forms."""
+    arguments = getattr(model, "args", {})
+    return arguments if isinstance(arguments, Mapping) else vars(arguments)

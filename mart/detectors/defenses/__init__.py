@@ -1,0 +1,1 @@
+"""Input transforms, and a detector behind one."""

@@ -1,0 +1,1 @@
+"""Quicker ways to a stock model's own outputs."""

@@ -1,0 +1,1 @@
+"""Quicker ways through the heads of a stock Faster R-CNN."""

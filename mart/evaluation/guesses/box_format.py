@@ -1,0 +1,117 @@
+"""Refuse a user's own detector whose boxes are not corners in pixels.
+
+Only clean detections are judged, since an attack may make any odd box.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.ops import box_convert, box_iou
+
+from mart.attacks.search.batching import Driver
+from mart.attacks.search.requests import detections_of
+from mart.boxes import look_normalized
+from mart.detectors.adapters.any_module import InFront, Wrapped
+from mart.errors import UserError
+from mart.evaluation.splits import Split
+from mart.pixels import on_device, require_image
+from mart.runtime.isolation import seeded
+from mart.types import Target
+
+_MOST_PASSES, _MOST_READ_FOR_A_PASS = 8, 8
+_FITS = 0.7  # an IoU
+_OTHER_FORMATS = {
+    "xywh": "xywh (left, top, width, height)",
+    "cxcywh": "cxcywh (centre, width, height)",
+    "yxyx": "yxyx (top, left, bottom, right)",
+}
+_EXPECTED = "Give them as xyxy in pixels: left, top, right, bottom."
+# An image's detected boxes by falling score, and its true boxes.
+_Pair = tuple[Tensor, Tensor]
+
+
+def require_pixel_boxes(
+    detector: Any, split: Split, driver: Driver[Any], device: torch.device
+) -> None:
+    """Look at a few pictures, until they show that the boxes are right."""
+    while isinstance(detector, InFront):
+        detector = detector.inner
+    if not isinstance(detector, Wrapped):
+        return
+    pairs: list[_Pair] = []
+    for stored, target in _spread_samples(split):
+        image = on_device(stored, device)
+        require_image(image)
+        with seeded(0, device):
+            (found,) = driver.run([detections_of(image)])
+        if len(boxes := _finite(found["boxes"])):
+            pairs.append((boxes, _finite(target["boxes"])))
+        fitting = _fitting_boxes(pairs)
+        if fitting["xyxy"] > 1 + max(fitting[name] for name in _OTHER_FORMATS):
+            return
+    if pairs:
+        _judge(pairs, *image.shape[1:])
+
+
+def _spread_samples(split: Split) -> Iterator[tuple[Tensor, Target]]:
+    """Give a sample from each stretch of the split, if possible one with objects."""
+    length = max(math.ceil(len(split) / _MOST_PASSES), 1)
+    for start in range(0, len(split), length):
+        for index in range(len(split))[start : start + min(length, _MOST_READ_FOR_A_PASS)]:
+            stored, target = split[index]
+            if len(target["boxes"]):
+                break
+        yield stored, target
+
+
+def _judge(pairs: list[_Pair], height: int, width: int) -> None:
+    boxes = torch.cat([found for found, _ in pairs])
+    example = f"such as {[round(each, 3) for each in boxes[0].tolist()]}"
+    if look_normalized(boxes, height, width):
+        raise UserError(
+            f"The detector's boxes run from 0 to 1, {example}. Multiply them by the picture's "
+            f"width and height. {_EXPECTED}"
+        )
+    fitting = _fitting_boxes(pairs)
+    best = max(_OTHER_FORMATS, key=fitting.__getitem__)
+    possible = sum(min(len(found), len(true)) for found, true in pairs)
+    if fitting[best] > 2 * fitting["xyxy"] and fitting[best] >= possible / 3:
+        raise UserError(
+            f"The detector's boxes, {example}, are {_OTHER_FORMATS[best]}: read so, "
+            f"{fitting[best]} of them fit an object, and read as xyxy {fitting['xyxy']}. "
+            + _EXPECTED
+        )
+    if fitting["xyxy"] or (possible and not fitting["xywh"]):  # an untrained one's fit nothing
+        return
+    # With little truth to fit, widths in the place of right edges still show.
+    inverted = int((boxes[:, 2:] < boxes[:, :2]).any(dim=1).sum())
+    if inverted >= len(boxes) / 2 and (boxes[:, 2:] >= 0).all():
+        raise UserError(
+            f"{inverted} of the detector's {len(boxes)} boxes end before they start, as xywh ones "
+            f"do. {_EXPECTED}"
+        )
+
+
+def _fitting_boxes(pairs: Iterable[_Pair]) -> Counter[str]:
+    """Count the objects that the leading boxes fit, under each reading of their numbers."""
+    counts = Counter[str]()
+    for found, true in pairs:
+        leading = found[: 2 * len(true)]
+        readings = {
+            "xyxy": leading,
+            "xywh": box_convert(leading, "xywh", "xyxy"),
+            "cxcywh": box_convert(leading, "cxcywh", "xyxy"),
+            "yxyx": leading[:, [1, 0, 3, 2]],
+        }
+        for name, boxes in readings.items():
+            counts[name] += int((box_iou(boxes, true) >= _FITS).any(dim=0).sum())
+    return counts
+
+
+def _finite(given: Any) -> Tensor:
+    boxes = torch.as_tensor(given).as_subclass(Tensor).detach().float().cpu().reshape(-1, 4)
+    return boxes[boxes.isfinite().all(dim=1)]

@@ -1,0 +1,119 @@
+"""Name the classes of a detector that carries no names, and test what was guessed of it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import torch
+
+from mart.data import CocoDetection, names_for_unnamed_head
+from mart.data.classes import Numbering, numberings_of
+from mart.detectors import Adapter, HuggingFaceDetector, OnnxDetector
+from mart.errors import UserError
+from mart.evaluation.guesses.class_order import require_right_order
+from mart.evaluation.guesses.input_size import require_right_size
+from mart.evaluation.guesses.trial import FIRST_PICTURES, MOST_PICTURES, Look, Trial
+from mart.evaluation.splits import Split
+
+
+def name_after_data(
+    detector: Adapter, dataset: CocoDetection, mapped: Collection[str] = ()
+) -> None:
+    """Give the detector the names that its head and the data's categories suggest.
+
+    Args:
+        mapped: The detector's classes that a class map names.
+    """
+    if (count := detector.class_count) is not None:
+        names = names_for_unnamed_head(
+            dataset.annotations,
+            count + 1,
+            may_lack_background=detector.may_lack_background,
+            mapped=mapped,
+        )
+        detector.name_classes(names)
+    elif dataset.unlabelled:
+        raise UserError(
+            "Pictures without labels need the detector's model.class_names=[...] (in Python: "
+            "class_names=)."
+        )
+    elif isinstance(detector, OnnxDetector):
+        trial = _choose_numbering(detector, dataset, numberings_of(dataset.annotations, mapped))
+        if not mapped:
+            require_right_order(trial)
+    else:
+        detector.name_classes(dataset.class_names)
+
+
+def try_guesses(
+    detector: Adapter,
+    dataset: CocoDetection | Split,
+    *,
+    order: bool,
+    size: bool = False,
+    device: torch.device | None = None,
+) -> None:
+    """Refuse a guess that a few of the pictures show to be wrong. With no guess, nothing runs.
+
+    Args:
+        order: The detector's labels are only taken to have the data's names.
+        size: The weights didn't bring their input size, and nobody chose one.
+        device: Where a detector without weights, such as a function, takes its pictures.
+    """
+    if isinstance(detector, OnnxDetector) and isinstance(dataset, CocoDetection):
+        if detector.first_label is None and (names := detector.class_names):
+            _choose_numbering(detector, dataset, [Numbering(1, names), Numbering(0, names)])
+        return
+    size = size or (isinstance(detector, HuggingFaceDetector) and detector.guesses_size)
+    order = order and bool(dataset.class_names)  # plain data may have only labels
+    if not (order or size):
+        return
+    trial = Trial(detector, dataset, device)
+    if size:
+        require_right_size(trial)
+    if order:
+        require_right_order(trial)
+
+
+def _choose_numbering(
+    detector: OnnxDetector, dataset: CocoDetection, numberings: Sequence[Numbering]
+) -> Trial:
+    """An ONNX file shows no head, so the labels that it gives must tell how it counts."""
+    given = detector.class_names
+    detector.class_names, detector.first_label = None, 0  # a label is then its own plus 1
+    trial = Trial(detector, dataset)
+    looks = trial.looks(FIRST_PICTURES)
+    fits = [_fit(each, looks, dataset) for each in numberings]
+    if fits.count(max(fits)) > 1 and any(look.matches for look in looks):
+        looks = trial.looks(MOST_PICTURES)
+        fits = [_fit(each, looks, dataset) for each in numberings]
+    first, names = numberings[fits.index(max(fits))]
+    highest = max((label - first for look in looks for label in look.labels), default=0)
+    if given and highest > len(names):
+        raise UserError(
+            f"The ONNX model gave the label {highest + first - 1}, but has only {len(names)} class "
+            "names. Name each of its labels with model.class_names=[...] (in Python: class_names=)."
+        )
+    detector.first_label = first
+    detector.name_classes(names)
+    for number, look in enumerate(looks):
+        matches = [replace(each, label=each.label - first) for each in look.matches]
+        named = [each for each in matches if 0 < each.label <= len(names)]
+        trial.seen[number] = replace(look, matches=named)
+    return trial
+
+
+def _fit(numbering: Numbering, looks: Sequence[Look], dataset: CocoDetection) -> tuple[float, int]:
+    """Give the scores of the objects that it names rightly, and the detections that it names."""
+    first, names = numbering
+    labels = [label for look in looks for label in look.labels]
+    if first == 0 and 1 not in labels:  # nothing shows that the file uses its label 0
+        return -1.0, 0
+    name_of = {first + n: name.casefold() for n, name in enumerate(names, start=1) if name}
+    categories = dataset.annotations.categories
+    right = sum(
+        match.score
+        for look in looks
+        for match in look.matches
+        if name_of.get(match.label) == categories[match.category].name.casefold()
+    )
+    return right, sum(label in name_of for label in labels)

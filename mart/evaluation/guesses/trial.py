@@ -1,0 +1,117 @@
+"""Run a detector on a few labelled pictures, to test what had to be guessed of it."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+
+import torch
+from torch import Tensor
+from torchvision.ops import MultiScaleRoIAlign, box_iou
+
+from mart.boxes import learnable_target
+from mart.data import CocoDetection
+from mart.detectors import Adapter
+from mart.detectors.adapters.temporary import with_attributes
+from mart.evaluation.splits import Split
+from mart.pixels import on_device
+from mart.runtime.isolation import frozen, seeded
+from mart.types import Target
+
+# A guess that holds on the first pictures costs no more. A doubt is settled on the most.
+FIRST_PICTURES, MOST_PICTURES = 4, 32
+_MOST_CONSIDERED = 1000
+_SAME_OBJECT = 0.5  # IoU
+
+
+@dataclass(frozen=True)
+class Match:
+    """An object that the detector found, under whichever label."""
+
+    category: int  # its position in the data's categories, or else its label less 1
+    label: int
+    score: float
+
+
+@dataclass(frozen=True)
+class Look:
+    """One picture, on which the detector's best detections count: as many as it has objects."""
+
+    objects: list[int]  # their categories
+    matches: list[Match]
+    labels: list[int]  # of the best detections, on an object or not
+    size: tuple[int, int]  # height and width
+
+
+class Trial:
+    """The pictures with the most different classes come first, and each is detected once."""
+
+    def __init__(
+        self, detector: Adapter, dataset: CocoDetection | Split, device: torch.device | None = None
+    ) -> None:
+        self.detector, self.dataset = detector, dataset
+        has_weights = next(chain(detector.parameters(), detector.buffers()), None) is not None
+        self._device = detector.device if has_weights or device is None else device
+        self.pictures = list(islice(_most_varied(_categories_by_picture(dataset)), MOST_PICTURES))
+        self.seen: list[Look] = []
+
+    def looks(self, count: int) -> list[Look]:
+        self.seen += [self.look_at(index) for index in self.pictures[len(self.seen) : count]]
+        return self.seen[:count]
+
+    def look_at(self, index: int) -> Look:
+        image, truth = self._sample(index)
+        with _without_a_trace(self.detector, self._device):
+            (found,) = self.detector([on_device(image, self._device)]).detections
+        best = found["scores"].argsort(descending=True, stable=True)[: len(truth["boxes"])]
+        labels, scores = found["labels"][best].tolist(), found["scores"][best].tolist()
+        overlaps = box_iou(truth["boxes"], found["boxes"][best].float().cpu())
+        matches = []
+        for category, hits in zip(truth["labels"].tolist(), overlaps > _SAME_OBJECT, strict=True):
+            if hits.any():
+                first = int(hits.nonzero()[0])
+                matches.append(Match(category, labels[first], scores[first]))
+        return Look(truth["labels"].tolist(), matches, labels, (image.shape[-2], image.shape[-1]))
+
+    def _sample(self, index: int) -> tuple[Tensor, Target]:
+        """Give a picture and its objects, whose labels are their categories."""
+        image, target = self.dataset[index]
+        categories = target["labels"] - 1
+        if isinstance(self.dataset, CocoDetection):
+            annotations = self.dataset.annotations
+            categories = torch.tensor(annotations.box_categories[annotations.rows(index)])
+        if len(categories) != len(target["boxes"]):  # a subclass gives other boxes than its file
+            return image, {"boxes": torch.zeros(0, 4), "labels": categories[:0]}
+        return image, learnable_target({**target, "labels": categories}, image.cpu())
+
+
+@contextmanager
+def _without_a_trace(detector: Adapter, device: torch.device) -> Iterator[None]:
+    with frozen(detector), torch.no_grad(), seeded(0, device), ExitStack() as undo:
+        for layer in detector.modules():
+            if isinstance(layer, MultiScaleRoIAlign):  # it keeps the scales of its first pass
+                undo.enter_context(with_attributes(layer, scales=None, map_levels=None))
+        yield
+
+
+def _categories_by_picture(dataset: CocoDetection | Split) -> dict[int, set[int]]:
+    """Of pictures with objects, from all over the set."""
+    if not isinstance(dataset, CocoDetection):  # few, because each must be read
+        every = math.ceil(len(dataset) / MOST_PICTURES)
+        labels = {at: dataset[at][1]["labels"] for at in range(0, len(dataset), every)}
+        return {at: set((each - 1).tolist()) for at, each in labels.items() if len(each)}
+    annotations = dataset.annotations
+    labelled = (annotations.first_box[1:] > annotations.first_box[:-1]).nonzero()[0].tolist()
+    spread = labelled[:: len(labelled) // _MOST_CONSIDERED + 1]
+    return {at: set(annotations.box_categories[annotations.rows(at)].tolist()) for at in spread}
+
+
+def _most_varied(kinds: dict[int, set[int]]) -> Iterator[int]:
+    """Take out the pictures, each time the one with most of the classes seen least."""
+    seen: Counter[int] = Counter()
+    while kinds:
+        chosen = max(kinds, key=lambda at: sum(0.25 ** seen[kind] for kind in kinds[at]))
+        seen.update(kinds.pop(chosen))
+        yield chosen

@@ -1,0 +1,152 @@
+"""Keep the most damaged images of each attack, for the report's gallery."""
+
+import base64
+import io
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mart.attacks.search.damage import judge_boxes, measure_damage, outside_crowds
+from mart.boxes import learnable_target
+from mart.distributed import gather_to_all, global_rank
+from mart.evaluation.parts import by_whole
+from mart.evaluation.scoreboard import ImageResult, Outcome
+from mart.evaluation.splits import Split
+from mart.pixels import to_array, to_levels
+from mart.report.results import example_files, read_examples
+from mart.storage.files import write_json
+from mart.types import CLEAN, Detections, Target
+
+_KEPT = 3
+_LONGEST_SIDE = 640
+
+AttackAgain = Callable[[str, Tensor, Target], Outcome]
+
+
+@dataclass
+class _Entry:
+    rank: tuple[float, int]  # the worst harm first, and then the earliest image
+    key: str
+    name: str  # of the attack, or of its part that harmed this image most
+    example: dict[str, Any] | None
+    unpictured: ImageResult | None  # recalled from the journal, which has no pixels
+
+
+class Gallery:
+    """Each example is one file in `attacks/<name>/examples/`, so that a resume keeps it.
+
+    Make it on every rank. It ends with the examples of a fresh run, whatever was recalled.
+    """
+
+    def __init__(self, run_folder: Path, split: Split, names: Iterable[str]) -> None:
+        self._run, self._split = run_folder, split
+        self._parts = by_whole(names)
+        self._leaders: dict[str, list[_Entry]] = {whole: [] for whole in self._parts}
+        # Those of release 0.1.0 have no key.
+        self._earlier = {
+            (name, example.get("key", example["file_name"])): example
+            for parts in self._parts.values()
+            for name in parts
+            for example in read_examples(run_folder, name)
+        }
+        gather_to_all(None)  # no rank writes before all have read
+
+    def consider(self, result: ImageResult, key: str) -> None:
+        if not self._leaders:
+            return
+        index, truth = result.target["index"], _truth(result)
+        damage = {
+            name: measure_damage(_counted(outcome, result), truth).total
+            for name, outcome in result.outcomes.items()
+        }
+        for whole, leaders in self._leaders.items():
+            name = max(self._parts[whole], key=damage.__getitem__)
+            outcome = result.outcomes[name]
+            entry = _Entry((damage[CLEAN] - damage[name], index), key, name, None, None)
+            if len(leaders) == _KEPT and entry.rank > leaders[-1].rank:
+                continue
+            if outcome.attacked is not None:
+                entry.example = self._example(result, outcome)
+                self._write(entry)
+            else:
+                known = (self._earlier.get((name, k)) for k in (key, self._split.file_name(index)))
+                entry.example = next(filter(None, known), None)
+                entry.unpictured = None if entry.example else result
+            leaders[:] = sorted([*leaders, entry], key=lambda each: each.rank)[:_KEPT]
+
+    def close(self, attack_again: AttackAgain) -> None:
+        for whole, leaders in self._leaders.items():
+            shares = gather_to_all([(entry.rank, entry.name) for entry in leaders])
+            kept = dict(sorted(each for share in shares for each in share)[:_KEPT])
+            for entry in (entry for entry in leaders if entry.rank in kept):
+                if (result := entry.unpictured) is not None:
+                    outcome = attack_again(entry.name, result.image, result.target)
+                    entry.example = self._example(result, outcome)
+                self._write(entry)
+            if global_rank() == 0:
+                paths = {self._path(name, index) for (_, index), name in kept.items()}
+                for path in {*example_files(self._run, whole)} - paths:
+                    path.unlink()
+        gather_to_all(None)
+
+    def _path(self, name: str, index: int) -> Path:
+        return self._run / "attacks" / name / "examples" / f"{index:08}.json"
+
+    def _write(self, entry: _Entry) -> None:
+        negative_harm, index = entry.rank
+        about = {
+            "file_name": self._split.file_name(index),
+            "harm": -negative_harm,
+            "key": entry.key,
+            "attack": entry.name,
+        }
+        write_json(self._path(entry.name, index), {**(entry.example or {}), **about})
+
+    def _example(self, result: ImageResult, outcome: Outcome) -> dict[str, Any]:
+        assert outcome.attacked is not None
+        levels, attacked = (to_levels(each[:3]).cpu() for each in (result.image, outcome.attacked))
+        change = attacked.short() - levels
+        gain = 127 / max(change.abs().max().item(), 1)
+        truth = _truth(result)
+        before, after = (_counted(each, result) for each in (result.outcomes[CLEAN], outcome))
+        return {
+            "size": [levels.shape[2], levels.shape[1]],
+            "gain": gain,
+            "clean": {"jpeg": _jpeg(levels), "boxes": self._boxes(before, truth)},
+            "attacked": {"jpeg": _jpeg(attacked), "boxes": self._boxes(after, truth)},
+            "difference": {"jpeg": _jpeg((gain * change).add_(128).byte()), "boxes": []},
+        }
+
+    def _boxes(self, detections: Detections, target: Target) -> list[dict[str, Any]]:
+        names = dict(enumerate(self._split.class_names, start=1))
+        boxes: list[dict[str, Any]] = [
+            {"verdict": verdict, "box": box, "class": names.get(label) or str(label)}
+            for verdict, box, label in judge_boxes(detections, target)
+        ]
+        # The detections come first, by falling score, and then the missed objects.
+        scores = sorted(detections["scores"].tolist(), reverse=True)
+        return [
+            each if each["verdict"] == "missed" else each | {"score": round(scores[place], 3)}
+            for place, each in enumerate(boxes)
+        ]
+
+
+def _counted(outcome: Outcome, result: ImageResult) -> Detections:
+    return outside_crowds(outcome.detections, _truth(result), result.target)
+
+
+def _truth(result: ImageResult) -> Target:
+    """The objects that can be found, on the CPU."""
+    return learnable_target(result.target, torch.empty(0, *result.image.shape[1:]))
+
+
+def _jpeg(levels: Tensor) -> str:
+    picture, buffer = Image.fromarray(to_array(levels)), io.BytesIO()
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    picture.save(buffer, format="JPEG", quality=80)
+    return base64.b64encode(buffer.getvalue()).decode()

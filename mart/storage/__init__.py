@@ -1,0 +1,1 @@
+"""What mart reads from and writes to the disk: files, checkpoints and hashes."""
