@@ -19,7 +19,7 @@ def straight_through(value: Tensor, source: Tensor) -> Tensor:
     return value.detach() + (source - source.detach())
 
 
-class Unmasking(TorchFunctionMode):
+class BPDA(TorchFunctionMode):
     """Inside the block, what hides the gradient of `image` counts as the identity.
 
     No value changes. A detach or a rounding of a picture or a feature map passes the gradient on.

@@ -41,8 +41,8 @@ Figures: TypeAlias = dict[str, float]
 # A few training and validation keys, each with its `[step, value]` pairs.
 History: TypeAlias = dict[str, list[list[float]]]
 # What a detector may give, and an attack may need.
-Ability: TypeAlias = Literal["detections", "candidates", "losses"]
-EVERY_ABILITY: frozenset[Ability] = frozenset({"detections", "candidates", "losses"})
+Capability: TypeAlias = Literal["detections", "candidates", "losses"]
+EVERY_CAPABILITY: frozenset[Capability] = frozenset({"detections", "candidates", "losses"})
 # Stands where an attack's name would, for the images as they are.
 CLEAN = "clean"
 
@@ -126,11 +126,11 @@ class Examinable(Protocol):
     def examine(self, image: Tensor) -> DefenseFindings: ...
 
 
-def abilities(detector: Any) -> frozenset[Ability]:
+def capabilities(detector: Any) -> frozenset[Capability]:
     """What the detector says that it `gives`, or else what its methods promise."""
     if (said := getattr(detector, "gives", None)) is not None:
         return frozenset(said)
-    found: set[Ability] = {"detections"}
+    found: set[Capability] = {"detections"}
     if isinstance(detector, DifferentiableDetector):
         found.add("candidates")
     with suppress(TypeError):

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 import mart
 from mart import attacks
-from mart.attacks.base import Effort, SharedAttack
+from mart.attacks.base import AttackStats, SharedAttack
 from mart.attacks.scene import Scene
 from mart.attacks.search.requests import Search, measuring_on
 from mart.data import CocoDetection
@@ -55,9 +55,9 @@ class Written(SharedAttack):
     def gradient_budget(self) -> int:
         return self._attack.gradient_budget
 
-    def requests(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
+    def requests(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
         scene.is_random = self._case.random
-        return measuring_on(self._case.twin, self._attack.requests(detector, scene, effort))
+        return measuring_on(self._case.twin, self._attack.requests(detector, scene, stats))
 
 
 class BeforeBackbone(nn.Module):

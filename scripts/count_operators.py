@@ -20,7 +20,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import LambdaCallback
 
 from mart import attacks
-from mart.attacks.search.batching import Driver
+from mart.attacks.search.batching import Batcher
 from mart.detectors import faster_rcnn
 from mart.models import LitModular
 from mart.runtime.compat import trainer_arguments
@@ -57,7 +57,7 @@ def main() -> None:
             for index in range(images)
         ]
         with torch.autocast("cuda", enabled=half):
-            Driver(detector, torch.device("cuda", 0)).run(searches)
+            Batcher(detector, torch.device("cuda", 0)).run(searches)
 
     def deterministic_patch(tick: Tick) -> None:
         torch.use_deterministic_algorithms(True)

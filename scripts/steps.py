@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mart import attacks, detectors
-from mart.attacks.search.batching import Driver
+from mart.attacks.search.batching import Batcher
 from mart.runtime.devices import at_precision
 from mart.types import Batch
 
@@ -75,7 +75,7 @@ def mart_attack(work: Work, turn: Turn) -> None:
         for image, target in zip(*work.frames(), strict=True)
     ]
     with work.autocast():
-        Driver(detector, torch.device(work.device), work.batch_size).run(searches)
+        Batcher(detector, torch.device(work.device), work.batch_size).run(searches)
 
 
 def art_attack(work: Work, turn: Turn) -> None:

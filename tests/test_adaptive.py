@@ -9,8 +9,8 @@ import torch
 import mart
 from mart import attacks
 from mart.attacks.methods.standard.final_choice import choose_rounds, set_map
-from mart.attacks.objectives.sensitivity import Stakes, joined
-from mart.attacks.objectives.set_ap import Demote
+from mart.attacks.objectives.sensitivity import APSensitivity, joined
+from mart.attacks.objectives.set_ap import SetAPLoss
 from mart.detectors import BitDepth, Blur, Defended, Jpeg, Median, Moved, Noise, RandomResize
 from mart.errors import UserError
 from mart.types import Candidates
@@ -72,7 +72,12 @@ def test_it_defeats_an_ordinary_detector_and_says_what_it_found(undefended):
     assert (probe["random"], probe["gradient"], probe["logit_scale"]) == (False, "sound", 1)
     assert "version 3" in repr(undefended)
     members = undefended.content["attacks"]["a"]["threat"]["members"]
-    assert [each["objective"] for each in members] == ["Demote", "Demote", "Outrank", "Demote"]
+    assert [each["objective"] for each in members] == [
+        "SetAPLoss",
+        "SetAPLoss",
+        "Outrank",
+        "SetAPLoss",
+    ]
     assert "deterministic detector with a gradient that agrees" in repr(undefended)
 
 
@@ -238,12 +243,12 @@ def test_a_rare_class_and_a_high_rank_are_worth_more():
         "passed": [[True] * 9 + [False], [False] * 10] * 22,
         "objects": [1] * 20 + [2] * 2,
     }
-    stakes = Stakes.of([0, 20, 2], [sample])
+    sensitivity = APSensitivity.of([0, 20, 2], [sample])
     labels, logits = torch.tensor([1, 2, 1]), torch.tensor([4.0, 4.0, -2.0])
-    common, rare, outranked = stakes.worth(labels, logits, torch.ones(3, 10)).tolist()
+    common, rare, outranked = sensitivity.worth(labels, logits, torch.ones(3, 10)).tolist()
     assert rare == pytest.approx(10 * common, rel=0.2)
     assert common > 2 * outranked > 0
-    high, _, low = stakes.worth(labels, logits, torch.zeros(3, 10)).tolist()
+    high, _, low = sensitivity.worth(labels, logits, torch.zeros(3, 10)).tolist()
     assert high < 10 * low < 0
 
 
@@ -256,8 +261,8 @@ def test_a_detection_on_a_crowd_is_no_harm():
         "scores": torch.tensor([0.99]),
         "labels": torch.tensor([1]),
     }
-    assert Demote().judge(inside, target)[0] > 0
-    assert Demote(annotation=annotation).judge(inside, target) == (0, False)
+    assert SetAPLoss().judge(inside, target)[0] > 0
+    assert SetAPLoss(annotation=annotation).judge(inside, target) == (0, False)
 
 
 def test_the_gallery_calls_no_detection_on_a_crowd_invented(tmp_path):

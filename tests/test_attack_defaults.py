@@ -9,7 +9,7 @@ import mart
 from mart import attacks
 from mart.assembly.attacks import build_attacks
 from mart.attacks.methods.standard.rounds import schedule
-from mart.attacks.probe.result import Findings
+from mart.attacks.probe.result import ProbeResult
 from mart.detectors import Defended, Jpeg, Median, Noise, RandomResize
 from mart.errors import UserError
 from mart.pixels import to_levels
@@ -143,11 +143,11 @@ def test_pgd_scales_saturated_scores_back(detector, dataset):
 
 
 def test_an_ordinary_detector_changes_no_attack():
-    ordinary = Findings(random=False, gradient="sound")
+    ordinary = ProbeResult(random=False, gradient="sound")
     for attack in (attacks.pgd(), attacks.standard(max_gradients=10), attacks.universal_patch()):
         assert attack.adapted(ordinary) is attack
     old = attacks.standard(version=2)
-    assert old.adapted(Findings(random=True, gradient="hidden")) is old
+    assert old.adapted(ProbeResult(random=True, gradient="hidden")) is old
 
 
 def test_a_users_objective_reads_the_unmasked_detector_as_its_own():
@@ -164,15 +164,15 @@ def test_a_users_objective_reads_the_unmasked_detector_as_its_own():
 @pytest.mark.parametrize("declared", [False, True])
 def test_every_cap_is_kept_and_reaches_the_defended_detector(random, declared):
     defenses = [{"name": "any", "gradient": "true", "random": random}] * declared
-    findings = Findings(random=random, gradient="sound", defenses=defenses)
-    whole = schedule(findings, None)
+    probe_result = ProbeResult(random=random, gradient="sound", defenses=defenses)
+    whole = schedule(probe_result, None)
     for cap in range(1, 260):
-        rounds = schedule(findings, cap)
+        rounds = schedule(probe_result, cap)
         spent = sum(each.steps * each.draws for each in rounds)
         assert 0.85 * cap <= spent <= cap or rounds == whole
         assert all(each.steps for each in rounds)
         assert 5 * sum(each.steps for each in rounds if each.undefended) <= cap
-        if findings.is_defended and cap >= len(whole):
+        if probe_result.is_defended and cap >= len(whole):
             assert len(rounds) == len(whole)
 
 

@@ -340,7 +340,7 @@ def test_each_version_of_standard_keeps_its_members():
     second = ("Erode", 10), ("Outrank", 10), ("Erode", 20), ("TrainingLoss", 20)
     assert members(version=1) == [(*member, 0.02) for member in first]
     assert members(version=2) == [(*member, 0.001) for member in second]
-    assert [member[:2] for member in members()] == [("Demote", n) for n in (10, 10, 20, 20)]
+    assert [member[:2] for member in members()] == [("SetAPLoss", n) for n in (10, 10, 20, 20)]
     with pytest.raises(UserError, match="version=4 is unknown"):
         attacks.standard(version=4)
 

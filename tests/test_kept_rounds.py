@@ -7,7 +7,7 @@ import torch
 
 import mart
 from mart import attacks
-from mart.attacks.base import Effort
+from mart.attacks.base import AttackStats
 from mart.detectors import Jpeg, Noise
 from tests.tiny import Tiny, picture
 
@@ -23,18 +23,18 @@ class Tinted(Tiny):
 @pytest.fixture
 def evaluate_until(monkeypatch):
     """Gives a test's results and the gradients it took, or None if Ctrl-C came at `last`."""
-    count = Effort.count
+    count = AttackStats.count
 
     def evaluate(folder, last=None, *, images=3, defense=None, cap=22):
         gradients = []
 
-        def counted(effort, value, *, dead):
+        def counted(stats, value, *, dead):
             gradients.append(value)
             if len(gradients) == last:
                 raise KeyboardInterrupt
-            count(effort, value, dead=dead)
+            count(stats, value, dead=dead)
 
-        monkeypatch.setattr(Effort, "count", counted)
+        monkeypatch.setattr(AttackStats, "count", counted)
         data = [picture(number) for number in range(images)]
         chosen = {"a": attacks.standard(eps=4, max_gradients=cap)}
         try:

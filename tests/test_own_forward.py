@@ -14,7 +14,7 @@ from torchvision.ops import boxes as box_ops
 
 import mart
 from mart import attacks
-from mart.attacks.probe.bpda import Unmasked
+from mart.attacks.probe.bpda import WithBPDA
 from mart.detectors import ClassMap, Defended, as_detector
 from mart.detectors.verification import ordinary_picture, verify
 from mart.errors import MartWarning, UserError
@@ -207,7 +207,7 @@ def test_a_hook_that_goes_through_numpy_can_be_unmasked(family):
     detector, image = as_detector(model_of(family)), pictures()[0].requires_grad_()
     detector.model.register_forward_pre_hook(lambda _, args: on_floats(through_numpy, args))
     with frozen(detector):
-        (found,) = Unmasked(detector).candidates([image])
+        (found,) = WithBPDA(detector).candidates([image])
     assert torch.autograd.grad(found.scores.sum(), image)[0].any()
 
 

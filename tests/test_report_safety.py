@@ -168,8 +168,8 @@ def test_unfinished_work_fails_the_gate_and_earlier_results_stand_apart(run, tmp
 
 @pytest.mark.parametrize("stored_settings", [True, False])
 def test_columns_say_their_effort(stored_settings, tmp_path, capsys):
-    for name, effort in ("a", 2), ("b", 4), ("c", 4):
-        cut, pgd = attacks.standard(max_gradients=effort), attacks.pgd(steps=effort)
+    for name, stats in ("a", 2), ("b", 4), ("c", 4):
+        cut, pgd = attacks.standard(max_gradients=stats), attacks.pgd(steps=stats)
         stored = evaluate(tmp_path / name, standard=cut, pgd=pgd, fgsm=attacks.fgsm()).content
         for attack in () if stored_settings else stored["attacks"].values():
             attack["settings"] = {"eps": 8}  # as earlier releases left them in Python

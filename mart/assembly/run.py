@@ -183,7 +183,7 @@ def _rehearse(attacks: dict[str, ChosenAttack], detector: Any, data: CocoDetecti
     """An attack that can't run must say so before hours of training, not after."""
     for each in {each.family: each for each in attacks.values()}.values():
         if data is not None:
-            each.attack.rehearse(detector, *data[0])
+            each.attack.dry_run(detector, *data[0])
 
 
 def _one_label_a_name(class_names: dict[int, str]) -> dict[int, str]:

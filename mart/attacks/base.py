@@ -10,18 +10,18 @@ from torch import Tensor, nn
 
 from mart.attacks.objectives.base import Objective, needs_of
 from mart.attacks.probe.probing import examine_defenses
-from mart.attacks.probe.result import Findings
+from mart.attacks.probe.result import ProbeResult
 from mart.attacks.scene import Scene
-from mart.attacks.search.batching import Driver
-from mart.attacks.search.best_iterate import Contest
+from mart.attacks.search.batching import Batcher
+from mart.attacks.search.best_iterate import BestIterate
 from mart.attacks.search.requests import Search, drawing_from
 from mart.attacks.threats.base import BudgetError, ThreatModel, squared_length
 from mart.errors import UserError
 from mart.pixels import DEPTH_RANGE_M, from_levels, require_image, to_levels
 from mart.runtime.isolation import Draws, derive_seed, frozen, image_number, seeded
-from mart.types import Ability, Detector, Target, abilities
+from mart.types import Capability, Detector, Target, capabilities
 
-_WHAT_WORKS: dict[Ability, str] = {
+_WHAT_WORKS: dict[Capability, str] = {
     "losses": "attack=pgd and the other attacks with objective=loss",
     "candidates": "attack=pgd with objective=erode, and attack=patch",
     "detections": "attack=standard, attack=square, attack=transfer and the controls",
@@ -38,7 +38,7 @@ class AttackedImage:
 
 
 @dataclass
-class Effort:
+class AttackStats:
     """Counts one image's gradient evaluations, and those that gave nothing to follow."""
 
     on_step: Callable[[], None] | None = None
@@ -56,7 +56,7 @@ class Effort:
     def count_query(self, count: int = 1) -> None:
         self.queries += count
 
-    def add(self, other: "Effort") -> None:
+    def add(self, other: "AttackStats") -> None:
         self.values += other.values
         self.dead_gradients += other.dead_gradients
         self.queries += other.queries
@@ -79,7 +79,7 @@ class Attack(ABC):
         """The most gradient evaluations that one image gets."""
 
     @abstractmethod
-    def search(self, detector: Detector, scene: Scene, effort: Effort) -> Tensor:
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Tensor:
         """Give the attacked image. The detector is frozen, and the generators are seeded."""
 
     @property
@@ -94,7 +94,7 @@ class Attack(ABC):
         return False
 
     @property
-    def heeds_findings(self) -> bool:
+    def needs_probe(self) -> bool:
         """Whether the detector should be probed before this attack."""
         return bool(self.objectives)
 
@@ -116,7 +116,7 @@ class Attack(ABC):
         """Give the attacked images: float CHW, with colours that are exact 8-bit levels.
 
         Args:
-            batch_size: The images that share a detector pass; see `Driver`.
+            batch_size: The images that share a detector pass; see `Batcher`.
         """
         self.require_suitable(detector)
         searches = [
@@ -125,8 +125,8 @@ class Attack(ABC):
         ]
         if not searches:
             return []
-        driver = Driver[AttackedImage](detector, images[0].device, batch_size)
-        return [result.image for result in driver.run(searches)]
+        batcher = Batcher[AttackedImage](detector, images[0].device, batch_size)
+        return [result.image for result in batcher.run(searches)]
 
     def run(
         self,
@@ -144,7 +144,7 @@ class Attack(ABC):
         """
         self.require_suitable(detector)
         search = self._checked(detector, image, target, seed, on_step)
-        return Driver[AttackedImage](detector, image.device).run([search])[0]
+        return Batcher[AttackedImage](detector, image.device).run([search])[0]
 
     def begin(
         self,
@@ -154,29 +154,29 @@ class Attack(ABC):
         *,
         seed: int = 0,
         on_step: Callable[[], None] | None = None,
-        findings: Findings | None = None,
+        probe_result: ProbeResult | None = None,
     ) -> Search[AttackedImage]:
-        """`run`, as a search that a `Driver` can serve beside others."""
+        """`run`, as a search that a `Batcher` can serve beside others."""
         if type(self).run is not Attack.run:
             return self.run(detector, image, target, seed=seed, on_step=on_step)
-        return (yield from self._checked(detector, image, target, seed, on_step, findings))
+        return (yield from self._checked(detector, image, target, seed, on_step, probe_result))
 
-    def searching(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
+    def searching(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
         """`search`, with whatever passes it can leave to a driver."""
         yield from ()
-        return self.search(detector, scene, effort)
+        return self.search(detector, scene, stats)
 
     def compete(
-        self, detector: Detector, scene: Scene, effort: Effort, contest: Contest
+        self, detector: Detector, scene: Scene, stats: AttackStats, best_iterate: BestIterate
     ) -> Search[None]:
         """As a member of a cascade, try to beat the most damaging image so far."""
-        yield from contest.enter((yield from self.searching(detector, scene, effort)))
+        yield from best_iterate.enter((yield from self.searching(detector, scene, stats)))
 
     def parts(self) -> dict[str, "Attack"]:
         """By name, the attacks that a test scores one by one in place of this one, if any."""
         return {}
 
-    def adapted(self, findings: Findings) -> Self:
+    def adapted(self, probe_result: ProbeResult) -> Self:
         """This attack as it runs on such a detector: the very same object, if that is no change."""
         return self
 
@@ -186,7 +186,7 @@ class Attack(ABC):
 
     def require_suitable(self, detector: Detector) -> None:
         """Refuse, at no cost, a detector that lacks what the objectives need."""
-        gives = abilities(detector)
+        gives = capabilities(detector)
         for objective in self.objectives:
             if lacks := needs_of(objective, detector) - gives:
                 works = "; ".join(text for name, text in _WHAT_WORKS.items() if name in gives)
@@ -201,7 +201,7 @@ class Attack(ABC):
                 "through it. Make it outside that block."
             )
 
-    def rehearse(self, detector: Detector, image: Tensor, target: Target) -> None:
+    def dry_run(self, detector: Detector, image: Tensor, target: Target) -> None:
         """Raise now, at the cost of a few passes, what would otherwise end the run later."""
         self.require_suitable(detector)
         scene, attack = Scene(image, target), self.for_image(target)
@@ -218,33 +218,33 @@ class Attack(ABC):
         target: Target,
         seed: int,
         on_step: Callable[[], None] | None,
-        findings: Findings | None = None,
+        probe_result: ProbeResult | None = None,
     ) -> Search[AttackedImage]:
         require_image(image)
-        scene, effort = Scene(image, target, findings=findings), Effort(on_step)
+        scene, stats = Scene(image, target, probe_result=probe_result), AttackStats(on_step)
         attack = self.for_image(target)
-        if findings is None and self.heeds_findings:
+        if probe_result is None and self.needs_probe:
             # Without a probe, declared defences still tell of themselves at no detector pass.
             is_random = any(each["random"] for each in examine_defenses(detector, image))
-            findings = Findings(random=is_random, gradient="sound")
-        if findings is not None:
-            attack, scene.is_random = attack.adapted(findings), findings.random
+            probe_result = ProbeResult(random=is_random, gradient="sound")
+        if probe_result is not None:
+            attack, scene.is_random = attack.adapted(probe_result), probe_result.random
         if has_room := bool(attack.threat.region(scene).any()):
             draws = Draws(derive_seed(seed, image_number(target)), image.device)
-            search = attack.searching(detector, scene, effort)
-            attacked = yield from drawing_from(draws, search, effort.count_retry)
+            search = attack.searching(detector, scene, stats)
+            attacked = yield from drawing_from(draws, search, stats.count_retry)
         else:
             attacked = torch.cat([scene.colours, scene.depth])
         attack._verify(attacked, scene)
         checks = {
             **_changes(attacked, scene),
-            "gradients": len(effort.values),
-            "queries": effort.queries,
-            "dead_gradients": effort.dead_gradients,
-            "float32_retries": effort.float32_retries,
+            "gradients": len(stats.values),
+            "queries": stats.queries,
+            "dead_gradients": stats.dead_gradients,
+            "float32_retries": stats.float32_retries,
             "empty_mask": int(not has_room),
         }
-        return AttackedImage(attacked, checks, effort.values)
+        return AttackedImage(attacked, checks, stats.values)
 
     def _verify(self, attacked: Tensor, scene: Scene) -> None:
         colours, depth = attacked[:3], attacked[3:]
@@ -261,16 +261,16 @@ class SharedAttack(Attack):
     """An attack whose search is written as `requests`, so that images can share its passes."""
 
     @abstractmethod
-    def requests(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]: ...
+    def requests(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]: ...
 
-    def search(self, detector: Detector, scene: Scene, effort: Effort) -> Tensor:
-        driver = Driver[Tensor](detector, scene.image.device)
-        return driver.run([self.requests(detector, scene, effort)])[0]
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Tensor:
+        batcher = Batcher[Tensor](detector, scene.image.device)
+        return batcher.run([self.requests(detector, scene, stats)])[0]
 
-    def searching(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
+    def searching(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
         if type(self).search is not SharedAttack.search:
-            return super().searching(detector, scene, effort)
-        return self.requests(detector, scene, effort)
+            return super().searching(detector, scene, stats)
+        return self.requests(detector, scene, stats)
 
 
 def _changes(attacked: Tensor, scene: Scene) -> dict[str, float]:

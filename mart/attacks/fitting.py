@@ -5,19 +5,19 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 from torch import Tensor
 
-from mart.attacks.probe.result import Findings
+from mart.attacks.probe.result import ProbeResult
 from mart.attacks.search.requests import Search
 from mart.types import Target
 
 
-class Survey(Protocol):
+class FitContext(Protocol):
     """The same on every rank, and however the images are batched."""
 
     on_step: Callable[[], None] | None  # to call after each gradient
     pilots_all: bool  # the set is so small that `pilot` searches every image
 
     @property
-    def findings(self) -> Findings: ...
+    def probe_result(self) -> ProbeResult: ...
 
     def class_counts(self) -> list[int]:
         """The set's number of objects, by label."""
@@ -43,7 +43,7 @@ class Plans(Protocol):
 
     def planned(
         self,
-        survey: Survey,
+        context: FitContext,
         plan: list[Any],
         detector: Any,
         seed: int,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mart.attacks.probe.result import Findings
+from mart.attacks.probe.result import ProbeResult
 from mart.boxes import ignores_some, learnable_target, outside_boxes
 from mart.pixels import from_levels, to_levels
 from mart.types import Target
@@ -23,7 +23,7 @@ class Scene:
     annotation: Target
     # What threat models and searches work out once for this image.
     known: dict[Any, Any] = field(default_factory=dict, repr=False)
-    findings: Findings | None = None  # the probe's, where the detector has been probed
+    probe_result: ProbeResult | None = None  # the probe's, where the detector has been probed
     is_random: bool = False  # whether the detector is
 
     @cached_property
@@ -54,7 +54,7 @@ class Scene:
         return self.annotation if ignores_some(self.annotation) else None
 
     @property
-    def looks(self) -> int:
+    def eval_samples(self) -> int:
         """The draws over which an attacked image is judged."""
         return _RANDOM_LOOKS if self.is_random else 1
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from mart.attacks.base import Attack, AttackedImage
-from mart.attacks.search.batching import Driver
+from mart.attacks.search.batching import Batcher
 from mart.errors import require_int, require_number
 from mart.runtime.isolation import derive_seed, image_number
 from mart.types import Detector, Target
@@ -19,7 +19,7 @@ class TrainingAttack:
     Attributes:
         clean_share: The chance that an image stays clean.
         warmup_steps: The perturbation grows from nothing to its full size over this many steps.
-        batch_size: The images that share a detector pass; see `Driver`.
+        batch_size: The images that share a detector pass; see `Batcher`.
     """
 
     attack: Attack
@@ -52,8 +52,8 @@ class TrainingAttack:
         mixed = list(images)
         if searches:
             self.attack.require_suitable(detector)
-            driver = Driver[AttackedImage](detector, images[0].device, self.batch_size)
-            for index, result in zip(searches, driver.run(searches.values()), strict=True):
+            batcher = Batcher[AttackedImage](detector, images[0].device, self.batch_size)
+            for index, result in zip(searches, batcher.run(searches.values()), strict=True):
                 mixed[index] = images[index].lerp(result.image, strength)
-            self.batch_size = driver.batch_size
+            self.batch_size = batcher.batch_size
         return mixed

@@ -12,7 +12,7 @@ from mart.detectors.adapters.temporary import with_attributes
 from mart.errors import UserError, first_few
 from mart.runtime.isolation import own_draws
 from mart.storage.checkpoints import tensors_sha256
-from mart.types import EVERY_ABILITY, Ability, Candidates, Target
+from mart.types import EVERY_CAPABILITY, Candidates, Capability, Target
 
 # Of up to 200,000 anchors, objectives get those with the best scores.
 _CANDIDATES = 2000
@@ -31,7 +31,7 @@ class Adapter(nn.Module):
         value_range: That of the pictures which its weights learned from, where one was set.
     """
 
-    gives: frozenset[Ability] = EVERY_ABILITY
+    gives: frozenset[Capability] = EVERY_CAPABILITY
     class_names: list[str | None] | None = None
     may_lack_background: bool = False
     uses_every_weight: bool = False

@@ -9,12 +9,12 @@ from torch import Tensor
 from mart.attacks import Attack
 from mart.attacks.fitting import Plans
 from mart.attacks.footprint import require_room
-from mart.attacks.search.batching import Driver
+from mart.attacks.search.batching import Batcher
 from mart.attacks.search.best_iterate import as_truth
-from mart.attacks.search.requests import Detect, Search
+from mart.attacks.search.requests import DetectionRequest, Search
 from mart.detectors.verification import ordinary_picture, verify
 from mart.distributed import global_rank, world_size
-from mart.evaluation.fit_context import SetSurvey
+from mart.evaluation.fit_context import SplitContext
 from mart.evaluation.guesses.box_format import require_pixel_boxes
 from mart.evaluation.parts import is_part
 from mart.evaluation.scoreboard import ImageResult, Outcome, Scoreboard
@@ -43,7 +43,7 @@ class Evaluator:
     beyond the rounding of shared passes. Call it under autocast for half precision.
 
     Args:
-        batch_size: The images that share a detector pass; see `Driver`.
+        batch_size: The images that share a detector pass; see `Batcher`.
         split: All the images that will come. With it, the detector is probed, and an attack may
             study the set first. A `folder` has its own.
         folder: Where a test keeps its journal, images and predictions.
@@ -71,32 +71,32 @@ class Evaluator:
         self._detector, self._attacks, self._scoreboard = detector, attacks, scoreboard
         self._device, self._seed, self._on_step = device, seed, on_step
         self._stopwatch = stopwatch or Stopwatch()
-        self._driver = Driver[Any](detector, device, batch_size, self._stopwatch)
+        self._batcher = Batcher[Any](detector, device, batch_size, self._stopwatch)
         self._position = global_rank()
         self._folder = folder
         self._split = folder.split if folder else split
         self.journal: OutcomeStore | None = None
         if folder is not None:
             with self._stopwatch.during("model"):
-                require_pixel_boxes(detector, folder.split, self._driver, device)
-        survey = None
+                require_pixel_boxes(detector, folder.split, self._batcher, device)
+        context = None
         with self._stopwatch.during("attack"):
-            if self._split and any(attack.heeds_findings for attack in attacks.values()):
-                survey = SetSurvey(detector, self._split, self._driver, self._load, on_step)
-            self._findings = scoreboard.findings = survey.findings if survey else None
+            if self._split and any(attack.needs_probe for attack in attacks.values()):
+                context = SplitContext(detector, self._split, self._batcher, self._load, on_step)
+            self._probe_result = scoreboard.probe_result = context.probe_result if context else None
         if folder is not None:
             with self._stopwatch.during("saving"):
-                self.journal = folder.open(detector, seed, device, survey, self._redo)
+                self.journal = folder.open(detector, seed, device, context, self._redo)
             with self._stopwatch.during("attack"):
-                folder.fit_universal_attacks(detector, seed, device, self._findings)
+                folder.fit_universal_attacks(detector, seed, device, self._probe_result)
         with self._stopwatch.during("attack"):
-            self._attacks = {name: self._planned(name, survey) for name in attacks}
+            self._attacks = {name: self._planned(name, context) for name in attacks}
         scoreboard.descriptions = {name: each.describe() for name, each in self._attacks.items()}
 
     @property
     def batch_size(self) -> int:
         """As used: running out of memory lowers it."""
-        return self._driver.batch_size
+        return self._batcher.batch_size
 
     def process(self, batch: Batch, *, more_coming: bool = False) -> list[ImageResult]:
         """Take float or uint8 images, and give the results of those that are finished.
@@ -108,7 +108,7 @@ class Evaluator:
             searches.append(self._score(image, {"index": self._position, **target}))
             self._position += world_size()
         with self._stopwatch.during("attack" if self._attacks else "model"):
-            return list(self._driver.advance(searches, more_coming=more_coming).values())
+            return list(self._batcher.advance(searches, more_coming=more_coming).values())
 
     def finish(self) -> Figures:
         """Give every rank the flat figures, and complete the folder."""
@@ -120,16 +120,16 @@ class Evaluator:
                 self._folder.close(self._scoreboard, self._attack_again)
         return figures
 
-    def _planned(self, name: str, survey: SetSurvey | None) -> Attack:
+    def _planned(self, name: str, context: SplitContext | None) -> Attack:
         attack = self._attacks[name]
-        if survey is None:
+        if context is None:
             return attack
-        attack = attack.adapted(survey.findings)  # so that its description says what it took
+        attack = attack.adapted(context.probe_result)  # so that its description says what it took
         if not isinstance(attack, Plans):
             return attack
         plan = self._folder.stored_plan(name) if self._folder else []
         kept = self._folder.kept_rounds(name) if self._folder else None
-        attack = attack.planned(survey, plan, self._detector, self._seed, kept)
+        attack = attack.planned(context, plan, self._detector, self._seed, kept)
         if self._folder is not None:
             self._folder.store_plan(name, plan)
         return attack
@@ -178,12 +178,12 @@ class Evaluator:
                 target,
                 seed=self._seed,
                 on_step=self._on_step,
-                findings=self._findings,
+                probe_result=self._probe_result,
             )
             image, outcome = run.image, Outcome({}, run.checks, run.progress, run.image)
         # A random detector is scored on draws that no attack has seen.
         draws = Draws(derive_seed(self._seed, "detect", image_number(target)), image.device)
-        request = Detect(image, for_the_score=True, draws=draws)
+        request = DetectionRequest(image, for_the_score=True, draws=draws)
         outcome.detections = yield request
         if request.redone:
             outcome.checks["float32_retries"] = outcome.checks.get("float32_retries", 0) + 1
@@ -193,12 +193,12 @@ class Evaluator:
         def search() -> Search[Outcome]:
             return (yield from self._outcome(name, *(yield from self._load(index))))
 
-        outcome: Outcome = self._driver.run([search()])[0]
+        outcome: Outcome = self._batcher.run([search()])[0]
         return outcome
 
     def _attack_again(self, name: str, image: Tensor, target: Target) -> Outcome:
         with self._stopwatch.during("attack"):
-            outcome: Outcome = self._driver.run([self._outcome(name, image, target)])[0]
+            outcome: Outcome = self._batcher.run([self._outcome(name, image, target)])[0]
         return outcome
 
 

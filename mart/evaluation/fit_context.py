@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from mart.attacks.probe.probing import LONGER_STEP, PROBED_IMAGES, agreed, probe
-from mart.attacks.probe.result import Findings
+from mart.attacks.probe.result import ProbeResult
 from mart.attacks.scene import Scene
-from mart.attacks.search.batching import Driver
+from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import Search
 from mart.boxes import learnable_target
 from mart.distributed import from_rank_zero, gather_to_all, global_rank, world_size
@@ -24,8 +24,8 @@ from mart.types import Target
 _PILOT_IMAGES = 24
 
 
-class SetSurvey:
-    """Implements `mart.attacks.fitting.Survey`. Use it on every rank.
+class SplitContext:
+    """Implements `mart.attacks.fitting.FitContext`. Use it on every rank.
 
     Args:
         load: Gives an image of the split on the device, with the truth that it is scored on.
@@ -35,34 +35,34 @@ class SetSurvey:
         self,
         detector: Any,
         split: Split,
-        driver: Driver[Any],
+        batcher: Batcher[Any],
         load: Callable[[int], Search[tuple[Tensor, Target]]],
         on_step: Callable[[], None] | None = None,
     ) -> None:
         self.on_step = on_step
-        self._detector, self._split, self._driver, self._load = detector, split, driver, load
+        self._detector, self._split, self._batcher, self._load = detector, split, batcher, load
         count = min(len(split), _PILOT_IMAGES)
         self.pilots_all = count == len(split)
         self._sample: list[int] = np.linspace(0, len(split), count, False, dtype=int).tolist()
 
     @cached_property
-    def findings(self) -> Findings:
-        return Findings(**from_rank_zero(vars(self._probe()) if global_rank() == 0 else None))
+    def probe_result(self) -> ProbeResult:
+        return ProbeResult(**from_rank_zero(vars(self._probe()) if global_rank() == 0 else None))
 
-    def _probe(self) -> Findings:
-        def examine(index: int, step_levels: int) -> Search[Findings]:
+    def _probe(self) -> ProbeResult:
+        def examine(index: int, step_levels: int) -> Search[ProbeResult]:
             scene = Scene(*(yield from self._load(index)))
             return (yield from probe(self._detector, scene, step_levels))
 
-        found, indices = list[Findings](), self._sample[:PROBED_IMAGES]
+        found, indices = list[ProbeResult](), self._sample[:PROBED_IMAGES]
         for index in indices:
-            found += self._driver.run([examine(index, 1)])
+            found += self._batcher.run([examine(index, 1)])
             if found[0].gradient in ("sound", "absent") and not found[0].random:
                 break  # an ordinary detector pays for one image only
         if agreed(found).gradient != "useless":
             return agreed(found)
         # Every image must agree to a second opinion, or luck would have two chances.
-        again = self._driver.run([examine(index, LONGER_STEP) for index in indices])
+        again = self._batcher.run([examine(index, LONGER_STEP) for index in indices])
         return agreed(found if any(each.gradient == "useless" for each in again) else again)
 
     def class_counts(self) -> list[int]:
@@ -95,6 +95,6 @@ class SetSurvey:
             return (yield from search(*(yield from self._load(index))))
 
         own = [index for index in self._sample if index % world_size() == global_rank()]
-        results = dict(zip(own, self._driver.run(map(whole, own)), strict=True))
+        results = dict(zip(own, self._batcher.run(map(whole, own)), strict=True))
         results = {index: each for rank in gather_to_all(results) for index, each in rank.items()}
         return [results[index] for index in self._sample]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mart.attacks.probe.result import Findings
+from mart.attacks.probe.result import ProbeResult
 from mart.distributed import from_rank_zero, gather_states
 from mart.errors import warn
 from mart.evaluation.parts import pooled_figures
@@ -55,7 +55,7 @@ class Scoreboard:
         self.records: dict[str, Records] = {}
         self.attack_logs: dict[str, list[dict[str, Any]]] = {}
         self.diagnoses: dict[str, Diagnosis] = {}
-        self.findings: Findings | None = None
+        self.probe_result: ProbeResult | None = None
         self.descriptions: dict[str, dict[str, Any]] = {}
         self._own_logs: list[dict[str, Any]] = []
 

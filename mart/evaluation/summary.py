@@ -92,7 +92,7 @@ def describe_run(
         },
         "data": data,
         "attacks": attacks,
-        "probe": board.findings and vars(board.findings),
+        "probe": board.probe_result and vars(board.probe_result),
         "recalled_outcomes": folder.recalled if folder else 0,
         "recalled": folder.recalled_by_name if folder else {},
         "detection_limit": limit,

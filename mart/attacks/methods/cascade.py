@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from mart.attacks.base import Attack, Effort, SharedAttack
+from mart.attacks.base import Attack, AttackStats, SharedAttack
 from mart.attacks.objectives.base import Objective
-from mart.attacks.probe.result import Findings
+from mart.attacks.probe.result import ProbeResult
 from mart.attacks.scene import Scene
-from mart.attacks.search.best_iterate import Contest, aim
+from mart.attacks.search.best_iterate import BestIterate, aim
 from mart.attacks.search.requests import Search
 from mart.errors import UserError
 from mart.types import Detector, Target
@@ -43,8 +43,8 @@ class Cascade(SharedAttack):
         return [objective for member in self.members for objective in member.objectives]
 
     @property
-    def heeds_findings(self) -> bool:
-        return any(member.heeds_findings for member in self.members)
+    def needs_probe(self) -> bool:
+        return any(member.needs_probe for member in self.members)
 
     def describe(self) -> dict[str, Any]:
         members = [
@@ -60,8 +60,8 @@ class Cascade(SharedAttack):
                 described[key] = min(each[key] for each in followers)
         return described
 
-    def adapted(self, findings: Findings) -> Self:
-        members = [member.adapted(findings) for member in self.members]
+    def adapted(self, probe_result: ProbeResult) -> Self:
+        members = [member.adapted(probe_result) for member in self.members]
         if all(new is old for new, old in zip(members, self.members, strict=True)):
             return self
         attack = copy.copy(self)
@@ -73,15 +73,15 @@ class Cascade(SharedAttack):
         unchanged = all(new is old for new, old in zip(members, self.members, strict=True))
         return self if unchanged else Cascade(members, self.version)
 
-    def requests(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
+    def requests(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
         if not (self.threat.radius or (self.depth_threat and self.depth_threat.radius)):
-            return (yield from self.members[0].searching(detector, scene, effort))
+            return (yield from self.members[0].searching(detector, scene, stats))
         labels = {getattr(member, "labels", None) for member in self.members} - {None}
         target = yield from aim("detections" if labels == {"detections"} else "truth", scene)
-        contest = Contest(target, looks=scene.looks)
+        best_iterate = BestIterate(target, eval_samples=scene.eval_samples)
         for member in self.members:
-            yield from member.compete(detector, scene, effort, contest)
-            if contest.best.defeated:
+            yield from member.compete(detector, scene, stats, best_iterate)
+            if best_iterate.best.defeated:
                 break
-        assert contest.best.image is not None
-        return contest.best.image
+        assert best_iterate.best.image is not None
+        return best_iterate.best.image

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mart.attacks.base import Attack, Effort
+from mart.attacks.base import Attack, AttackStats
 from mart.attacks.scene import Scene
 from mart.attacks.threats.base import L2Ball, LinfBall, ThreatModel
 from mart.attacks.threats.patches import Patch
@@ -27,7 +27,7 @@ class Noise(Attack):
     def is_control(self) -> bool:
         return True
 
-    def search(self, detector: Detector, scene: Scene, effort: Effort) -> Tensor:
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Tensor:
         heading = torch.randn_like(scene.colours) * self.threat.region(scene)
         change = self.threat.project(self.threat.radius * self.threat.direction(heading), scene)
         return torch.cat([self.threat.quantize(change, scene), scene.depth])

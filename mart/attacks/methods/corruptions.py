@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mart.attacks.base import Attack, Effort
+from mart.attacks.base import Attack, AttackStats
 from mart.attacks.declared import declare
 from mart.attacks.scene import Scene
 from mart.attacks.threats.base import FreeInMask
@@ -84,10 +84,10 @@ class Corruptions(Attack):
     def require_suitable(self, detector: Detector) -> None:
         _library()
 
-    def rehearse(self, detector: Detector, image: Tensor, target: Target) -> None:
+    def dry_run(self, detector: Detector, image: Tensor, target: Target) -> None:
         _require_size(Scene(image, target))
 
-    def search(self, detector: Detector, scene: Scene, effort: Effort) -> Tensor:
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Tensor:
         _require_size(scene)
         draw = int(torch.randint(2**62, ()))
         kind = self.kinds[derive_seed(draw, "kind") % len(self.kinds)]

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mart.attacks.base import Attack, Effort, SharedAttack
+from mart.attacks.base import Attack, AttackStats, SharedAttack
 from mart.attacks.objectives.classic import Objective, TrainingLoss
 from mart.attacks.probe.bpda import GradientSource
 from mart.attacks.probe.following import FollowsGradients
 from mart.attacks.scene import Scene
-from mart.attacks.search.batching import Driver
-from mart.attacks.search.best_iterate import Best, Contest, aim, draw_seed
+from mart.attacks.search.batching import Batcher
+from mart.attacks.search.best_iterate import Best, BestIterate, aim, draw_seed
 from mart.attacks.search.damage import NEGLIGIBLE
-from mart.attacks.search.requests import Measure, Search
+from mart.attacks.search.requests import GradientRequest, Search
 from mart.attacks.steppers import SignStep, Stepper
 from mart.attacks.threats.base import DepthBall, ThreatModel
 from mart.errors import UserError, require_choice, require_int
@@ -98,22 +98,24 @@ class GradientAttack(FollowsGradients, SharedAttack):
         radius = target["depth_eps_m"] / DEPTH_RANGE_M
         return replace(self, depth_threat=DepthBall(radius, self.threat))
 
-    def requests(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
+    def requests(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
         if not any(threat.radius for threat in self.threats):
             return self.render(self.start(scene, random=False), scene)
-        if scene.findings is None and (self.draws or 1) > 1:
+        if scene.probe_result is None and (self.draws or 1) > 1:
             scene.is_random = True  # nothing was probed, and equal draws would average nothing
-        contest = Contest((yield from aim(self.labels, scene)), looks=scene.looks)
-        yield from self._restarting(detector, scene, effort, contest)
-        best = contest.best
+        best_iterate = BestIterate(
+            (yield from aim(self.labels, scene)), eval_samples=scene.eval_samples
+        )
+        yield from self._restarting(detector, scene, stats, best_iterate)
+        best = best_iterate.best
         return self.render(best.variables, scene) if best.image is None else best.image
 
     def compete(
-        self, detector: Detector, scene: Scene, effort: Effort, contest: Contest
+        self, detector: Detector, scene: Scene, stats: AttackStats, best_iterate: BestIterate
     ) -> Search[None]:
         if self.keep == "damage":
-            return self._restarting(detector, scene, effort, contest)
-        return super().compete(detector, scene, effort, contest)
+            return self._restarting(detector, scene, stats, best_iterate)
+        return super().compete(detector, scene, stats, best_iterate)
 
     def start(self, scene: Scene, *, random: bool) -> list[Tensor]:
         return [threat.initialize(scene, random=random) for threat in self.threats]
@@ -125,16 +127,18 @@ class GradientAttack(FollowsGradients, SharedAttack):
         target: Target,
         variables: Sequence[Tensor],
         best: Best,
-        effort: Effort,
+        stats: AttackStats,
         sampling_seed: int,
     ) -> None:
         """Take `steps` steps from `variables` at once, offering the iterates to `best`."""
-        contest = Contest(target, sampling_seed, best)
-        search = self._climbing(self.source(detector), scene, target, variables, effort, contest)
-        Driver[None](detector, scene.image.device).run([search])
+        best_iterate = BestIterate(target, sampling_seed, best)
+        search = self._climbing(
+            self.source(detector), scene, target, variables, stats, best_iterate
+        )
+        Batcher[None](detector, scene.image.device).run([search])
 
     def _restarting(
-        self, detector: Detector, scene: Scene, effort: Effort, contest: Contest
+        self, detector: Detector, scene: Scene, stats: AttackStats, best_iterate: BestIterate
     ) -> Search[None]:
         target = yield from aim(self.labels, scene)
         source = self.source(detector)
@@ -144,11 +148,11 @@ class GradientAttack(FollowsGradients, SharedAttack):
                 source,
                 scene,
                 target,
-                self._first_point(scene, contest.best, random),
-                effort,
-                contest,
+                self._first_point(scene, best_iterate.best, random),
+                stats,
+                best_iterate,
             )
-            if contest.best.defeated:
+            if best_iterate.best.defeated:
                 break
 
     def _first_point(self, scene: Scene, best: Best, random: bool) -> Sequence[Tensor]:
@@ -167,37 +171,40 @@ class GradientAttack(FollowsGradients, SharedAttack):
         scene: Scene,
         target: Target,
         variables: Sequence[Tensor],
-        effort: Effort,
-        contest: Contest,
+        stats: AttackStats,
+        best_iterate: BestIterate,
     ) -> Search[None]:
         def show(point: Sequence[Tensor]) -> Tensor:
             return _stack(
                 [t.apply(v, scene) for t, v in zip(self.threats, point, strict=True)], scene
             )
 
-        def measure(seed: int | None, *, with_gradients: bool) -> Measure:
+        def measure(seed: int | None, *, with_gradients: bool) -> GradientRequest:
             draws = None if seed is None else Draws(seed, scene.image.device)
             shape = scene.image.shape
-            return Measure(
+            return GradientRequest(
                 self.objective, target, variables, show, shape, with_gradients, draws=draws
             )
 
         def slope() -> Search[tuple[float, list[Tensor]]]:
             # One draw of a random detector would be all that the attack fools.
-            seed = None if scene.is_random else contest.sampling_seed
+            seed = None if scene.is_random else best_iterate.sampling_seed
             values, total = [], list[Tensor]()
             for _ in range(self.draws or 1):
                 value, gradients, dead = yield from source.ask(measure(seed, with_gradients=True))
-                effort.count(value, dead=dead)
+                stats.count(value, dead=dead)
                 values.append(value)
                 total = list(map(torch.add, total, gradients)) if total else gradients
             return sum(values) / len(values), total
 
         def enter() -> Search[None]:
             image = self.render(variables, scene)
-            return contest.enter(image, variables, self.threats, self.negligible)
+            return best_iterate.enter(image, variables, self.threats, self.negligible)
 
-        best, steppers = contest.best, [self._stepper(threat, scene) for threat in self.threats]
+        best, steppers = (
+            best_iterate.best,
+            [self._stepper(threat, scene) for threat in self.threats],
+        )
         for index in range(self.steps):
             value, gradients = yield from slope()
             if self.keep == "objective" and not scene.is_random:
@@ -216,8 +223,8 @@ class GradientAttack(FollowsGradients, SharedAttack):
             yield from enter()
         elif self.restarts > 1 or (self.keep == "objective" and self.steps and not scene.is_random):
             values = []
-            for look in range(scene.looks):
-                last = measure(contest.sampling_seed + look, with_gradients=False)
+            for look in range(scene.eval_samples):
+                last = measure(best_iterate.sampling_seed + look, with_gradients=False)
                 values.append((yield from source.ask(last)).value)
             best.offer(variables, sum(values) / len(values))
         else:

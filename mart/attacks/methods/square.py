@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from mart.attacks.base import Effort, SharedAttack
+from mart.attacks.base import AttackStats, SharedAttack
 from mart.attacks.objectives.sensitivity import THRESHOLDS
-from mart.attacks.objectives.set_ap import Demote
+from mart.attacks.objectives.set_ap import SetAPLoss
 from mart.attacks.scene import Scene
-from mart.attacks.search.best_iterate import Contest, draw_seed
-from mart.attacks.search.requests import Detect, Search
+from mart.attacks.search.best_iterate import BestIterate, draw_seed
+from mart.attacks.search.requests import DetectionRequest, Search
 from mart.attacks.threats.base import LinfBall
 from mart.errors import require_int
 from mart.runtime.isolation import Draws
@@ -39,7 +39,7 @@ class Square(SharedAttack):
 
     threat: LinfBall
     queries: int
-    aim: Demote | None = None
+    aim: SetAPLoss | None = None
 
     def __post_init__(self) -> None:
         require_int("queries", self.queries, minimum=1)
@@ -49,37 +49,39 @@ class Square(SharedAttack):
         return 0
 
     @property
-    def heeds_findings(self) -> bool:
+    def needs_probe(self) -> bool:
         return True
 
-    def requests(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
-        contest = Contest(scene.target, judge=self._aim(scene).judge, looks=scene.looks)
-        yield from self.compete(detector, scene, effort, contest)
-        assert contest.best.image is not None
-        return contest.best.image
+    def requests(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
+        best_iterate = BestIterate(
+            scene.target, judge=self._aim(scene).judge, eval_samples=scene.eval_samples
+        )
+        yield from self.compete(detector, scene, stats, best_iterate)
+        assert best_iterate.best.image is not None
+        return best_iterate.best.image
 
     def compete(
-        self, detector: Detector, scene: Scene, effort: Effort, contest: Contest
+        self, detector: Detector, scene: Scene, stats: AttackStats, best_iterate: BestIterate
     ) -> Search[None]:
-        target = contest.on_the_host()
+        target = best_iterate.on_the_host()
         areas, aim = _surroundings(target, *scene.image.shape[1:]), self._aim(scene)
-        change = self._start(scene, contest)
+        change = self._start(scene, best_iterate)
         touches, spent = box_iou(areas, areas) > 0, 0
 
         def look(change: Tensor, seed: int) -> Search[Tensor]:
             image = torch.cat([self.threat.quantize(change, scene), scene.depth])
-            detections = yield Detect(image, draws=Draws(seed, image.device))
-            effort.count_query()
+            detections = yield DetectionRequest(image, draws=Draws(seed, image.device))
+            stats.count_query()
             return _worth_by_area(aim, detections, target, areas)
 
         while True:
             # What was kept side by side has never been seen together.
             image = torch.cat([self.threat.quantize(change, scene), scene.depth])
-            yield from contest.enter(image)
-            effort.count_query(contest.looks)
-            spent += contest.looks
-            tries = min(_ROUND, self.queries - spent - contest.looks - 1)
-            if contest.best.defeated or tries < 1:
+            yield from best_iterate.enter(image)
+            stats.count_query(best_iterate.eval_samples)
+            spent += best_iterate.eval_samples
+            tries = min(_ROUND, self.queries - spent - best_iterate.eval_samples - 1)
+            if best_iterate.best.defeated or tries < 1:
                 return
             seed = draw_seed()  # a random detector's answers only compare under the same draws
             worth = yield from look(change, seed)
@@ -94,12 +96,12 @@ class Square(SharedAttack):
                         change[square], worth[area] = trial[square], new_worth[area]
             spent += 1 + tries
 
-    def _aim(self, scene: Scene) -> Demote:
-        return self.aim or Demote(annotation=scene.crowds)
+    def _aim(self, scene: Scene) -> SetAPLoss:
+        return self.aim or SetAPLoss(annotation=scene.crowds)
 
-    def _start(self, scene: Scene, contest: Contest) -> Tensor:
-        if contest.best.image is not None:
-            return contest.best.image[:3] - scene.colours
+    def _start(self, scene: Scene, best_iterate: BestIterate) -> Tensor:
+        if best_iterate.best.image is not None:
+            return best_iterate.best.image[:3] - scene.colours
         stripes = torch.randint(2, (3, 1, scene.image.shape[2])) * 2.0 - 1
         return (
             (self.threat.radius * stripes).to(scene.image.device).expand_as(scene.colours).clone()
@@ -141,13 +143,13 @@ def _square_in(area: Tensor, progress: float) -> tuple[slice, slice, slice]:
     return slice(None), slice(y, min(y + side, bottom)), slice(x, min(x + side, right))
 
 
-def _worth_by_area(aim: Demote, detections: Detections, target: Target, areas: Tensor) -> Tensor:
+def _worth_by_area(aim: SetAPLoss, detections: Detections, target: Target, areas: Tensor) -> Tensor:
     """Count each detection for the area that it overlaps best, if any."""
     detections, logits, passed = aim.read(detections, target)
     iou = box_iou(detections["boxes"].float().reshape(-1, 4), target["boxes"])
     iou = F.pad(iou * (detections["labels"][:, None] == target["labels"]), (0, 1))
     fits = iou.amax(dim=1) * passed.any(dim=1)
     passed = torch.sigmoid((fits[:, None] - THRESHOLDS) / _IOU_SOFTNESS)
-    worth = aim.stakes.worth(detections["labels"], logits, passed)
+    worth = aim.sensitivity.worth(detections["labels"], logits, passed)
     overlap, nearest = box_iou(detections["boxes"].float().reshape(-1, 4), areas.float()).max(dim=1)
     return torch.zeros(len(areas)).index_add_(0, nearest, worth * (overlap > 0))

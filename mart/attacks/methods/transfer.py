@@ -11,18 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import box_iou
 
-from mart.attacks.base import Effort, SharedAttack
+from mart.attacks.base import AttackStats, SharedAttack
 from mart.attacks.objectives.classic import Objective, TrainingLoss
-from mart.attacks.objectives.set_ap import Demote
+from mart.attacks.objectives.set_ap import SetAPLoss
 from mart.attacks.probe.bpda import GradientSource
 from mart.attacks.scene import Scene
 from mart.attacks.search.gradients import Point
-from mart.attacks.search.requests import Detect, Measure, Search
+from mart.attacks.search.requests import DetectionRequest, GradientRequest, Search
 from mart.attacks.steppers import Momentum
 from mart.attacks.threats.base import LinfBall
 from mart.boxes import learnable_target
 from mart.errors import UserError, require_int
-from mart.types import Detector, Target, abilities
+from mart.types import Detector, Target, capabilities
 
 _LARGEST_ZOOM, _LARGEST_SHIFT = 1.1, 0.025  # the shift is a share of the image's sides
 _STEP_SHARE = 0.25
@@ -64,7 +64,7 @@ class Transfer(SharedAttack):
                 "detector that does, from mart.as_detector(model) or mart.load_detector(RUN)."
             )
 
-    def requests(self, detector: Detector, scene: Scene, effort: Effort) -> Search[Tensor]:
+    def requests(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
         surrogate, threat = self._surrogate_on(scene.image.device), self.threat
         change = threat.initialize(scene, random=False)
         target = yield from _in_its_classes(surrogate, detector, scene)
@@ -83,18 +83,18 @@ class Transfer(SharedAttack):
         for index, objective in zip(steps, cycle(self._objectives())):
             view = _View.at_random()
             seen = view.target(target, scene.colours)
-            request = Measure(
+            request = GradientRequest(
                 objective, seen, [change], partial(show, view), change.shape, detector=surrogate
             )
             value, (gradient,), dead = yield from source.ask(request)
             # Only the loss always has something left to gain.
-            effort.count(value, dead=dead and index == 0)
+            stats.count(value, dead=dead and index == 0)
             change = stepper.step(change, gradient, value, index)
         return torch.cat([threat.quantize(change, scene), scene.depth])
 
     def _objectives(self) -> list[Objective]:
-        needs: dict[str, Objective] = {"losses": TrainingLoss(), "candidates": Demote()}
-        return [each for need, each in needs.items() if need in abilities(self.surrogate)]
+        needs: dict[str, Objective] = {"losses": TrainingLoss(), "candidates": SetAPLoss()}
+        return [each for need, each in needs.items() if need in capabilities(self.surrogate)]
 
     def _surrogate_on(self, device: torch.device) -> Any:
         """A copy, where moving it would change the caller's model."""
@@ -152,7 +152,7 @@ def _in_its_classes(surrogate: Any, detector: Any, scene: Scene) -> Search[Targe
     by_name = {n: places.get((name or "").casefold(), 0) for n, name in enumerate(ours, start=1)}
     named = torch.tensor([by_name.get(label, 0) for label in labels], dtype=torch.int64)
     if not named.all():
-        found = yield Detect(scene.colours, detector=surrogate)
+        found = yield DetectionRequest(scene.colours, detector=surrogate)
         fits = box_iou(boxes, found["boxes"].float().reshape(-1, 4)) * found["scores"]
         # An object that it doesn't see at all takes the first label.
         seen = F.pad(found["labels"], (1, 0), value=1)[F.pad(fits, (1, 0)).argmax(dim=1)]

@@ -13,13 +13,13 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from mart.attacks.base import Effort
+from mart.attacks.base import AttackStats
 from mart.attacks.objectives.classic import Objective
 from mart.attacks.probe.following import FollowsGradients
 from mart.attacks.probe.probing import probe
-from mart.attacks.probe.result import Findings
+from mart.attacks.probe.result import ProbeResult
 from mart.attacks.scene import Scene
-from mart.attacks.search.batching import Driver
+from mart.attacks.search.batching import Batcher
 from mart.attacks.search.gradients import value_and_gradients
 from mart.attacks.steppers import Stepper
 from mart.attacks.threats.base import LinfBall
@@ -80,7 +80,7 @@ class UniversalAttack(FollowsGradients):
     def show(self, picture: Tensor, scene: Scene) -> Tensor:
         """Give the scene's final colours."""
 
-    def search(self, detector: Detector, scene: Scene, effort: Effort) -> Tensor:
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Tensor:
         if self.picture is None:
             raise NotFitted(
                 "A universal attack has no picture yet. Give it a file=, or first call its fit() "
@@ -97,8 +97,8 @@ class UniversalAttack(FollowsGradients):
         device: torch.device,
         seed: int = 0,
         on_step: Callable[[], None] | None = None,
-        findings: Findings | None = None,
-    ) -> Effort:
+        probe_result: ProbeResult | None = None,
+    ) -> AttackStats:
         """Take one step on each of the next `steps` batches.
 
         Args:
@@ -112,7 +112,7 @@ class UniversalAttack(FollowsGradients):
             direction=torch.sign,
             project=partial(torch.clamp, min=low, max=high),
         )
-        effort = Effort(on_step)
+        stats = AttackStats(on_step)
         self.picture = None
         self.require_suitable(detector)
         with torch.inference_mode(False), torch.no_grad(), frozen(detector), seeded(seed, device):
@@ -123,11 +123,11 @@ class UniversalAttack(FollowsGradients):
                 for image, target in zip(images, targets, strict=True):
                     scene = Scene(on_device(image, device), target)
                     require_image(scene.image)
-                    if findings is None:
-                        (findings,) = Driver[Findings](detector, device).run(
+                    if probe_result is None:
+                        (probe_result,) = Batcher[ProbeResult](detector, device).run(
                             [probe(detector, scene)]
                         )
-                    attack = self.adapted(findings)
+                    attack = self.adapted(probe_result)
                     seen = attack.source(detector).seen or detector
                     evaluate = partial(attack._evaluate, seen, scene)
                     for _ in range(attack.draws or 1):
@@ -135,9 +135,9 @@ class UniversalAttack(FollowsGradients):
                         total, direction = total + value, direction + gradient
                         all_dead = all_dead and dead
                 picture = stepper.step(picture, direction, total, index)
-                effort.count(total, dead=all_dead)
+                stats.count(total, dead=all_dead)
         self.picture = self._stored(picture).cpu()
-        return effort
+        return stats
 
     def to_png(self) -> bytes:
         assert self.picture is not None

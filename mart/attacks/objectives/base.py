@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from mart.errors import UserError
-from mart.types import Ability, SeparatesLosses, Target, candidates_through_proposals
+from mart.types import Capability, SeparatesLosses, Target, candidates_through_proposals
 
-Reading: TypeAlias = Literal["losses", "candidates", "candidates_through_proposals"]
+OutputKind: TypeAlias = Literal["losses", "candidates", "candidates_through_proposals"]
 
 
 class Objective(Protocol):
@@ -21,7 +21,7 @@ class Objective(Protocol):
 class SharedObjective(ABC):
     """An objective that is a function of one pass's output, and leaves the pass to its caller."""
 
-    def reads(self, detector: Any) -> Reading:
+    def reads(self, detector: Any) -> OutputKind:
         return "candidates"
 
     @abstractmethod
@@ -34,7 +34,7 @@ class SharedObjective(ABC):
 
 
 def read(
-    detector: Any, reading: Reading, images: Sequence[Tensor], targets: Sequence[Target]
+    detector: Any, reading: OutputKind, images: Sequence[Tensor], targets: Sequence[Target]
 ) -> Sequence[Any]:
     """Make one pass, and give each image's own output."""
     if reading == "candidates":
@@ -61,7 +61,7 @@ def total_loss(losses: dict[str, Tensor], terms: Sequence[str] | None = None) ->
     return torch.stack([losses[term].float() for term in terms or losses]).sum()
 
 
-def shared_reading(objective: Objective, detector: Any) -> Reading | None:
+def shared_reading(objective: Objective, detector: Any) -> OutputKind | None:
     """Give None if the objective must call the detector itself, one image at a time."""
     if not isinstance(objective, SharedObjective):
         return None
@@ -71,7 +71,7 @@ def shared_reading(objective: Objective, detector: Any) -> Reading | None:
     return None if reading == "losses" and not isinstance(detector, SeparatesLosses) else reading
 
 
-def needs_of(objective: Objective, detector: Any) -> frozenset[Ability]:
+def needs_of(objective: Objective, detector: Any) -> frozenset[Capability]:
     """What the detector must give. Another objective than ours may say so in its `needs`."""
     if not isinstance(objective, SharedObjective):
         return frozenset(getattr(objective, "needs", ()))

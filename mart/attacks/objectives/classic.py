@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mart.attacks.objectives.base import Objective, Reading, SharedObjective, total_loss
+from mart.attacks.objectives.base import Objective, OutputKind, SharedObjective, total_loss
 from mart.attacks.objectives.candidates import MATCH_IOU, against_objects, confidence, paired_iou
 from mart.attacks.objectives.smooth_ap import Erode, Flood, Outrank
 from mart.errors import UserError, require_int
@@ -25,7 +25,7 @@ class TrainingLoss(SharedObjective):
 
     terms: Sequence[str] | None = None
 
-    def reads(self, detector: Any) -> Reading:
+    def reads(self, detector: Any) -> OutputKind:
         return "losses"
 
     def of(self, losses: dict[str, Tensor], target: Target) -> Tensor:

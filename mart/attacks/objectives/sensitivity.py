@@ -36,7 +36,7 @@ def joined(samples: Sequence[Sample]) -> Sample:
 
 
 @dataclass
-class Stakes:
+class APSensitivity:
     """The first-order change in `map` that a detection makes, by class, score and fit.
 
     A true detection adds the precision at its rank, and lifts those below it. A false one lowers
@@ -51,7 +51,7 @@ class Stakes:
     weights: Tensor | None = None
     gains: Tensor | None = None
     costs: Tensor | None = None
-    _on_device: dict[torch.device, "Stakes"] = field(default_factory=dict, repr=False)
+    _on_device: dict[torch.device, "APSensitivity"] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, counts: Sequence[int], samples: Sequence[Sample] = ()) -> Self:
@@ -81,11 +81,11 @@ class Stakes:
             cost = _PRIOR_SHARE * cost + _at(own.costs, rows, logits)
         return self.weight_of(labels) * (passed * gain - (1 - passed) * cost).mean(dim=1)
 
-    def _on(self, device: torch.device) -> "Stakes":
+    def _on(self, device: torch.device) -> "APSensitivity":
         if device not in self._on_device:
             tables = self.weights, self.gains, self.costs
             weights, gains, costs = (each if each is None else each.to(device) for each in tables)
-            self._on_device[device] = Stakes(weights, gains, costs)
+            self._on_device[device] = APSensitivity(weights, gains, costs)
         return self._on_device[device]
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms
 
-from mart.attacks.objectives.base import Reading, SharedObjective
+from mart.attacks.objectives.base import OutputKind, SharedObjective
 from mart.attacks.objectives.candidates import MATCH_IOU, against_objects
-from mart.attacks.objectives.sensitivity import THRESHOLDS, Stakes
+from mart.attacks.objectives.sensitivity import THRESHOLDS, APSensitivity
 from mart.attacks.search.damage import measure_damage, outside_crowds, passed_thresholds
 from mart.boxes import inside_crowds
 from mart.types import Candidates, Detections, Target
@@ -23,19 +23,19 @@ _SUREST = 17.0  # the log-odds at which a float32 score becomes 1
 
 
 @dataclass
-class Demote(SharedObjective):
-    """Lower the worth of the image's likely detections, by the `stakes` that the set gives them.
+class SetAPLoss(SharedObjective):
+    """Lower the worth of the likely detections, by the `sensitivity` that the set gives them.
 
     Attributes:
         annotation: The image's full truth, if it has crowd regions. Detections there are ignored.
-        logit_scale: Divides the log-odds of finished detections; see `Findings`.
+        logit_scale: Divides the log-odds of finished detections; see `ProbeResult`.
     """
 
-    stakes: Stakes = field(default_factory=Stakes)
+    sensitivity: APSensitivity = field(default_factory=APSensitivity)
     annotation: Target | None = None
     logit_scale: float = 1.0
 
-    def reads(self, detector: Any) -> Reading:
+    def reads(self, detector: Any) -> OutputKind:
         return "candidates_through_proposals"
 
     def of(self, candidates: Candidates, target: Target) -> Tensor:
@@ -45,10 +45,12 @@ class Demote(SharedObjective):
         kept = (rivals / _RIVAL_SOFTNESS).softmax(dim=0) * near.gather(0, rows)
         margins = iou.gather(0, rows).reshape(-1, 1) - THRESHOLDS.to(iou.device, non_blocking=True)
         labels = target["labels"].expand_as(rows).flatten()
-        true = self.stakes.worth(labels, rivals.flatten(), torch.sigmoid(margins / _IOU_SOFTNESS))
+        true = self.sensitivity.worth(
+            labels, rivals.flatten(), torch.sigmoid(margins / _IOU_SOFTNESS)
+        )
         labels, false = self._false(candidates, target, iou.detach() > MATCH_IOU)
         never = false.new_zeros(len(false), len(THRESHOLDS))
-        return -(kept.flatten() * true).sum() - self.stakes.worth(labels, false, never).sum()
+        return -(kept.flatten() * true).sum() - self.sensitivity.worth(labels, false, never).sum()
 
     def read(self, detections: Detections, target: Target) -> tuple[Detections, Tensor, Tensor]:
         """Give the detections that count, their log-odds, and the thresholds that they pass."""
@@ -61,7 +63,7 @@ class Demote(SharedObjective):
     def judge(self, detections: Detections, target: Target) -> tuple[float, bool]:
         """Give the harm that these detections do to `map`, and whether the image is defeated."""
         detections, logits, passed = self.read(detections, target)
-        worth = self.stakes.worth(detections["labels"], logits, passed.float())
+        worth = self.sensitivity.worth(detections["labels"], logits, passed.float())
         return -worth.sum().item(), measure_damage(detections, target, _NEGLIGIBLE).defeated
 
     def _false(self, found: Candidates, target: Target, matches: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,7 +75,7 @@ class Demote(SharedObjective):
             (matches[:, :, None] & own).any(dim=1) if len(own) else own.new_zeros(count, classes)
         )
         free = found.logits.detach().masked_fill(taken, -torch.inf)
-        promise = free.logsumexp(dim=0) + self.stakes.weight_of(every_label).log()
+        promise = free.logsumexp(dim=0) + self.sensitivity.weight_of(every_label).log()
         present = own.any(dim=0)
         chosen = min(len(own) + _ABSENT_CLASSES, classes)
         columns = promise.masked_fill(present, torch.inf).topk(chosen).indices

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mart.attacks.objectives.base import Reading, SharedObjective, total_loss
+from mart.attacks.objectives.base import OutputKind, SharedObjective, total_loss
 from mart.attacks.objectives.candidates import (
     MATCH_IOU,
     against_objects,
@@ -15,7 +15,7 @@ from mart.attacks.objectives.candidates import (
     distinct_logits,
 )
 from mart.errors import warn
-from mart.types import Candidates, Target, abilities
+from mart.types import Candidates, Target, capabilities
 
 _NEAR_IOU = 0.3
 _ALMOST_MATCH_IOU = 0.45
@@ -81,7 +81,7 @@ class Erode(SharedObjective):
     false_weight: float = 0.05
     through_proposals: bool = True
 
-    def reads(self, detector: Any) -> Reading:
+    def reads(self, detector: Any) -> OutputKind:
         return "candidates_through_proposals" if self.through_proposals else "candidates"
 
     def of(self, candidates: Candidates, target: Target) -> Tensor:
@@ -102,9 +102,9 @@ class Flood(Erode):
     false_weight: float = 0.5
     through_proposals: bool = False
 
-    def reads(self, detector: Any) -> Reading:
+    def reads(self, detector: Any) -> OutputKind:
         # This is the default of `patch`, which also serves detectors that give only losses.
-        only_losses = abilities(detector) & {"candidates", "losses"} == {"losses"}
+        only_losses = capabilities(detector) & {"candidates", "losses"} == {"losses"}
         return "losses" if only_losses else super().reads(detector)
 
     def of(self, candidates: Candidates | dict[str, Tensor], target: Target) -> Tensor:

@@ -7,22 +7,22 @@ from typing import Any
 
 from torch import Tensor
 
-from mart.attacks.search.gradients import Slope
-from mart.attacks.search.requests import Measure, Search
-from mart.bpda import Unmasking
+from mart.attacks.search.gradients import ValueAndGradient
+from mart.attacks.search.requests import GradientRequest, Search
+from mart.bpda import BPDA
 from mart.runtime.isolation import frozen, own_draws
 from mart.types import (
-    Ability,
     Candidates,
+    Capability,
     DetectorOutput,
     Target,
-    abilities,
     candidates_through_proposals,
+    capabilities,
 )
 
 
 @dataclass(eq=False)
-class Unmasked:
+class WithBPDA:
     """Lets gradients through `detector` if `mends`, and divides its log-odds by `logit_scale`.
 
     Attributes:
@@ -35,8 +35,8 @@ class Unmasked:
     mended: int = 0
 
     @property
-    def gives(self) -> frozenset[Ability]:
-        return abilities(self.detector)
+    def gives(self) -> frozenset[Capability]:
+        return capabilities(self.detector)
 
     def __getattr__(self, name: str) -> Any:
         """A user's objective may read whatever the detector has."""
@@ -76,7 +76,7 @@ class Unmasked:
         if not self.mends:
             return method(images, *args, **kwargs)
         # A surrogate is frozen by nobody else.
-        with frozen(self.detector), Unmasking(images[0]) as mode:
+        with frozen(self.detector), BPDA(images[0]) as mode:
             output = method(images, *args, **kwargs)
         self.mended += mode.mended
         return output
@@ -94,17 +94,17 @@ class GradientSource:
 
     def __init__(self, detector: Any, gradient: str | None, logit_scale: float = 1.0) -> None:
         mends = gradient == "unmasked"
-        self.seen = Unmasked(detector, mends, logit_scale) if mends or logit_scale != 1 else None
-        self._untried = Unmasked(detector, True, logit_scale) if gradient is None else None
+        self.seen = WithBPDA(detector, mends, logit_scale) if mends or logit_scale != 1 else None
+        self._untried = WithBPDA(detector, True, logit_scale) if gradient is None else None
 
-    def ask(self, request: Measure) -> Search[Slope]:
+    def ask(self, request: GradientRequest) -> Search[ValueAndGradient]:
         if self.seen is not None:
             request.detector = self.seen
-        slope: Slope = yield request
+        slope: ValueAndGradient = yield request
         if not slope.dead or self._untried is None:
             return slope
         unmasked, self._untried = self._untried, None
-        second: Slope = yield replace(request, detector=unmasked, redone=False)
+        second: ValueAndGradient = yield replace(request, detector=unmasked, redone=False)
         if second.dead or not unmasked.mended:
             return slope
         self.seen = unmasked

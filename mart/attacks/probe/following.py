@@ -8,7 +8,7 @@ from mart.attacks.base import Attack
 from mart.attacks.objectives.classic import Objective, TrainingLoss
 from mart.attacks.objectives.smooth_ap import Erode
 from mart.attacks.probe.bpda import GradientSource
-from mart.attacks.probe.result import RANDOM_DRAWS, Findings
+from mart.attacks.probe.result import RANDOM_DRAWS, ProbeResult
 from mart.errors import require_choice, require_int
 
 
@@ -38,14 +38,14 @@ class FollowsGradients(Attack):
             given = str(self.gradient).lower()
             self.gradient = require_choice("gradient", given, ("true", "unmasked"))
 
-    def adapted(self, findings: Findings) -> Self:
+    def adapted(self, probe_result: ProbeResult) -> Self:
         changes: dict[str, Any] = {}
-        if self.draws is None and findings.random:
+        if self.draws is None and probe_result.random:
             changes["draws"] = RANDOM_DRAWS
-        if self.gradient is None and findings.needs_unmasking:
+        if self.gradient is None and probe_result.needs_bpda:
             changes["gradient"] = "unmasked"
-        if self.gradient != "true" and findings.logit_scale > self.logit_scale:
-            changes["logit_scale"] = findings.logit_scale
+        if self.gradient != "true" and probe_result.logit_scale > self.logit_scale:
+            changes["logit_scale"] = probe_result.logit_scale
             if isinstance(self.objective, TrainingLoss):
                 # The loss is flat where scores saturate, and is made inside the detector.
                 changes["objective"] = Erode()

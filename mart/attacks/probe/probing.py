@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from mart.attacks.objectives.base import Objective, SharedObjective
 from mart.attacks.objectives.classic import TrainingLoss
-from mart.attacks.probe.bpda import Unmasked
-from mart.attacks.probe.result import Findings, Gradient
+from mart.attacks.probe.bpda import WithBPDA
+from mart.attacks.probe.result import Gradient, ProbeResult
 from mart.attacks.scene import Scene
-from mart.attacks.search.requests import Detect, Measure, Search
+from mart.attacks.search.requests import DetectionRequest, GradientRequest, Search
 from mart.runtime.isolation import Draws
-from mart.types import Candidates, DefenseFindings, Examinable, abilities
+from mart.types import Candidates, DefenseFindings, Examinable, capabilities
 
 PROBED_IMAGES = 3
 # A jump in the output, as when a proposal drops out, can outweigh all that one level does.
@@ -53,24 +53,24 @@ def examine_defenses(detector: Any, image: Tensor) -> list[DefenseFindings]:
     return [part.examine(image) for part in parts if isinstance(part, Examinable)]
 
 
-def probe(detector: Any, scene: Scene, step_levels: int = 1) -> Search[Findings]:
+def probe(detector: Any, scene: Scene, step_levels: int = 1) -> Search[ProbeResult]:
     """Examine the whole model on one image, for about the cost of three gradients."""
     image = torch.cat([scene.colours, scene.depth])
     defenses = examine_defenses(detector, image)
     draws = [Draws(seed, image.device) for seed in (0, 1)]
-    first = yield Detect(image, draws=draws[0])
-    second = yield Detect(image, draws=draws[1])
+    first = yield DetectionRequest(image, draws=draws[0])
+    second = yield DetectionRequest(image, draws=draws[1])
     varies = draws[0].were_used() or not all(
         first[key].shape == second[key].shape and first[key].allclose(second[key], atol=1e-4)
         for key in ("scores", "boxes")
     )
-    findings = Findings(random=varies, gradient="absent", defenses=defenses)
-    gives, leaders = abilities(detector), _Leaders()
+    probe_result = ProbeResult(random=varies, gradient="absent", defenses=defenses)
+    gives, leaders = capabilities(detector), _Leaders()
     if not gives & {"candidates", "losses"}:
-        return findings
+        return probe_result
 
     objective = leaders if "candidates" in gives else TrainingLoss()
-    unmasked = Unmasked(detector)
+    unmasked = WithBPDA(detector)
     step = yield from _try_a_step(unmasked, objective, image, scene, step_levels)
     gradient: Gradient = "sound"
     cut_off = False
@@ -82,7 +82,7 @@ def probe(detector: Any, scene: Scene, step_levels: int = 1) -> Search[Findings]
         else:
             step = plain
     return replace(
-        findings,
+        probe_result,
         gradient=gradient if step.agreement >= _SOUND_AGREEMENT else "useless",
         agreement=step.agreement,
         step_levels=step_levels,
@@ -91,10 +91,10 @@ def probe(detector: Any, scene: Scene, step_levels: int = 1) -> Search[Findings]
     )
 
 
-def agreed(findings: Sequence[Findings]) -> Findings:
+def agreed(probe_result: Sequence[ProbeResult]) -> ProbeResult:
     """The findings of the image whose gradient did middling well, and any image's randomness."""
-    middle = sorted(findings, key=lambda each: each.agreement or 0)[len(findings) // 2]
-    return replace(middle, random=any(each.random for each in findings))
+    middle = sorted(probe_result, key=lambda each: each.agreement or 0)[len(probe_result) // 2]
+    return replace(middle, random=any(each.random for each in probe_result))
 
 
 def _try_a_step(
@@ -102,8 +102,8 @@ def _try_a_step(
 ) -> Search[_Step]:
     """Move each value by `levels` along the gradient."""
 
-    def at(pixels: Tensor, *, with_gradients: bool) -> Measure:
-        return Measure(
+    def at(pixels: Tensor, *, with_gradients: bool) -> GradientRequest:
+        return GradientRequest(
             objective,
             scene.target,
             [pixels],

@@ -10,7 +10,7 @@ RANDOM_DRAWS = 4  # the gradients behind each step on a random detector
 
 
 @dataclass(frozen=True, kw_only=True)
-class Findings:
+class ProbeResult:
     """Attributes:
     random: Whether the detections of one image vary from call to call, or draws were made.
     gradient: `sound` if a step along it has the effect that it promises; `hidden` if that holds
@@ -36,7 +36,7 @@ class Findings:
         return bool(self.defenses) or self.random
 
     @property
-    def needs_unmasking(self) -> bool:
+    def needs_bpda(self) -> bool:
         # Behind a coarse rounding, the effect of one step is mostly luck, and may seem useless.
         return self.gradient == "hidden" or self.cut_off
 

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from mart.attacks.objectives.base import SharedObjective, read
-from mart.attacks.search.gradients import Point, Slope, in_float16, slopes_at
-from mart.attacks.search.requests import Detect, Measure
+from mart.attacks.search.gradients import Point, ValueAndGradient, in_float16, slopes_at
+from mart.attacks.search.requests import DetectionRequest, GradientRequest
 from mart.types import Detections
 
 _KEYS = ("boxes", "scores", "labels")
 
 
-def measure(detector: Any, requests: Sequence[Measure]) -> list[tuple[Slope, bool]]:
+def measure(
+    detector: Any, requests: Sequence[GradientRequest]
+) -> list[tuple[ValueAndGradient, bool]]:
     """Give each request's answer, and whether it may be the work of rounding."""
 
     def evaluate(points: Sequence[Point]) -> list[Tensor]:
@@ -31,10 +33,10 @@ def measure(detector: Any, requests: Sequence[Measure]) -> list[tuple[Slope, boo
     if requests[0].with_gradients:
         return [(slope, slope.dead) for slope in slopes_at(points, evaluate)]
     values = torch.stack([value.reshape(()) for value in evaluate(points)]).tolist()
-    return [(Slope(value, [], False), not math.isfinite(value)) for value in values]
+    return [(ValueAndGradient(value, [], False), not math.isfinite(value)) for value in values]
 
 
-def detect(detector: Any, requests: Sequence[Detect]) -> list[tuple[Detections, bool]]:
+def detect(detector: Any, requests: Sequence[DetectionRequest]) -> list[tuple[Detections, bool]]:
     """Give each request's answer, and whether float16 may have overflowed on the way to it."""
     output = detector([request.image for request in requests])
     found = [{key: each[key].detach() for key in _KEYS} for each in output.detections]

@@ -10,7 +10,7 @@ import torch
 
 from mart.attacks.objectives.base import shared_reading
 from mart.attacks.search.answers import detect, measure
-from mart.attacks.search.requests import Detect, Measure, Result, Search
+from mart.attacks.search.requests import DetectionRequest, GradientRequest, Result, Search
 from mart.errors import UserError, require_int
 from mart.runtime.console import say
 from mart.runtime.isolation import Draws, drawing_by_image, frozen
@@ -23,7 +23,7 @@ class _UnsharableDraws(Exception):
     """The detector drew at random for a whole batch, so a result would depend on the batch."""
 
 
-class Driver(Generic[Result]):
+class Batcher(Generic[Result]):
     """Serves up to `batch_size` searches at a time. A finished one gives its place to the next.
 
     Only images of one size share a pass, because padding would change their outputs. The
@@ -47,7 +47,7 @@ class Driver(Generic[Result]):
         self._detector, self._device = detector, device
         self._stopwatch = stopwatch or Stopwatch()
         self._waiting: deque[Search[Result]] = deque()
-        self._asking: dict[Search[Result], Detect | Measure] = {}
+        self._asking: dict[Search[Result], DetectionRequest | GradientRequest] = {}
         self._unshared: set[Hashable] = set()
         self._from_the_weights: dict[Hashable, Any] = {}
 
@@ -109,19 +109,21 @@ class Driver(Generic[Result]):
             if kind is None or kind in self._unshared:
                 groups[search, None].append(search)
             else:
-                shape = request.image.shape if isinstance(request, Detect) else request.shape
+                shape = (
+                    request.image.shape if isinstance(request, DetectionRequest) else request.shape
+                )
                 groups[kind, tuple(shape)].append(search)
         return list(groups.values())
 
-    def _kind(self, request: Detect | Measure) -> Hashable | None:
+    def _kind(self, request: DetectionRequest | GradientRequest) -> Hashable | None:
         """Requests of one kind can share a pass, and those of kind None with no other."""
         detector = self._asked(request)
-        if isinstance(request, Detect):
+        if isinstance(request, DetectionRequest):
             return "detections", id(detector)
         reading = shared_reading(request.objective, detector)
         return reading and (reading, request.with_gradients, id(detector))
 
-    def _serve(self, requests: Sequence[Detect | Measure]) -> list[Any]:
+    def _serve(self, requests: Sequence[DetectionRequest | GradientRequest]) -> list[Any]:
         if len(requests) > (size := self.batch_size):
             return self._serve(requests[:size]) + self._serve(requests[size:])
         rewinds = [each.draws.bookmark() if each.draws else lambda: None for each in requests]
@@ -153,9 +155,11 @@ class Driver(Generic[Result]):
 
     def _pass(self, requests: Sequence[Any]) -> list[tuple[Any, bool]]:
         first = requests[0]
-        answer = partial(detect if isinstance(first, Detect) else measure, self._asked(first))
+        answer = partial(
+            detect if isinstance(first, DetectionRequest) else measure, self._asked(first)
+        )
         with ExitStack() as stack:
-            if isinstance(first, Detect) and first.for_the_score:
+            if isinstance(first, DetectionRequest) and first.for_the_score:
                 stack.enter_context(self._stopwatch.during("model"))
             if first.detector is not None:
                 stack.enter_context(frozen(first.detector))
@@ -170,5 +174,5 @@ class Driver(Generic[Result]):
                 raise _UnsharableDraws
             return answers
 
-    def _asked(self, request: Detect | Measure) -> Any:
+    def _asked(self, request: DetectionRequest | GradientRequest) -> Any:
         return self._detector if request.detector is None else request.detector

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mart.attacks.scene import Scene
 from mart.attacks.search.damage import NEGLIGIBLE, measure_damage
-from mart.attacks.search.requests import Detect, Search
+from mart.attacks.search.requests import DetectionRequest, Search
 from mart.attacks.threats.base import ThreatModel
 from mart.boxes import learnable_target
 from mart.runtime.isolation import Draws, derive_seed
@@ -34,7 +34,7 @@ class Best:
     defeated: bool = False
     image: Tensor | None = None
     threats: Sequence[ThreatModel] = ()
-    looks: list[Detections] = field(default_factory=list)
+    eval_samples: list[Detections] = field(default_factory=list)
 
     def offer(
         self,
@@ -44,11 +44,11 @@ class Best:
         defeated: bool = False,
         image: Tensor | None = None,
         threats: Sequence[ThreatModel] = (),
-        looks: Sequence[Detections] = (),
+        eval_samples: Sequence[Detections] = (),
     ) -> None:
         if value > self.value or (not self.variables and self.image is None):
             self.variables, self.defeated = variables, defeated
-            self.image, self.threats, self.looks = image, threats, list(looks)
+            self.image, self.threats, self.eval_samples = image, threats, list(eval_samples)
             self.value = -math.inf if math.isnan(value) else value
 
 
@@ -57,7 +57,7 @@ def draw_seed() -> int:
 
 
 @dataclass
-class Contest:
+class BestIterate:
     """Judges images by their damage to `target`.
 
     Attributes:
@@ -71,7 +71,7 @@ class Contest:
     sampling_seed: int = field(default_factory=draw_seed)
     best: Best = field(default_factory=Best)
     judge: Callable[[Detections, Target], tuple[float, bool]] | None = None
-    looks: int = 1
+    eval_samples: int = 1
 
     def enter(
         self,
@@ -80,16 +80,16 @@ class Contest:
         threats: Sequence[ThreatModel] = (),
         negligible: float = NEGLIGIBLE,
     ) -> Search[None]:
-        looks = []
-        for look in range(self.looks):
+        eval_samples = []
+        for look in range(self.eval_samples):
             draws = Draws(derive_seed(self.sampling_seed, look), image.device)
-            looks.append((yield Detect(image, draws=draws)))
-        self.offer(image, looks, variables, threats, negligible)
+            eval_samples.append((yield DetectionRequest(image, draws=draws)))
+        self.offer(image, eval_samples, variables, threats, negligible)
 
     def offer(
         self,
         image: Tensor,
-        looks: Sequence[Detections],
+        eval_samples: Sequence[Detections],
         variables: Sequence[Tensor] = (),
         threats: Sequence[ThreatModel] = (),
         negligible: float = NEGLIGIBLE,
@@ -100,11 +100,16 @@ class Contest:
             damage = measure_damage(detections, target, negligible)
             return damage.total, damage.defeated
 
-        verdicts = [(self.judge or by_damage)(each, self.on_the_host()) for each in looks]
+        verdicts = [(self.judge or by_damage)(each, self.on_the_host()) for each in eval_samples]
         verdicts = verdicts or [(0.0, False)]
         harm, defeated = fmean(each[0] for each in verdicts), all(each[1] for each in verdicts)
         self.best.offer(
-            variables, harm, defeated=defeated, image=image, threats=threats, looks=looks
+            variables,
+            harm,
+            defeated=defeated,
+            image=image,
+            threats=threats,
+            eval_samples=eval_samples,
         )
 
     def on_the_host(self) -> Target:
@@ -118,7 +123,7 @@ def aim(labels: str, scene: Scene) -> Search[Target]:
     if labels == "truth":
         return scene.target
     if "detections" not in scene.known:
-        found = yield Detect(scene.image)
+        found = yield DetectionRequest(scene.image)
         scene.known["detections"] = learnable_target(as_truth(found), scene.image)
     target: Target = scene.known["detections"]
     return target

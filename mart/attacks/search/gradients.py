@@ -13,7 +13,7 @@ _FLOAT16_SCALE = 1024.0
 Point = Sequence[Tensor]
 
 
-class Slope(NamedTuple):
+class ValueAndGradient(NamedTuple):
     value: float
     gradients: list[Tensor]  # finite, and one for each variable
     dead: bool  # they were all zero, or not finite
@@ -25,7 +25,7 @@ def in_float16(device: str) -> bool:
 
 def slopes_at(
     points: Sequence[Point], evaluate: Callable[[Sequence[Point]], Sequence[Tensor]]
-) -> list[Slope]:
+) -> list[ValueAndGradient]:
     """Differentiate each point's value, in one backward pass and with one wait for the device."""
     device = points[0][0].device
     scale = _FLOAT16_SCALE if in_float16(device.type) else 1.0
@@ -51,15 +51,15 @@ def slopes_at(
         gradients = [each / scale if scale != 1 else each for each in found[first:last]]
         if dead:
             gradients = [gradient.nan_to_num(0, 0, 0) for gradient in gradients]
-        slopes.append(Slope(value, gradients, dead))
+        slopes.append(ValueAndGradient(value, gradients, dead))
         first = last
     return slopes
 
 
-def value_and_gradients(evaluate: Callable[[Point], Tensor], variables: Point) -> Slope:
+def value_and_gradients(evaluate: Callable[[Point], Tensor], variables: Point) -> ValueAndGradient:
     """Differentiate at one point. Under autocast, a dead gradient is tried again in float32."""
 
-    def slope() -> Slope:
+    def slope() -> ValueAndGradient:
         return slopes_at([variables], lambda points: [evaluate(points[0])])[0]
 
     device, found = variables[0].device.type, slope()

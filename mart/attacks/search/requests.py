@@ -1,6 +1,6 @@
 """What a search asks of the detector. It yields each request, and is sent the answer.
 
-A search belongs to one image. Since it never calls the detector itself, `passes.Driver` can serve
+A search belongs to one image. Since it never calls the detector itself, `passes.Batcher` can serve
 the requests of several images in one pass.
 """
 
@@ -25,7 +25,7 @@ class Request:
 
 
 @dataclass
-class Detect(Request):
+class DetectionRequest(Request):
     """Answered with the `Detections` of `image`, on the CPU."""
 
     image: Tensor
@@ -33,8 +33,8 @@ class Detect(Request):
 
 
 @dataclass
-class Measure(Request):
-    """Answered with the `Slope` of `objective` at the image `show(variables)` of this `shape`."""
+class GradientRequest(Request):
+    """Answered with the `ValueAndGradient` of `objective` at `show(variables)`, of this `shape`."""
 
     objective: Objective
     target: Target
@@ -44,11 +44,11 @@ class Measure(Request):
     with_gradients: bool = True
 
 
-Search: TypeAlias = Generator[Detect | Measure, Any, Result]
+Search: TypeAlias = Generator[DetectionRequest | GradientRequest, Any, Result]
 
 
 def detections_of(image: Tensor) -> Search[Detections]:
-    detections: Detections = yield Detect(image)
+    detections: Detections = yield DetectionRequest(image)
     return detections
 
 
@@ -62,7 +62,7 @@ def measuring_on(detector: Any, search: Search[Result]) -> Search[Result]:
             result: Result = finished.value
             return result
         del answer
-        if isinstance(request, Measure):
+        if isinstance(request, GradientRequest):
             request.detector = detector
         answer = yield request
         del request

@@ -19,8 +19,8 @@ from mart.types import (
     DetectorOutput,
     SeparatesLosses,
     Target,
-    abilities,
     candidates_through_proposals,
+    capabilities,
 )
 
 _EXPECTED = (
@@ -45,7 +45,7 @@ class Wrapped(Adapter):
         self._takes_targets = "detect" in inspect.signature(call).parameters or (
             isinstance(detector, nn.Module) and hasattr(detector, "candidates") and _binds(call)
         )
-        self.gives = abilities(detector) - (set() if self._takes_targets else {"losses"})
+        self.gives = capabilities(detector) - (set() if self._takes_targets else {"losses"})
 
     @property
     def network(self) -> nn.Module:

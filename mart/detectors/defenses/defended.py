@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mart.bpda import Unmasking, straight_through
+from mart.bpda import BPDA, straight_through
 from mart.detectors.adapter import named_settings
 from mart.detectors.adapters.any_module import InFront
 from mart.detectors.defenses.transforms import BitDepth, Jpeg, Moved
@@ -46,7 +46,7 @@ class Defended(InFront):
         super().__init__(detector)
         self.transform = transform
         self.gradient = require_choice("gradient", gradient, ("auto", *_GRADIENTS))
-        self._findings: DefenseFindings | None = None
+        self._probe_result: DefenseFindings | None = None
 
     @property
     def undefended(self) -> Any:
@@ -58,13 +58,13 @@ class Defended(InFront):
 
     def examine(self, image: Tensor) -> DefenseFindings:
         """Try the transform on a made-up picture of this size, once."""
-        if self._findings is None:
+        if self._probe_result is None:
             device = image.device
             with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-                self._findings = self._tried(
+                self._probe_result = self._tried(
                     *_trial_picture(image.shape[1], image.shape[2], device)
                 )
-        return self._findings
+        return self._probe_result
 
     def forward(
         self,
@@ -113,7 +113,7 @@ class Defended(InFront):
         # A copy, because a transform may well work in place.
         given = (colours.detach() if gradient == "straight_through" else colours).clone()
         if gradient == "unmasked":
-            with Unmasking(colours):
+            with BPDA(colours):
                 result = self.transform(given)
         elif self.gradient == "true" and given.requires_grad:
             # The user's choice holds even where an attack unmasks the whole detector.

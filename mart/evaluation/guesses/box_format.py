@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_convert, box_iou
 
-from mart.attacks.search.batching import Driver
+from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import detections_of
 from mart.boxes import look_normalized
 from mart.detectors.adapters.any_module import InFront, Wrapped
@@ -35,7 +35,7 @@ _Pair = tuple[Tensor, Tensor]
 
 
 def require_pixel_boxes(
-    detector: Any, split: Split, driver: Driver[Any], device: torch.device
+    detector: Any, split: Split, batcher: Batcher[Any], device: torch.device
 ) -> None:
     """Look at a few pictures, until they show that the boxes are right."""
     while isinstance(detector, InFront):
@@ -47,7 +47,7 @@ def require_pixel_boxes(
         image = on_device(stored, device)
         require_image(image)
         with seeded(0, device):
-            (found,) = driver.run([detections_of(image)])
+            (found,) = batcher.run([detections_of(image)])
         if len(boxes := _finite(found["boxes"])):
             pairs.append((boxes, _finite(target["boxes"])))
         fitting = _fitting_boxes(pairs)

@@ -17,14 +17,14 @@ from mart.attacks import UniversalAttack
 from mart.attacks.declared import declared_settings
 from mart.attacks.fitting import Plans
 from mart.attacks.probe.probing import examine_defenses
-from mart.attacks.probe.result import Findings
-from mart.attacks.search.batching import Driver
+from mart.attacks.probe.result import ProbeResult
+from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import detections_of
 from mart.detectors.verification import runs_as_it_is
 from mart.distributed import from_rank_zero, gather_to_all, global_rank
 from mart.errors import warn
 from mart.evaluation.chosen import ChosenAttack
-from mart.evaluation.fit_context import SetSurvey
+from mart.evaluation.fit_context import SplitContext
 from mart.evaluation.scoreboard import ImageResult, Outcome, Scoreboard
 from mart.evaluation.splits import Split
 from mart.evaluation.store.gallery import AttackAgain, Gallery
@@ -92,7 +92,7 @@ class RunFolder:
         detector: Any,
         seed: int,
         device: torch.device,
-        survey: SetSurvey | None,
+        context: SplitContext | None,
         redo: Callable[[str, int], Outcome],
     ) -> Journal:
         """Call once `set_results_aside` has made room.
@@ -103,10 +103,10 @@ class RunFolder:
         settings, with_users_code = self._settings(detector, seed, device)
         settings = from_rank_zero(settings)
         for name, chosen in self.attacks.items():
-            if survey is not None and chosen.attack.heeds_findings:
-                settings[name].append(survey.findings.essentials())
-            if survey is not None and isinstance(chosen.attack, Plans):
-                settings[name].append(survey.identity)
+            if context is not None and chosen.attack.needs_probe:
+                settings[name].append(context.probe_result.essentials())
+            if context is not None and isinstance(chosen.attack, Plans):
+                settings[name].append(context.identity)
         folders = {name: Path("journal", name, short_hash(own)) for name, own in settings.items()}
         if global_rank() == 0:
             is_exact = device.type == "cpu" and not torch.is_autocast_enabled(device.type)
@@ -118,7 +118,7 @@ class RunFolder:
                 device=device,
                 tolerance=replace(tolerance, limit=getattr(detector, "detection_limit", None)),
                 redo=redo,
-                migration=self._old_journals(detector, device, survey, with_users_code),
+                migration=self._old_journals(detector, device, context, with_users_code),
             ).prepare(resumed=self.earlier, anew=not self.recall)
         gather_to_all(None)  # the others wait for the folders
         self._journal = Journal(self._images, {n: self.path / each for n, each in folders.items()})
@@ -126,7 +126,7 @@ class RunFolder:
         return self._journal
 
     def fit_universal_attacks(
-        self, detector: Any, seed: int, device: torch.device, findings: Findings | None
+        self, detector: Any, seed: int, device: torch.device, probe_result: ProbeResult | None
     ) -> None:
         for name, chosen in self.attacks.items():
             if not isinstance(attack := chosen.attack, UniversalAttack):
@@ -137,7 +137,7 @@ class RunFolder:
                 if attack.picture is None and path.is_file():
                     attack.load(path)
                 elif attack.picture is None:
-                    self._fit(name, attack, detector, seed, device, findings)
+                    self._fit(name, attack, detector, seed, device, probe_result)
                 write_bytes(path, attack.to_png())
             attack.picture = from_rank_zero(attack.picture)
 
@@ -187,9 +187,9 @@ class RunFolder:
             stored, target = self.split[0]
             image = on_device(stored, device)
             with seeded(0, device):
-                Driver[Any](detector, device).run([detections_of(image)])
+                Batcher[Any](detector, device).run([detections_of(image)])
             for attack in attacks.values():
-                attack.rehearse(detector, image, target)
+                attack.dry_run(detector, image, target)
 
         # By their public settings, which outlast a change of our own classes.
         declared = {name: declared_settings(attack) or attack for name, attack in attacks.items()}
@@ -203,7 +203,7 @@ class RunFolder:
         return settings, with_users_code
 
     def _old_journals(
-        self, detector: Any, device: torch.device, survey: SetSurvey | None, users: set[str]
+        self, detector: Any, device: torch.device, context: SplitContext | None, users: set[str]
     ) -> OldJournals:
         """`users` are the names that hold code of the user's."""
 
@@ -216,7 +216,7 @@ class RunFolder:
 
         given = {name: chosen.attack for name, chosen in self.attacks.items()}
         attacks = {
-            n: each.adapted(survey.findings) if survey else each for n, each in given.items()
+            n: each.adapted(context.probe_result) if context else each for n, each in given.items()
         }
         unchanged = {CLEAN, *(name for name in given if attacks[name] is given[name])} - users
         return OldJournals(
@@ -233,16 +233,21 @@ class RunFolder:
         detector: Any,
         seed: int,
         device: torch.device,
-        findings: Findings | None,
+        probe_result: ProbeResult | None,
     ) -> None:
         assert self.fitting is not None
         batches, shown = self.fitting.batches(attack.steps), self.fitting.shows_progress
         with progress_bar(f"Fitting {name}", attack.steps, "step", shown=shown) as bar:
-            effort = attack.fit(
-                detector, batches, device=device, seed=seed, on_step=bar.update, findings=findings
+            stats = attack.fit(
+                detector,
+                batches,
+                device=device,
+                seed=seed,
+                on_step=bar.update,
+                probe_result=probe_result,
             )
-        if effort.dead_gradients:
+        if stats.dead_gradients:
             warn(
-                f"{name}: the gradient was zero or not finite in {effort.dead_gradients} of "
+                f"{name}: the gradient was zero or not finite in {stats.dead_gradients} of "
                 f"{attack.steps} fitting steps, so the attack may be too weak."
             )

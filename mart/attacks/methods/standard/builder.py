@@ -5,7 +5,7 @@ from dataclasses import replace
 from mart.attacks.declared import declare
 from mart.attacks.methods.cascade import Cascade
 from mart.attacks.methods.gradient import GradientAttack
-from mart.attacks.methods.standard.attack import Adaptive
+from mart.attacks.methods.standard.attack import Standard
 from mart.attacks.objectives.classic import Objective, TrainingLoss
 from mart.attacks.objectives.smooth_ap import Erode, Outrank
 from mart.attacks.settings import DEFAULT_EPS, as_radius
@@ -38,7 +38,7 @@ def standard(
     if max_gradients is not None:
         require_int("max_gradients", max_gradients, minimum=1)
     if version == 3:
-        attack: Cascade = Adaptive(threat, max_gradients)
+        attack: Cascade = Standard(threat, max_gradients)
     else:
         attack = _fixed_cascade(threat, max_gradients, version)
     return declare(attack, "standard", eps=eps, max_gradients=max_gradients, version=version)

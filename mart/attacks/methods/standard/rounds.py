@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from mart.attacks.probe.result import RANDOM_DRAWS, Findings
+from mart.attacks.probe.result import RANDOM_DRAWS, ProbeResult
 
 # Each round's steps, and its first step as a share of eps.
 _ROUNDS = ((10, 1.5), (10, 1.0), (20, 1.0), (20, 0.5))
@@ -18,19 +18,19 @@ class Round:
     undefended: bool = False
 
 
-def schedule(findings: Findings, max_gradients: int | None) -> list[Round]:
-    if findings.gradient == "absent":
+def schedule(probe_result: ProbeResult, max_gradients: int | None) -> list[Round]:
+    if probe_result.gradient == "absent":
         return [Round()]
-    draws = RANDOM_DRAWS if findings.random else 1
+    draws = RANDOM_DRAWS if probe_result.random else 1
     rounds = [Round(steps, share, draws) for steps, share in _ROUNDS]
-    if findings.defenses:
+    if probe_result.defenses:
         rounds.insert(0, Round(_UNDEFENDED_STEPS, undefended=True))
     if max_gradients is not None and max_gradients < sum(r.steps * r.draws for r in rounds):
-        if findings.is_defended:
+        if probe_result.is_defended:
             rounds = _shared(rounds, max_gradients)
         else:
             rounds = _cut_short(rounds, max_gradients)
-    if findings.gradient == "useless":
+    if probe_result.gradient == "useless":
         rounds.append(Round())
     return rounds
 
