@@ -8,7 +8,11 @@ VENV := $(if $(filter pinned,$(STACK)),.venv,.venv-$(STACK))
 RUN := $(VENV)/bin/python -m
 PYTEST := $(RUN) pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: help setup demo test test-full lint bench gpu-check carla-train carla-attack
+# ARGS is meant for the target that was named, not for a make that a test or a recipe starts.
+MAKEOVERRIDES :=
+unexport ARGS
+
+.PHONY: help setup demo test test-slow test-full lint bench gpu-check carla-train carla-attack
 
 help: ## List the targets. STACK=current uses Lightning 2; ARGS= is passed on.
 	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-13s %s\n", $$1, $$2}' Makefile
@@ -18,8 +22,11 @@ setup: $(VENV)/.has-dev ## Create the environment, with the development tools.
 demo: $(VENV)/.has-mart ## Train a small detector on synthetic scenes, and attack it.
 	$(RUN) mart experiment=demo $(ARGS)
 
-test: setup ## Run the tests, without the slow ones. Needs no network.
+test: setup ## Run the quick tests. Needs no network.
 	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: setup ## Run the tests that `make test` leaves out.
+	$(PYTEST) -m slow $(ARGS)
 
 test-full: setup ## Run every test.
 	$(PYTEST) $(ARGS)

@@ -27,11 +27,16 @@ EXAMPLES = [code for code in EXAMPLES if code not in (CHECKOUT / "docs/detectors
 COMMANDS = re.findall(r"-m (mart[.\w]* [^`\n]+)", TEXT.replace("\\\n", " "))
 
 
-@pytest.fixture(autouse=True)
-def files_of_the_docs(empty_working_folder, scenes, trained, monkeypatch):
+@pytest.fixture
+def files_of_the_docs(empty_working_folder, monkeypatch):
     for name, code in FILES.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(code)
+    monkeypatch.syspath_prepend(Path.cwd())
+
+
+@pytest.fixture
+def data_of_the_docs(files_of_the_docs, scenes, trained):
     Path("data").mkdir()
     Path("data/synthetic").symlink_to(scenes)
     dev = scenes / "carla_over_obj_det" / "dev"
@@ -39,7 +44,6 @@ def files_of_the_docs(empty_working_folder, scenes, trained, monkeypatch):
     Path("images/val").symlink_to(dev / "rgb")
     Path("val.json").symlink_to(dev / "kwcoco_annotations.json")
     Path("RUN").symlink_to(trained)
-    monkeypatch.syspath_prepend(Path.cwd())
 
 
 def arguments_of(command, trained):
@@ -49,7 +53,8 @@ def arguments_of(command, trained):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_the_command_composes(command, trained, capsys):
+def test_the_command_composes(command, files_of_the_docs, request, capsys):
+    trained = request.getfixturevalue("trained") if "RUN" in command else None
     module, *arguments = arguments_of(command, trained)
     if module != "mart":
         parser = {"mart.data": data_parser, "mart.report": report_parser}[module]()
@@ -65,20 +70,20 @@ def test_the_command_composes(command, trained, capsys):
 
 
 @pytest.mark.parametrize("code", EXAMPLES, ids=lambda code: code.splitlines()[-1][:40])
-def test_the_python_example_runs(code):
+def test_the_python_example_runs(code, data_of_the_docs):
     lean = "import sys; assert not {'pytorch_lightning', 'hydra'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", f"{code}\n{lean}"], check=True)
 
 
 @pytest.mark.parametrize("command", [each for each in COMMANDS if "my_configs" in each])
-def test_the_extension_runs(command, trained, tmp_path):
+def test_the_extension_runs(command, data_of_the_docs, trained, tmp_path):
     short = "trainer.max_steps=3", "bootstrap.resamples=0"
     (attack,) = run(tmp_path, *arguments_of(command, trained)[1:], *short)["attacks"].values()
     assert attack["checks"]["max_linf_levels"] == 8
     assert not attack["checks"]["dead_gradient_images"]
 
 
-def test_the_notebook_runs(trained, monkeypatch, capsys):
+def test_the_notebook_runs(data_of_the_docs, trained, monkeypatch, capsys):
     Path("logs/demo/runs").mkdir(parents=True)
     Path("logs/demo/runs/latest").symlink_to(trained)
     Path("docs").mkdir()

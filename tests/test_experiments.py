@@ -90,6 +90,16 @@ def test_armorys_weights_run_at_armorys_size(capsys):
         assert (model["min_size"], model["max_size"]) == (960, 1280)
 
 
+def test_args_do_not_reach_a_make_that_a_recipe_starts(tmp_path):
+    inner = f"make -n -C {CHECKOUT} demo"
+    (tmp_path / "outer.mk").write_text(f"outer:\n\t@echo outer $(ARGS); {inner}\n")
+    files = "-f", CHECKOUT / "Makefile", "-f", tmp_path / "outer.mk"
+    printed = subprocess.check_output(["make", *files, "outer", "ARGS=seed=7"], text=True)
+    assert "outer seed=7" in printed
+    assert "experiment=demo" in printed
+    assert printed.count("seed=7") == 1
+
+
 def test_armorys_patch_grows_by_3_percent_on_each_side():
     corners = torch.tensor([[100.0, 100], [300, 100], [300, 200], [100, 200]])
     scene = attacks.Scene(torch.zeros(3, 300, 400), {"patch_corners": corners})
