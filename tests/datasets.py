@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mart.data import read_annotations
+from mart.data.formats.reading import read_annotations
 
 
 def small_coco():

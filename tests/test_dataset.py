@@ -10,7 +10,9 @@ from PIL import ExifTags, Image
 from torch.utils.data import DataLoader
 
 from mart.boxes import learnable_target
-from mart.data import CocoDetection, names_for_unnamed_head, read_annotations, synthesize
+from mart.data import CocoDetection, synthesize
+from mart.data.classes import names_for_unnamed_head
+from mart.data.formats.reading import read_annotations
 from mart.data.images import read_levels
 from mart.datamodules import collate
 from mart.errors import MartWarning, UserError

@@ -8,7 +8,8 @@ import torch
 import yaml
 
 from mart.__main__ import main
-from mart.data import CocoDetection, read_annotations, synthesize
+from mart.data import CocoDetection, synthesize
+from mart.data.formats.reading import read_annotations
 from mart.errors import MartWarning, UserError
 from tests.datasets import WRITERS, one_box, small_coco, write, write_pictures
 from tests.helpers import refusal, run

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from mart.callbacks import DeviceStatsMonitor, SpeedMonitor, device_stats, get_device_stats, speed
-from mart.callbacks.peak_flops import peak_flops
+from mart.callbacks.speed import peak_flops
 from mart.datamodules import collate
 from mart.errors import MartWarning
 from mart.models import LitModular

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mart.data import read_annotations
+from mart.data.formats.reading import read_annotations
 from mart.errors import UserError
 from tests.datasets import WRITERS, boxes_of, small_coco, write, write_coco, write_pictures
 from tests.helpers import results_of, run

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from mart.data.checks.dry_read import Findings, FindingsBySplit, check_data, check_splits
 from mart.data.dataset import checked_range
-from mart.data.layout import carla_modalities
+from mart.data.formats.splits import WHOLE, find_splits
+from mart.data.image_folders import carla_modalities
 from mart.data.sources.download import CARLA_SOURCE, carla_archives, download
 from mart.data.sources.synthetic import CARLA_FOLDER, synthesize
-from mart.data.splits import WHOLE, find_splits
 from mart.errors import UserError
 from mart.runtime.streams import forgiving_output
 

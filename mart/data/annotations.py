@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 
 from mart.boxes import possible_areas
 from mart.data.checks.box_formats import note_other_formats, reach_outside
-from mart.data.checks.problems import Problems
+from mart.data.checks.problems import Problems, limit
 from mart.data.formats.text import looks_of, tidy_name
-from mart.data.limits import limit
 
 Array = NDArray[Any]
 Id = int | str

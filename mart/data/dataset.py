@@ -17,11 +17,11 @@ from mart.data.annotations import Annotations, Category
 from mart.data.checks.pictures import Survey
 from mart.data.checks.problems import Problems
 from mart.data.classes import labels_by_name
+from mart.data.formats.listing import list_pictures
 from mart.data.formats.reading import read_annotations
-from mart.data.formats.unlabelled import list_pictures
+from mart.data.formats.splits import choose_split, find_splits
+from mart.data.image_folders import ImageFolders, as_float
 from mart.data.images import ValueRange
-from mart.data.layout import ImageFolders, as_float
-from mart.data.splits import choose_split, find_splits
 from mart.errors import UserError, require_int, warn
 from mart.types import Target
 

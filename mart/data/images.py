@@ -6,17 +6,17 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence, UnidentifiedImageError
 from torch import Tensor
 
-from mart.data.limits import limit
-from mart.data.pages import turn_to_page
+from mart.data.checks.problems import limit
 from mart.errors import UserError
 
 ValueRange = tuple[float, float]
@@ -29,6 +29,17 @@ IMAGE_SUFFIXES = tuple(suffix for suffix, name in _SUFFIXES.items() if name in (
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, RuntimeError, struct.error)
 _TURNED, _TURNED_SIDEWAYS = range(2, 9), range(5, 9)  # EXIF orientations
 _PIXELS_AT_ONCE = 2**20
+_THUMBNAIL_OR_MASK = 0b101  # bits of a TIFF's NewSubfileType
+_THUMBNAIL = 2  # a value of its older SubfileType
+
+
+class _Page(NamedTuple):
+    position: int  # among all the file's frames
+    size: tuple[int, int]
+
+
+class PageError(UserError):
+    """Nothing says which page of a file is meant, or the file lacks that page."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +127,7 @@ def _opened(path: Path, frame: int | None) -> Iterator[ImageFile.ImageFile]:
             path.open("rb") as file,  # given a name, Pillow garbles a plain TIFF that lies sideways
             _pillows_open()(file, formats=_FORMATS) as picture,
         ):
-            turn_to_page(picture, frame, path)
+            _seek_page(picture, frame, path)
             if picture.width * picture.height > most_pixels:
                 raise UserError(
                     f"{path} is {picture.width}x{picture.height}, over the limit of {most_pixels} "
@@ -197,3 +208,44 @@ def _to_levels(values: NDArray[Any], value_range: ValueRange | None, path: Path)
 def _pillows_open() -> Callable[..., ImageFile.ImageFile]:
     """Importing ultralytics replaces it with one that installs a package on a bad picture."""
     return getattr(sys.modules.get("ultralytics.utils.patches"), "_image_open", Image.open)
+
+
+def _seek_page(picture: Image.Image, frame: int | None, path: Path) -> None:
+    """Seek the page that `frame` counts from 0. A file of one page needs none, and ignores it."""
+    # A camera's previews and an editor's layers are no pages.
+    if picture.format in ("MPO", "PSD") or not getattr(picture, "is_animated", False):
+        return
+    pages = list(islice(_pages(picture), None if frame is None else max(frame + 1, 2)))
+    if frame is None:
+        # Not every writer marks its thumbnails, or the levels of a pyramid.
+        pages = pages[:1] + [page for page in pages[1:] if not _is_far_smaller(page, pages[0])]
+    if len(pages) < 2:
+        picture.seek(pages[0].position if pages else 0)
+    elif frame is None:
+        raise PageError(
+            f"{path} has {len(pages)} pages or frames, and nothing says which one is meant. Save "
+            "each as a picture of its own, or give its COCO record a frame_index, from 0."
+        )
+    elif frame >= len(pages):
+        raise PageError(
+            f"{path} has {len(pages)} pages, but its record has frame_index {frame}. Pages "
+            "count from 0."
+        )
+    else:
+        picture.seek(pages[frame].position)
+
+
+def _pages(picture: Image.Image) -> Iterator[_Page]:
+    """Give each frame that is not marked as a thumbnail or mask."""
+    if picture.format != "TIFF":  # seeking would decode each frame
+        yield from (_Page(at, picture.size) for at in range(getattr(picture, "n_frames", 1)))
+        return
+    for position, frame in enumerate(ImageSequence.Iterator(picture)):
+        tags = getattr(frame, "tag_v2", {})
+        is_marked = int(tags.get(ExifTags.Base.NewSubfileType, 0)) & _THUMBNAIL_OR_MASK
+        if not is_marked and tags.get(ExifTags.Base.SubfileType) != _THUMBNAIL:
+            yield _Page(position, frame.size)
+
+
+def _is_far_smaller(page: _Page, first: _Page) -> bool:
+    return all(side <= (full + 1) // 2 for side, full in zip(page.size, first.size, strict=True))

@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mart.data import CocoDetection
-from mart.datamodules.flips import DrawnImages
-from mart.datamodules.samplers import TrainingBatches, evaluation_batches
+from mart.datamodules.samplers import DrawnImages, TrainingBatches, evaluation_batches
 from mart.distributed import global_rank, world_size
 from mart.errors import require_int
 from mart.evaluation.splits import AnnotatedSplit

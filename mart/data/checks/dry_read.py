@@ -14,13 +14,12 @@ from mart.data.annotations import Table, assemble
 from mart.data.checks.overlap import Picture, describe_overlap
 from mart.data.checks.pictures import Survey
 from mart.data.checks.problems import DataError, Problems, unreadable
+from mart.data.checks.repeats import join_repeats
 from mart.data.formats.folders import role_of
 from mart.data.formats.reading import read_table
-from mart.data.formats.repeats import join_repeats
-from mart.data.images import ValueRange
-from mart.data.layout import ImageFolders, carla_modalities
-from mart.data.pages import PageError
-from mart.data.splits import WHOLE, Split
+from mart.data.formats.splits import WHOLE, Split
+from mart.data.image_folders import ImageFolders, carla_modalities
+from mart.data.images import PageError, ValueRange
 from mart.errors import UserError
 
 

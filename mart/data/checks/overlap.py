@@ -6,8 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from mart.data.images import read_header
-from mart.data.pages import PageError
+from mart.data.images import PageError, read_header
 from mart.errors import UserError, first_few
 from mart.storage.files import file_sha256
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from mart.data.annotations import Annotations
 from mart.data.checks.problems import DataError, Problems
-from mart.data.images import ValueRange, fits_8_bits, read_header, read_values, white_of
-from mart.data.pages import PageError
+from mart.data.images import PageError, ValueRange, fits_8_bits, read_header, read_values, white_of
 from mart.errors import UserError
 
 _MOST_DECODED = 8

@@ -1,5 +1,6 @@
 """Collect everything that is wrong with a data set, to report it at once."""
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -7,6 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mart.errors import UserError, first_few
+
+_DEFAULTS = {"MART_MAX_PIXELS": 200_000_000, "MART_MAX_BOXES": 100_000}
 
 
 class DataError(UserError):
@@ -53,3 +56,11 @@ class Problems:
 def unreadable(record: str) -> str:
     """The kind of fault of an `image`, `annotation` or `category` that a reader had to skip."""
     return f"Unreadable {record} records"
+
+
+def limit(name: str) -> int:
+    """The pixels or boxes that one image may have. The environment variable `name` raises it."""
+    text = os.environ.get(name, str(_DEFAULTS[name]))
+    if not text.isdecimal():
+        raise UserError(f"{name}={text} must be a whole number.")
+    return int(text)

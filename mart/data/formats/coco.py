@@ -20,8 +20,15 @@ import numpy as np
 from mart.data.annotations import Id, Table
 from mart.data.checks.problems import DataError, Problems, unreadable
 from mart.data.formats.folders import absolute, spellings
-from mart.data.formats.rotation import enclosing_box
-from mart.data.formats.text import as_text, is_set, read_bytes, to_flag, to_number, to_size
+from mart.data.formats.text import (
+    as_text,
+    enclosing_box,
+    is_set,
+    read_bytes,
+    to_flag,
+    to_number,
+    to_size,
+)
 from mart.types import LVIS_KEYS
 
 _NAN = float("nan")

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from mart.data.annotations import Annotations, Table, assemble
 from mart.data.checks.problems import DataError, Problems
+from mart.data.checks.repeats import join_repeats
 from mart.data.formats.coco import read_coco
 from mart.data.formats.folders import absolute, child, list_files, relative
-from mart.data.formats.repeats import join_repeats
 from mart.data.formats.split_lists import is_picture, read_entries
+from mart.data.formats.splits import choose_split, find_splits
 from mart.data.formats.voc import read_voc
 from mart.data.formats.yolo import read_yolo
 from mart.data.formats.yolo_layout import (
@@ -18,7 +19,6 @@ from mart.data.formats.yolo_layout import (
     layout_of_list,
     layout_of_settings,
 )
-from mart.data.splits import choose_split, find_splits
 from mart.errors import UserError, first_few
 
 

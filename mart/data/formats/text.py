@@ -1,8 +1,10 @@
 """Text and numbers as people's tools save them."""
 
 import json
+import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 
 from mart.data.checks.problems import DataError
@@ -30,10 +32,6 @@ def as_text(content: bytes, path: Path) -> str:
         return content.decode(json.detect_encoding(content))
     except UnicodeError as error:
         raise DataError(path, [f"It is not Unicode text ({error}). Save it as UTF-8."]) from error
-
-
-def as_utf8(content: bytes, path: Path) -> bytes:
-    return as_text(content, path).encode()
 
 
 def tidy_name(name: str) -> str:
@@ -82,3 +80,17 @@ def to_size(value: object) -> int:
     if not 0 <= number < 2**31 or number % 1:
         raise ValueError(f"{value!r} is no size in pixels")
     return int(number)
+
+
+def enclosing_box(xywh: Sequence[float], degrees: object) -> list[float]:
+    """The upright box around one that is turned about its centre. Raises `ValueError`."""
+    try:
+        angle = 0.0 if degrees in (None, "") else math.radians(to_number(degrees) % 180)
+    except ValueError as error:
+        raise ValueError(f"its rotation {error}") from None
+    if not angle:
+        return list(xywh)
+    x, y, width, height = xywh
+    cosine, sine = abs(round(math.cos(angle), 15)), math.sin(angle)
+    wide, high = width * cosine + height * sine, width * sine + height * cosine
+    return [x + (width - wide) / 2, y + (height - high) / 2, wide, high]

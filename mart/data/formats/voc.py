@@ -10,9 +10,16 @@ from mart.data.annotations import Table
 from mart.data.checks.problems import DataError, Problems, unreadable
 from mart.data.formats.folders import images_by_stem, list_files, picture_folder, stem_of
 from mart.data.formats.listing import Listing
-from mart.data.formats.rotation import enclosing_box
 from mart.data.formats.split_lists import listed_stems
-from mart.data.formats.text import as_text, is_set, read_bytes, tidy_name, to_number, to_size
+from mart.data.formats.text import (
+    as_text,
+    enclosing_box,
+    is_set,
+    read_bytes,
+    tidy_name,
+    to_number,
+    to_size,
+)
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _LISTED_WITHOUT_XML = (

@@ -1,23 +1,28 @@
 """Read YOLO labels: for each picture a text file, with a box on each line."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import Literal
+
+import numpy as np
 
 from mart.data.annotations import Table
 from mart.data.checks.problems import DataError, Problems, unreadable
 from mart.data.formats.folders import absolute, images_by_stem, list_files, stem_of
-from mart.data.formats.keypoints import read_as
 from mart.data.formats.listing import Listing
 from mart.data.formats.text import read_text, to_number
-from mart.data.formats.yolo_layout import YoloLayout, is_label_file, label_files, label_folder
+from mart.data.formats.yolo_layout import YoloLayout, is_label_file, label_folder
 from mart.data.images import upright_size
 from mart.errors import UserError
 
-__all__ = ["label_files", "read_yolo"]
+Reading = Literal["keypoints", "polygons", "either"]
+_SLACK = 0.02  # of the picture's side, by which a box may reach outside it
+_NEARLY_ALL = 0.9
+_ROUNDING = 0.002
 
 # Boxes may reach a little outside their picture; numbers beyond this are pixels.
 _LARGEST_SHARE = 2
@@ -153,3 +158,44 @@ def _read_line(words: list[str]) -> tuple[int, list[float]]:
         return int(kind), [x - width / 2, y - height / 2, width, height]
     xs, ys = values[::2], values[1::2]
     return int(kind), [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+
+
+def read_as(lines: Sequence[Sequence[float]]) -> Reading:
+    """Each line has the numbers after its class. Four of them are a plain box.
+
+    A polygon is pairs of x and y. Keypoints follow a box, as pairs too, or with a visibility of
+    0, 1 or 2 as a third number. Every object has the same count of them.
+    """
+    if all(len(line) == 4 for line in lines):
+        return "polygons"
+    has_flags = all(len(line) % 3 == 1 and set(line[6::3]) <= {0, 1, 2} for line in lines)
+    has_pairs = all(len(line) % 2 == 0 for line in lines)
+    if has_flags and (not has_pairs or any(2 in line[6::3] for line in lines)):
+        return "keypoints"
+    if len({len(line) for line in lines}) > 1 or not has_pairs:
+        return "polygons"
+    values = np.array(lines)
+    if _are_turned_boxes(values):
+        return "polygons"
+    fitting = (n for n in (2, 3) if (values.shape[1] - 4) % n == 0 and _lie_around_boxes(values, n))
+    return "either" if any(fitting) else "polygons"
+
+
+def _are_turned_boxes(values: np.ndarray) -> bool:
+    """Whether each line has four corners whose diagonals share their middle."""
+    if values.shape[1] != 8:
+        return False
+    gap = values[:, 0:2] + values[:, 4:6] - values[:, 2:4] - values[:, 6:8]
+    return bool((np.abs(gap) <= _ROUNDING).all())
+
+
+def _lie_around_boxes(values: np.ndarray, numbers_a_point: int) -> bool:
+    """Whether the lines start with boxes inside the picture, and their points are near those."""
+    centres, sizes = values[:, None, :2], values[:, None, 2:4]
+    is_a_box = (sizes > 0) & (np.abs(centres - 0.5) + sizes / 2 <= 0.5 + _SLACK)
+    points = values[:, 4:].reshape(len(values), -1, numbers_a_point)[..., :2]
+    is_near = (np.abs(points - centres) <= sizes).all(axis=2)
+    is_unlabelled = (points <= 0).all(axis=2)
+    return bool(
+        is_a_box.all(axis=2).mean() >= _NEARLY_ALL and (is_near | is_unlabelled).mean() >= 0.5
+    )

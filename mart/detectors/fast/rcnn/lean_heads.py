@@ -18,15 +18,17 @@ from mart.detectors.fast.box_coding import clipped, decode, shorter_side
 from mart.detectors.fast.prepared import constant, joined, kept
 from mart.detectors.fast.rcnn.box_head import run_box_head
 from mart.detectors.fast.rcnn.feature_table import FeatureTable
-from mart.detectors.fast.rcnn.proposals import Proposals, Quota, propose
-from mart.detectors.fast.rcnn.sample_losses import (
+from mart.detectors.fast.rcnn.losses import (
     LOSS_NAMES,
+    AnchorMatches,
     Losses,
+    Sample,
     anchor_losses,
+    draw_regions,
     pooled,
     region_losses,
 )
-from mart.detectors.fast.rcnn.sampling import AnchorMatches, Sample, draw_regions
+from mart.detectors.fast.rcnn.proposals import Proposals, Quota, propose
 from mart.detectors.fast.rcnn.sparse_rpn import DenseAnchorOutputs, SparseAnchorOutputs, can_sample
 from mart.detectors.fast.rcnn.suppression import LazyDetections, Unsuppressed, overflowed
 from mart.runtime.isolation import own_draws

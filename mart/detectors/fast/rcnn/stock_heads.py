@@ -11,8 +11,8 @@ from torchvision.models.detection.rpn import concat_box_prediction_layers
 from mart.detectors.adapters.torchvision.base import Encoded
 from mart.detectors.fast.prepared import widened
 from mart.detectors.fast.rcnn.box_head import predict
+from mart.detectors.fast.rcnn.losses import LOSS_NAMES
 from mart.detectors.fast.rcnn.roi_pooling import pool_regions
-from mart.detectors.fast.rcnn.sample_losses import LOSS_NAMES
 from mart.detectors.fast.rcnn.suppression import overflowed
 from mart.runtime.isolation import own_draws
 from mart.types import Detections
