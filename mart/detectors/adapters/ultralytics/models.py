@@ -30,7 +30,7 @@ from mart.errors import UserError
 from mart.storage.checkpoints import MOST_CLASSES, Checkpoint, checked_checkpoint, require_type
 from mart.storage.unpickling import MOST_LAYERS, layers_of, require_plain, weights_of
 
-_HEADS = ("DetectionRequest", "v10Detect")
+_HEADS = ("Detect", "v10Detect")
 # ultralytics hands a model's `activation` to `eval`.
 _ACTIVATION = re.compile(r"(torch\.)?nn\.[A-Z]\w*\([\d., ]*(inplace=)?(True|False)?\)")
 _MOST_ROWS = 1_000
