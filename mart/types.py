@@ -4,10 +4,10 @@ Images are float CHW in [0, 1], boxes are xyxy in pixels, and label 0 is the bac
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, Required, TypeAlias, TypedDict, runtime_checkable
+from typing import Literal, Protocol, Required, TypeAlias, TypedDict, runtime_checkable
 
 from torch import Tensor
 
@@ -36,11 +36,13 @@ RULE_KEYS = ("difficult", *LVIS_KEYS)
 # `boxes` (N, 4), `scores` (N,) and `labels` (N,), by falling score.
 Detections: TypeAlias = dict[str, Tensor]
 Batch: TypeAlias = tuple[list[Tensor], list[Target]]
+# The terms of a training loss by name, each a scalar.
+Losses: TypeAlias = dict[str, Tensor]
 # Flat metric keys to numbers; NaN is an undefined figure.
 Figures: TypeAlias = dict[str, float]
 # A few training and validation keys, each with its `[step, value]` pairs.
 History: TypeAlias = dict[str, list[list[float]]]
-# What a detector may give, and an attack may need.
+# The outputs that a detector may give, and that an attack may need.
 Capability: TypeAlias = Literal["detections", "candidates", "losses"]
 EVERY_CAPABILITY: frozenset[Capability] = frozenset({"detections", "candidates", "losses"})
 # Stands where an attack's name would, for the images as they are.
@@ -49,15 +51,17 @@ CLEAN = "clean"
 
 @dataclass
 class DetectorOutput:
-    """Scalar loss terms for the batch and detections per image; empty unless asked for.
+    """What a call of a detector gives for B images. Each part is empty unless it was asked for.
 
     Attributes:
-        detections: Beside the losses of training, they may be worked out only when first read.
-        overflowed: (B,) bool on the detector's device: where the scores or boxes behind the
-            detections were not finite. None if the detector doesn't say.
+        losses: The terms of the training loss, for the whole batch.
+        detections: One entry for each image. During training they may be computed only when they
+            are first read, since most steps never read them.
+        overflowed: (B,) bool on the detector's device, true for each image whose raw scores or
+            boxes were not finite, as happens in half precision. None if the detector doesn't say.
     """
 
-    losses: dict[str, Tensor] = field(default_factory=dict)
+    losses: Losses = field(default_factory=dict)
     detections: Sequence[Detections] = field(default_factory=list)
     overflowed: Tensor | None = None
 
@@ -69,7 +73,7 @@ class Candidates:
     Column k is label k + 1. Scores are kept as log-odds, whose gradient does not saturate.
     """
 
-    boxes: Tensor  # (N, K, 4)
+    boxes: Tensor  # (N, K, 4) xyxy, in the pixels of the image as it was given
     logits: Tensor  # (N, K)
 
     @property
@@ -78,7 +82,11 @@ class Candidates:
 
 
 class Detector(Protocol):
-    """Gives detections, in training and eval mode alike. Enough for attacks without gradients."""
+    """Gives detections, in training and eval mode alike. That suffices for attacks by queries.
+
+    This is the type of every detector that mart passes around. Which further outputs one has is
+    only known at run time: ask `capabilities`, and read them with `candidates_of` and `losses_of`.
+    """
 
     def __call__(self, images: Sequence[Tensor]) -> DetectorOutput: ...
 
@@ -105,31 +113,33 @@ class TrainableDetector(DifferentiableDetector, Protocol):
 
 @runtime_checkable
 class SeparatesLosses(Protocol):
-    """A detector whose images can share the pass that gives their losses."""
+    """A detector that can give each image its own losses from one pass over several images."""
 
-    def losses_per_image(
-        self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> list[dict[str, Tensor]]:
+    def losses_per_image(self, images: Sequence[Tensor], targets: Sequence[Target]) -> list[Losses]:
         """Give each image the loss terms that it would get alone. The images have one size."""
 
 
 class DefenseFindings(TypedDict):
+    """How one defence behaved on a test picture."""
+
     name: str
-    gradient: str  # the one that attacks get through it
+    gradient: str  # what attacks get through it: "true", "straight_through" or "unmasked"
     random: bool
 
 
 @runtime_checkable
 class Examinable(Protocol):
-    """A part of a detector that is a defence, and can say how it behaves on such an image."""
+    """A defence among the modules of a detector."""
 
-    def examine(self, image: Tensor) -> DefenseFindings: ...
+    def examine(self, image: Tensor) -> DefenseFindings:
+        """Say how the defence behaves on pictures with the size and device of `image`."""
 
 
-def capabilities(detector: Any) -> frozenset[Capability]:
-    """What the detector says that it `gives`, or else what its methods promise."""
-    if (said := getattr(detector, "gives", None)) is not None:
-        return frozenset(said)
+def capabilities(detector: Detector) -> frozenset[Capability]:
+    """Give the outputs that the detector lists in `gives`, or else those that its methods show."""
+    declared = getattr(detector, "gives", None)
+    if declared is not None:
+        return frozenset(declared)
     found: set[Capability] = {"detections"}
     if isinstance(detector, DifferentiableDetector):
         found.add("candidates")
@@ -139,8 +149,26 @@ def capabilities(detector: Any) -> frozenset[Capability]:
     return frozenset(found)
 
 
-def candidates_through_proposals(
-    detector: DifferentiableDetector, images: Sequence[Tensor]
-) -> list[Candidates]:
-    """Give the candidates, with a gradient through the proposals if the detector offers one."""
-    return list(getattr(detector, "candidates_through_proposals", detector.candidates)(images))
+def candidates_of(detector: Detector, images: Sequence[Tensor]) -> list[Candidates]:
+    """Give each image's candidates, from a detector that has this capability."""
+    if not isinstance(detector, DifferentiableDetector):
+        raise TypeError(f"A {type(detector).__name__} has no method `candidates`.")
+    return list(detector.candidates(images))
+
+
+def candidates_through_proposals(detector: Detector, images: Sequence[Tensor]) -> list[Candidates]:
+    """Give the same values as `candidates_of`, with a fuller gradient where there is one.
+
+    A two-stage detector usually treats its proposals as constants. If it has a method of this
+    name, that method's gradient also covers how the image moves the proposals.
+    """
+    method = getattr(detector, "candidates_through_proposals", None)
+    if method is None:
+        return candidates_of(detector, images)
+    return list(method(images))
+
+
+def losses_of(detector: Detector, images: Sequence[Tensor], targets: Sequence[Target]) -> Losses:
+    """Give the batch's training losses, from a detector that has this capability."""
+    call: Callable[..., DetectorOutput] = detector
+    return call(images, targets, detect=False).losses

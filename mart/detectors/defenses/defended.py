@@ -46,7 +46,7 @@ class Defended(InFront):
         super().__init__(detector)
         self.transform = transform
         self.gradient = require_choice("gradient", gradient, ("auto", *_GRADIENTS))
-        self._probe_result: DefenseFindings | None = None
+        self._findings: DefenseFindings | None = None
 
     @property
     def undefended(self) -> Any:
@@ -58,13 +58,13 @@ class Defended(InFront):
 
     def examine(self, image: Tensor) -> DefenseFindings:
         """Try the transform on a made-up picture of this size, once."""
-        if self._probe_result is None:
+        if self._findings is None:
             device = image.device
             with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-                self._probe_result = self._tried(
+                self._findings = self._tried(
                     *_trial_picture(image.shape[1], image.shape[2], device)
                 )
-        return self._probe_result
+        return self._findings
 
     def forward(
         self,
