@@ -8,7 +8,8 @@ from torchvision.models import resnet50
 from torchvision.ops import FrozenBatchNorm2d
 
 from mart import attacks
-from mart.detectors import FasterRCNNDetector, small_faster_rcnn
+from mart.detectors import small_faster_rcnn
+from mart.detectors.adapters.torchvision.two_stage import FasterRCNNDetector
 from mart.detectors.adapters.transformers.loading import _FoldedResNet50
 from mart.detectors.fast.folding import folded_stages
 from mart.runtime.isolation import frozen

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mart.errors import UserError
-from mart.types import Target
+from mart.types import Detector, Losses, Target, losses_of
 
 Value = TypeVar("Value")
 
@@ -152,6 +152,17 @@ def own_draws(index: int) -> Iterator[None]:
     # What runs inside has only this image, so it must not choose a stream again.
     with draws[index].resumed() if draws else nullcontext(), drawing_by_image(()):
         yield
+
+
+def losses_one_by_one(
+    detector: Detector, images: Sequence[Tensor], targets: Sequence[Target]
+) -> list[Losses]:
+    """Give each image's training losses from a pass of its own, with its own random draws."""
+    losses = []
+    for index, (image, target) in enumerate(zip(images, targets, strict=True)):
+        with own_draws(index):
+            losses.append(losses_of(detector, [image], [target]))
+    return losses
 
 
 @contextmanager
