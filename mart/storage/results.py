@@ -1,0 +1,300 @@
+"""The format of `results.json` and of the kept examples, as typed values.
+
+The evaluation fills these structs, and the report reads them. A stored file may be damaged or a
+stranger's, so reading checks it against them, with the bounds that keep every later step finite.
+"""
+
+import shlex
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType, field
+
+from mart.types import CLEAN
+
+RESULTS_FORMAT = 1
+
+# Whole numbers stay whole, so that they are shown as they were written.
+Number = Annotated[int, Meta(ge=-(2**62), le=2**62)] | Annotated[float, Meta(ge=-1e100, le=1e100)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Side = Annotated[int, Meta(ge=1, le=2**31)]
+Figure = Number | None  # None is undefined
+Label = Annotated[str, Meta(pattern=r"^(-?[0-9]{1,20}|none)$")]
+Settings = dict[str, Any]  # a part of a user's config, in plain values
+
+
+class FigureDescription(Struct, frozen=True):
+    """What the report needs to know of a figure, so that it need not know the figure itself.
+
+    Attributes:
+        key: What follows `test_metrics/` and the attack's name, such as `map_50`.
+        label: A short phrase for readers.
+        better: Which way a detector is better.
+        group: Where it is shown. `summary` is every table of scores. The page has a table each for
+            `errors`, `sizes` and `armory`, and one for each figure of `classes`, whose keys end in
+            a class's name. A figure of any group can be compared and gated.
+    """
+
+    key: str
+    label: str
+    better: Literal["higher", "lower"]
+    group: str
+
+
+class Member(Struct, frozen=True):
+    """One stage of an attack that runs several in turn."""
+
+    objective: str
+    gradients: Count
+
+
+class AttackDescription(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An attack's threat model, and what the self-checks need to know of its search.
+
+    Attributes:
+        kind: The threat model without its `eps`, such as `L-inf in the mask`.
+        control: Whether it is a blind change, such as noise.
+        draws: The EOT samples behind each gradient.
+        gradient: `unmasked` if it uses BPDA.
+        logit_scale: What it divides the detector's log-odds by.
+        blind: Whether its gradients are those of another detector.
+        members: The stages of a cascade, or the rounds of `standard`.
+        version, revision: Those of `standard`. Figures of different ones don't compare.
+        adaptive: Whether it chooses its whole search by what the probe found, as `standard` does.
+        max_gradients: The limit that `standard` was given, or None for its whole search.
+        kinds, severities: Those of `corruptions`.
+    """
+
+    kind: str
+    eps: Figure
+    control: bool
+    draws: Count | None = None
+    gradient: str | None = None
+    logit_scale: Number | None = None
+    blind: bool = False
+    members: list[Member] = []
+    version: Count | None = None
+    revision: Count | None = None
+    adaptive: bool = False
+    max_gradients: Count | UnsetType | None = UNSET
+    kinds: list[str] = []
+    severities: list[Count] = []
+
+
+class AttackChecks(Struct, kw_only=True):
+    """One attack's self-checks over all images: the largest change, and the sums of its work."""
+
+    images: Count
+    max_linf_levels: Number
+    max_l2_levels: Number
+    max_changed_share: Number
+    max_depth_m: Number
+    gradients: Number
+    queries: Number
+    float32_retries: Number
+    dead_gradient_images: list[int | str]
+    empty_mask_images: list[int | str]
+
+
+class AttackResults(Struct, kw_only=True):
+    """All that is stored of an attack, apart from its figures.
+
+    Attributes:
+        family: The name that it shares with the same attack at other budgets.
+        progress: The mean objective at each step.
+        progress_by_member: The same for each of `threat.members`.
+    """
+
+    family: str
+    settings: Settings
+    threat: AttackDescription
+    checks: AttackChecks
+    progress: list[Figure]
+    progress_by_member: list[list[Figure]]
+
+
+class ProbedDefense(Struct, kw_only=True):
+    name: str
+    gradient: Literal["true", "straight_through", "unmasked"]
+    random: bool
+
+
+class Probe(Struct, kw_only=True):
+    """A stored `ProbeResult`, which explains the fields."""
+
+    random: bool
+    gradient: Literal["sound", "hidden", "useless", "absent"]
+    agreement: float | None
+    step_levels: Count
+    cut_off: bool
+    logit_scale: Number
+    defenses: list[ProbedDefense]
+
+
+class FalseFigureSign(Struct, frozen=True):
+    """Why the figures of an attack may be false. Those of `clean` stand for all test figures."""
+
+    attack: str
+    reason: str
+
+
+class SplitDescription(Struct, kw_only=True, omit_defaults=True):
+    """Where a split came from. Only a test split that was scored has the last two fields."""
+
+    root: str
+    annotations: str | None
+    annotations_sha256: str
+    images: Count
+    images_before_limit: Count
+    boxes: Count
+    value_range: tuple[float, float] | None
+    synthetic: bool
+    unlabelled: bool
+    scored_images: Count = 0
+    pixels_sha256: str = ""
+
+
+class TrainingStage(Struct, kw_only=True):
+    """Steps that were taken under the same `settings`, which have dotted keys."""
+
+    first_step: Count
+    last_step: Count
+    max_steps: int
+    weights: str | None
+    settings: Settings
+
+
+class WeightsDescription(Struct, kw_only=True):
+    sha256: str
+    started_from: str | None = None
+    step: Count = 0
+    recipe: list[TrainingStage] = []  # the oldest stage first
+
+
+class ObjectCounts(Struct, kw_only=True):
+    by_size: dict[str, Count]
+    by_label: dict[Label, Count]
+
+
+class FailureCounts(Struct, kw_only=True):
+    """What became of the objects, clean and under each attack.
+
+    Attributes:
+        names: The classes' names, by label.
+        counts: By attack: the objects `found`, `missed` and `lost`, and the `false` detections.
+        confusion: By attack, true label and detected label. The label `none` stands for no object
+            or no detection.
+    """
+
+    names: dict[str, str]
+    objects: ObjectCounts
+    counts: dict[str, dict[str, Number]]
+    confusion: dict[str, dict[Label, dict[Label, Annotated[float, Meta(ge=0)]]]]
+
+
+class Scores(Struct, kw_only=True):
+    """The part of `results.json` that the gate reads: the figures, and whether to believe them.
+
+    Attributes:
+        metrics: The figures, under flat keys such as `test_metrics/pgd/map`.
+        intervals: Their 95% intervals, under the same keys.
+        false_figures: Those of the `warnings` that call figures false.
+        recalled: By attack or part of one, the images whose outcome came from the journal.
+    """
+
+    format: int = RESULTS_FORMAT
+    metrics: dict[str, Figure]
+    intervals: dict[str, tuple[Figure, Figure]] = {}
+    figures: list[FigureDescription]
+    attacks: dict[str, AttackResults] = {}
+    probe: Probe | None = None
+    recalled: dict[str, Count] = {}
+    warnings: list[str]
+    false_figures: list[FalseFigureSign]
+
+    @property
+    def has_test(self) -> bool:
+        return "test_metrics/map" in self.metrics
+
+    def figures_in(self, group: str) -> list[FigureDescription]:
+        return [figure for figure in self.figures if figure.group == group]
+
+
+class RunResults(Scores, kw_only=True):
+    """The whole of `results.json`. docs/metrics.md explains each key."""
+
+    intervals: dict[str, tuple[Figure, Figure]]
+    why_no_interval: dict[str, str]
+    task_name: Any  # as the user gave it
+    tags: list[Any]
+    command: str
+    seed: int
+    device: str
+    ranks: int
+    precision: str
+    numerics: dict[str, float | int | bool | None]
+    model: Settings  # its `name`, and the settings that it was built with
+    class_names: list[str | None]
+    defense: Settings
+    metric: str
+    weights: WeightsDescription
+    data: dict[str, SplitDescription]
+    history: dict[str, list[tuple[Number, Figure]]]
+    versions: dict[str, str]
+    attacks: dict[str, AttackResults]
+    recalled_outcomes: Count
+    detection_limit: Count
+    diagnosis: FailureCounts | None
+    precision_at_recall: dict[str, list[Figure]]
+    time_budget_seconds: dict[str, Number]
+
+    def __post_init__(self) -> None:
+        """Check what the types can't say."""
+        shlex.split(self.command)  # raises at a quote that is never closed
+        if "name" not in self.model:
+            raise ValueError("the model has no name")
+        if any((low is None) != (high is None) for low, high in self.intervals.values()):
+            raise ValueError("an interval has only one bound")
+        if not self.has_test:
+            return
+        if "test" not in self.data:
+            raise ValueError("the data lacks the test split")
+        if self.diagnosis is not None:
+            for name in (CLEAN, *self.attacks):
+                if name not in self.diagnosis.counts or name not in self.diagnosis.confusion:
+                    raise ValueError(f"the diagnosis lacks {name}")
+
+
+class ExampleBox(Struct, kw_only=True, omit_defaults=True):
+    """A confident detection, or a missed object, which has no score."""
+
+    verdict: str  # found, missed, mislabelled or invented
+    box: tuple[Number, Number, Number, Number]  # xyxy, in pixels of the full image
+    class_name: str = field(name="class")
+    score: Number | None = None
+
+
+class ExamplePanel(Struct, kw_only=True):
+    jpeg: str  # in base64
+    boxes: list[ExampleBox]
+
+
+class Example(Struct, kw_only=True):
+    """One of an attack's most damaged images, as `attacks/<name>/examples/` holds it.
+
+    Attributes:
+        size: The full image's width and height. The panels may be smaller.
+        gain: The factor by which `difference` enlarges the change.
+        harm: By how much the attack raised the image's damage.
+        key: The image's key in the journal.
+        attack: The name of the attack, or of its part that harmed this image most.
+    """
+
+    size: tuple[Side, Side]
+    gain: Number
+    clean: ExamplePanel
+    attacked: ExamplePanel
+    difference: ExamplePanel
+    file_name: str
+    harm: Number
+    key: str
+    attack: str
