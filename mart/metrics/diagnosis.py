@@ -1,13 +1,15 @@
 """Why a detector fails: the kinds of error, the confused classes and the objects that are lost."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
+from torchvision.ops import box_iou
 
 from mart.metrics.average_precision import coco_evaluation, limit_on
-from mart.metrics.matches import match
+from mart.metrics.matches import MATCH_IOU, UNMATCHED, match, match_image
 from mart.metrics.records import Array, Records
-from mart.types import Figures
+from mart.types import Detections, Figures, Target
 
 CONFIDENT = 0.5
 NOTHING = "none"  # in a confusion, in place of a label
@@ -64,6 +66,45 @@ def diagnose(records: Records, max_detections: int | None = None) -> Diagnosis:
     is_false = ~matches.hits[0] & ~matches.ignored[0]
     false = np.bincount(confident.detection_images()[is_false], minlength=len(records))
     return Diagnosis(found, false, _confusion(confident.with_detections(~matches.ignored[0])))
+
+
+Verdict = Literal["found", "mislabelled", "invented", "missed"]
+
+
+class JudgedBox(NamedTuple):
+    verdict: Verdict
+    box: list[float]  # xyxy
+    label: int
+
+
+def judge_boxes(detections: Detections, target: Target) -> list[JudgedBox]:
+    """Give `diagnose`'s outcome for one image, box by box, as a picture shows it.
+
+    The confident detections come first, by falling score. A false one is `mislabelled` if it lies
+    on an object of another class, and else `invented`, as a second box on one object is. Then come
+    the `missed` objects, without those that a mislabelled detection already marks.
+    """
+    order = detections["scores"].argsort(descending=True, stable=True)
+    kept = order[detections["scores"][order].float() >= CONFIDENT]
+    confident = {key: detections[key][kept].cpu() for key in ("boxes", "scores", "labels")}
+    boxes, labels = confident["boxes"].float().reshape(-1, 4), confident["labels"]
+    true_boxes, true_labels = target["boxes"].cpu(), target["labels"].cpu()
+
+    objects = match_image(confident, target)[:, 0]
+    is_false = objects == UNMATCHED
+    other_class = labels[:, None] != true_labels
+    confused = (box_iou(boxes, true_boxes) >= MATCH_IOU) & other_class & is_false[:, None]
+
+    judged = []
+    for row, (box, label) in enumerate(zip(boxes.tolist(), labels.tolist(), strict=True)):
+        verdict: Verdict = "found"
+        if is_false[row]:
+            verdict = "mislabelled" if confused[row].any() else "invented"
+        judged.append(JudgedBox(verdict, box, label))
+    for row, (box, label) in enumerate(zip(true_boxes.tolist(), true_labels.tolist(), strict=True)):
+        if row not in objects and not confused[:, row].any():
+            judged.append(JudgedBox("missed", box, label))
+    return judged
 
 
 def object_counts(records: Records) -> dict[str, dict[str, int]]:

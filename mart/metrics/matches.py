@@ -1,25 +1,94 @@
-"""Which detection found which object, by COCO's rules."""
+"""Which detection found which object, by the rule of COCO (Lin et al., 2014, arXiv:1405.0312).
+
+`match_greedily` is the rule. The attacks apply it to one image between their steps, through
+`match_image`, and the figures to a whole test set, through `match`.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
+from torchvision.ops import box_iou
 
-from mart.metrics.average_precision import IOUS, coco_evaluation, limit_on
-from mart.metrics.records import Array, Records, rows_of_groups
+from mart.boxes import ignores_some, inside_crowds
+from mart.metrics.average_precision import IOUS, limit_on
+from mart.metrics.records import Array, Records
+from mart.types import Detections, Target
 
-THRESHOLDS = len(IOUS)
-_IMAGES_AT_ONCE = 100  # hotcoco gives its matches as Python lists, which are large
+UNMATCHED = -1
+MATCH_IOU = 0.5  # the overlap from which an object counts as found
+_LARGEST_AREA = 1e10  # COCO scores boxes with an area from 0 to this
+
+
+def match_greedily(iou: Array, thresholds: Array) -> Array:
+    """Let each detection in turn take the free object that it overlaps most, the first on a tie.
+
+    Args:
+        iou: (N, M) for N detections by falling score and M objects; 0 where the classes differ.
+        thresholds: (T,), the least IoU of a match. The matching starts afresh for each.
+
+    Returns:
+        (N, T): the column of each detection's object, or `UNMATCHED`.
+    """
+    # Few pairs overlap enough, so a loop over them is quicker than operations on whole rows.
+    rows, columns = np.nonzero(iou >= thresholds.min())
+    overlaps = iou[rows, columns]
+    pairs = sorted(
+        zip(rows.tolist(), columns.tolist(), overlaps.tolist(), strict=True),
+        key=lambda pair: (pair[0], -pair[2]),
+    )
+    matches = np.full((len(iou), len(thresholds)), UNMATCHED)
+    for place, threshold in enumerate(thresholds.tolist()):
+        taken, last_matched_row = set(), None
+        for row, column, overlap in pairs:
+            if overlap >= threshold and row != last_matched_row and column not in taken:
+                matches[row, place] = column
+                taken.add(column)
+                last_matched_row = row
+    return matches
+
+
+def match_image(detections: Detections, target: Target, thresholds: Tensor | None = None) -> Tensor:
+    """Give (N, T): the position in `target` of each detection's object, or `UNMATCHED`.
+
+    The detections keep their order. `thresholds` (T,) are IoUs, and 0.5 alone by default. All of
+    `target`'s boxes count as objects; `outside_crowds` applies the rules for the others. The work
+    is done on the CPU, in the detections' float32.
+    """
+    order = detections["scores"].cpu().argsort(descending=True, stable=True).numpy()
+    iou = box_iou(detections["boxes"].cpu().float().reshape(-1, 4), target["boxes"].cpu())
+    iou *= detections["labels"].cpu()[:, None] == target["labels"].cpu()
+    least = np.array([MATCH_IOU]) if thresholds is None else thresholds.numpy()
+    by_score = match_greedily(iou.detach().numpy()[order], least)
+    return torch.from_numpy(by_score[np.argsort(order)])
+
+
+def outside_crowds(detections: Detections, target: Target, annotation: Target) -> Detections:
+    """Drop the detections that count neither as true nor as false at an IoU of 0.5.
+
+    Args:
+        detections: Those of one image, on the CPU.
+        target: The image's objects alone.
+        annotation: Its whole truth, with crowds, difficult objects and LVIS's lists.
+    """
+    if not ignores_some(annotation):
+        return detections
+    may_be_ignored = inside_crowds(detections["boxes"], detections["labels"], annotation)
+    is_true = match_image(detections, target)[:, 0] != UNMATCHED
+    counted = is_true | ~may_be_ignored
+    return {key: values[counted] for key, values in detections.items()}
 
 
 @dataclass(frozen=True)
 class Matches:
-    """A column for each of the records' detections, and a row for each IoU threshold.
+    """The matches of a test set's N detections, at COCO's ten IoU thresholds from 0.5 to 0.95.
 
     Attributes:
-        hits: It found an object.
-        ignored: It counts neither way: it lies on a crowd or on a difficult object, LVIS's rules
-            excuse it, or it is beyond the limit of detections.
-        objects: The row in the truth of the object that it found at IoU 0.5, or -1.
+        hits: (10, N) bool. The detection found an object.
+        ignored: (10, N) bool. It counts neither way: it lies on a crowd or on a difficult object,
+            LVIS's rules excuse it, or it is beyond the limit of detections.
+        objects: (N,). The row in the truth of the object that it found at 0.5, or `UNMATCHED`.
     """
 
     hits: Array
@@ -28,36 +97,63 @@ class Matches:
 
 
 def match(records: Records, max_detections: int | None = None) -> Matches:
-    max_detections = limit_on(records, max_detections)
-    count, asked = len(records.detection_labels), _in_doubt(records, max_detections)
+    """Match a whole test set, with the outcome on which hotcoco bases the reported mAP."""
     # A detection on a difficult object finds no other: it is ignored, or false at a higher IoU.
     on_difficult = records.difficult_overlaps() >= IOUS[:, None]
-    asked &= ~on_difficult[0]
-    hits, ignored = np.zeros((THRESHOLDS, count), bool), asked | on_difficult
-    objects, fewer = np.full(count, -1), records.with_detections(asked)
-    for first in range(0, len(records), _IMAGES_AT_ONCE):
-        images = np.arange(first, min(first + _IMAGES_AT_ONCE, len(records)))
-        detections = np.flatnonzero(asked)[rows_of_groups(fewer.detection_counts, images)]
-        if not detections.size:
-            continue
-        evaluation = coco_evaluation(fewer.select(images), [max_detections])
-        evaluation.evaluate()
-        cells = [cell for cell in evaluation.eval_imgs if cell and cell["dtIds"]]
-        # Its ids count from 1, in the order of our rows. An unmatched detection has the match 0.
-        rows = detections[np.concatenate([cell["dtIds"] for cell in cells]) - 1]
-        found = np.hstack([cell["dtMatches"] for cell in cells])
-        ignored[:, rows] = np.hstack([cell["dtIgnore"] for cell in cells])
-        hits[:, rows] = (found > 0) & ~ignored[:, rows]
-        first_object = records.truth_counts[:first].sum()
-        objects[rows] = np.where(hits[0, rows], first_object + found[0] - 1, -1)
-    return Matches(hits, ignored, objects)
+    competes = ~on_difficult[0]
+    beyond_limit = competes & (_ranks(records, competes) >= limit_on(records, max_detections))
+    may_match = competes & ~beyond_limit
+
+    objects = np.full(on_difficult.shape, UNMATCHED)
+    crowd_overlaps = np.zeros(len(competes))
+    is_object = records.is_object
+    for found, true in records.image_slices():
+        rows = found.start + np.flatnonzero(may_match[found])
+        rows = rows[np.argsort(-records.detection_scores[rows], kind="stable")]
+        columns = np.arange(true.start, true.stop)[::-1]  # on a tie, COCO takes the last object
+        iou = _coco_iou(records, rows, columns)
+        chosen = match_greedily(iou * is_object[columns], IOUS).T
+        objects[:, rows] = np.where(chosen == UNMATCHED, UNMATCHED, true.stop - 1 - chosen)
+        crowd_overlaps[rows] = iou[:, records.truth_crowds[columns]].max(axis=1, initial=0)
+
+    hits = objects != UNMATCHED
+    never_false = (crowd_overlaps >= IOUS[:, None]) | _never_false(records)
+    ignored = on_difficult | beyond_limit | (may_match & never_false & ~hits)
+    return Matches(hits, ignored, objects[0])
 
 
-def _in_doubt(records: Records, max_detections: int) -> Array:
-    """The others are plainly false: within the limit, and of a class that their image lacks."""
-    labels = records.labels()
-    own = records.detection_images() * len(labels) + labels.searchsorted(records.detection_labels)
-    true = records.truth_images() * len(labels) + labels.searchsorted(records.truth_labels)
-    _, groups, sizes = np.unique(own, return_inverse=True, return_counts=True)
-    in_doubt = np.isin(own, true) | records.detection_excused | (sizes[groups] > max_detections)
-    return np.asarray(in_doubt)
+def _ranks(records: Records, counted: Array) -> Array:
+    """Give each counted detection's rank by score, from 0, within its image and class."""
+    groups = np.stack([records.detection_labels, records.detection_images()])[:, counted]
+    order = np.lexsort([-records.detection_scores[counted], *groups])
+    begins_group = np.diff(groups[:, order], prepend=-1).any(axis=0)
+    places = np.arange(len(order))
+    ranks = np.zeros(len(counted), dtype=int)
+    ranks[np.flatnonzero(counted)[order]] = places - np.maximum.accumulate(places * begins_group)
+    return ranks
+
+
+def _coco_iou(records: Records, rows: Array, columns: Array) -> Array:
+    """Give the IoU of these detections (rows) with this truth (columns), or 0 for another class.
+
+    The overlap with a crowd is the share of the detection that it covers. The operations are
+    pycocotools' own, on xywh, so that an IoU right at a threshold rounds as it does there.
+    """
+    found, true = records.detection_boxes[rows, None], records.truth_boxes[columns]
+    ends = np.minimum(found[..., :2] + found[..., 2:], true[:, :2] + true[:, 2:])
+    sides = (ends - np.maximum(found[..., :2], true[:, :2])).clip(min=0)
+    shared = sides[..., 0] * sides[..., 1]
+    found_areas, true_areas = found[..., 2] * found[..., 3], true[:, 2] * true[:, 3]
+    union = np.where(records.truth_crowds[columns], found_areas, found_areas + true_areas - shared)
+    same_class = records.detection_labels[rows, None] == records.truth_labels[columns]
+    overlapping = same_class & (shared > 0) & ~records.truth_difficult[columns]
+    return np.divide(shared, union, out=np.zeros_like(shared), where=overlapping)
+
+
+def _never_false(records: Records) -> Array:
+    """Give (N,) bool: the detections that LVIS's rules excuse, or whose area COCO doesn't score."""
+    widths, heights = records.detection_boxes[:, 2:].T
+    areas = widths * heights
+    # hotcoco excuses by a crowd over the whole image, which an empty box doesn't overlap.
+    excused = records.detection_excused & (widths > 0) & (heights > 0)
+    return np.asarray(excused | (areas < 0) | (areas > _LARGEST_AREA))

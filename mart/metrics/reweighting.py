@@ -6,10 +6,9 @@ scores. So the detections are matched and sorted once, and a resample only count
 
 import numpy as np
 
-from mart.metrics.matches import THRESHOLDS, Matches
+from mart.metrics.matches import Matches
+from mart.metrics.precision_recall import precision_curves, running_counts
 from mart.metrics.records import Array, Records, rows_of_groups
-
-_RECALLS = np.linspace(0, 1, 101)
 
 
 class Reweighting:
@@ -57,19 +56,8 @@ class Reweighting:
             return scores
         rows, ranks = self._ranked(copies)
         classes, hits = self._classes[rows], self._hits.take(rows, axis=1)
-        found = _counts_in_class(hits, classes)
-        counted = ranks - _counts_in_class(self._ignored.take(rows, axis=1), classes)
-
-        # Each class has a place for the precision at 0, 1, ... up to all of its objects found.
-        offsets = np.cumsum(objects + 1) - objects - 1
-        table = np.zeros((THRESHOLDS, objects.sum() + len(objects)))
-        starts = offsets[classes] + table.shape[1] * np.arange(THRESHOLDS)[:, None]
-        found = found[hits]
-        table.put(starts[hits] + found, found / counted[hits])
-        places = offsets[objects > 0, None] + _needed_for_recalls(objects[objects > 0])
-        between = np.maximum.reduceat(table, places.ravel(), axis=1).reshape(-1, *places.shape)
-        best_from_there = np.maximum.accumulate(between[..., ::-1], axis=2)
-        by_threshold = best_from_there.mean(axis=2)
+        ranks = ranks - running_counts(self._ignored.take(rows, axis=1), classes)
+        by_threshold = precision_curves(classes, hits, ranks, objects)[..., ::-1].mean(axis=2)
         scores[:, objects > 0] = by_threshold.mean(axis=0), by_threshold[0]
         return scores
 
@@ -85,17 +73,3 @@ class Reweighting:
         rows = rows_of_groups(self._matched_sizes, taken)
         places = np.repeat(starts, self._matched_sizes[taken]) + self._places_in_block[rows]
         return rows, 1 + places - before[self._first_blocks][self._classes[rows]]
-
-
-def _counts_in_class(flags: Array, classes: Array) -> Array:
-    """Count each row's flags up to each column, afresh where the sorted `classes` change."""
-    totals = np.cumsum(flags, axis=1, dtype=np.int32)
-    starts = np.flatnonzero(np.diff(classes, prepend=-1))
-    earlier = totals[:, starts] - flags[:, starts]
-    return totals - np.repeat(earlier, np.diff(starts, append=len(classes)), axis=1)
-
-
-def _needed_for_recalls(objects: Array) -> Array:
-    """Give the fewest finds that reach each recall, compared in floats as COCO compares them."""
-    nearest = np.rint(_RECALLS * objects[:, None]).astype(int)
-    return nearest + (nearest / objects[:, None] < _RECALLS)
