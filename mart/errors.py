@@ -32,11 +32,20 @@ class RankFailed(RuntimeError):
 
 
 class MartWarning(UserWarning):
-    """Something that may change how a figure should be read. Runs store these in their results."""
+    """Something that may change how a figure should be read. Runs store these in their results.
+
+    Attributes:
+        false_figures_of: The attack whose figures this warning calls false, or `clean` for all
+            test figures. Such figures are marked in reports, and fail the gate.
+    """
+
+    def __init__(self, message: str, false_figures_of: str | None = None) -> None:
+        super().__init__(message)
+        self.false_figures_of = false_figures_of
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, MartWarning, stacklevel=2)
+def warn(message: str, *, false_figures_of: str | None = None) -> None:
+    warnings.warn(MartWarning(message, false_figures_of), stacklevel=2)
 
 
 def first_few(items: Iterable[object], count: int = 3) -> str:
