@@ -1,4 +1,8 @@
-"""torchvision's box arithmetic in fewer operators, none of which waits for a GPU."""
+"""torchvision's box arithmetic in fewer operators, and without syncs.
+
+torchvision computes x, y, width and height one column at a time, and we compute x and y together.
+Boxes are xyxy in pixels. Deltas are the usual (dx, dy, log dw, log dh), times the coder's weights.
+"""
 
 import torch
 from torch import Tensor
@@ -11,7 +15,7 @@ Size = tuple[int, int]  # height and width
 
 
 def decode(coder: BoxCoder, deltas: Tensor, boxes: Tensor) -> Tensor:
-    """Move and stretch `boxes` by `deltas`. Both are (..., 4), and broadcast."""
+    """Move and stretch `boxes` by `deltas`. Both are (..., 4), and they broadcast."""
     centres, sides = _centres_and_sides(boxes)
     if set(coder.weights) != {1}:
         deltas = deltas / constant(tuple(coder.weights), deltas.device)
@@ -22,20 +26,27 @@ def decode(coder: BoxCoder, deltas: Tensor, boxes: Tensor) -> Tensor:
 
 
 def encode(coder: BoxCoder, wanted: Tensor, boxes: Tensor) -> Tensor:
-    """Give the deltas with which `decode` turns `boxes` into `wanted`."""
-    (centres, sides), (new_centres, new_sides) = map(_centres_and_sides, (boxes, wanted))
-    deltas = torch.cat([(new_centres - centres) / sides, (new_sides / sides).log()], dim=-1)
+    """Give the deltas with which `decode` turns `boxes` into `wanted`. All are (N, 4)."""
+    centres, sides = _centres_and_sides(boxes)
+    wanted_centres, wanted_sides = _centres_and_sides(wanted)
+    shifts = (wanted_centres - centres) / sides
+    stretches = (wanted_sides / sides).log()
+    deltas = torch.cat([shifts, stretches], dim=-1)
     return deltas * constant(tuple(coder.weights), deltas.device)
 
 
 def clipped(boxes: Tensor, size: Size) -> Tensor:
+    """Cut (..., 4) boxes to an image of this size."""
     height, width = size
-    return boxes.clamp(constant(0, boxes.device), constant((width, height) * 2, boxes.device))
+    lowest = constant(0, boxes.device)
+    highest = constant((width, height, width, height), boxes.device)
+    return boxes.clamp(lowest, highest)
 
 
 def rescaled(boxes: Tensor, size: Size, new_size: Size) -> Tensor:
-    ratios = new_size[1] / size[1], new_size[0] / size[0]
-    return boxes * constant(ratios * 2, boxes.device)
+    """Give (..., 4) boxes in the pixels of the same image at `new_size`."""
+    x_ratio, y_ratio = new_size[1] / size[1], new_size[0] / size[0]
+    return boxes * constant((x_ratio, y_ratio, x_ratio, y_ratio), boxes.device)
 
 
 def shorter_side(boxes: Tensor) -> Tensor:
@@ -45,10 +56,12 @@ def shorter_side(boxes: Tensor) -> Tensor:
 def nms_within_groups(
     boxes: Tensor, scores: Tensor, groups: Tensor, threshold: float, size: Size
 ) -> Tensor:
-    """Give what `batched_nms` would, for boxes inside an image of this size."""
+    """Give the indices that `batched_nms` keeps, for (N, 4) boxes inside an image of this size."""
     if boxes.is_cpu:  # where one group after another is quicker
         return torch.as_tensor(batched_nms(boxes, scores, groups, threshold))
-    return torch.as_tensor(nms(boxes.add(groups[:, None], alpha=max(size) + 1), scores, threshold))
+    # Moved apart by more than the image, no two groups overlap, so one NMS serves them all.
+    moved_apart = boxes.add(groups[:, None], alpha=max(size) + 1)
+    return torch.as_tensor(nms(moved_apart, scores, threshold))
 
 
 def _centres_and_sides(boxes: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,12 @@
-"""Values that every pass needs, made once instead of in each pass."""
+"""Tensors that every pass needs, made once instead of in each pass.
+
+An attack runs hundreds of passes with the same weights. So whatever depends on the weights alone is
+cached while the detector is `frozen`. During training it is made anew, and passes a gradient on.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +14,14 @@ from torch import Tensor, nn
 from mart.runtime.isolation import once_while_frozen
 
 Value = TypeVar("Value")
-Weights = tuple[Tensor, Tensor | None]
+Weights = tuple[Tensor, Tensor | None]  # a layer's weight and bias
+Numbers: TypeAlias = "float | tuple[Numbers, ...]"
 
 
 def kept(key: Hashable, make: Callable[[], Value]) -> Value:
-    """Give `make()`, made once while the detector is frozen, and fit for a later gradient."""
+    """Give `make()`, which is made only once for this `key` while the detector is frozen."""
 
+    # Autograd refuses a tensor from inference mode, and a later pass may want a gradient.
     def outside_inference_mode() -> Value:
         with torch.inference_mode(False), torch.no_grad():
             return make()
@@ -28,38 +34,54 @@ def prepared(
 ) -> Weights:
     """Give the weight and bias that `make` derives from `layer`, ready to be applied to `x`.
 
-    They are in the memory format of `x` and in autocast's dtype; the layer stays as it is.
+    They are in the memory format of `x` and in autocast's dtype, to which torch would otherwise
+    convert them in every pass. The layer stays as it is.
+
+    Args:
+        form: Names what `make` does, so that one layer can be cached in several forms.
     """
-    device = x.device.type
-    is_cast = torch.is_autocast_enabled(device) and x.dtype != torch.float64
-    dtype = torch.get_autocast_dtype(device) if is_cast else None
+    device_type = x.device.type
+    dtype = None
+    if torch.is_autocast_enabled(device_type) and x.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device_type)
     is_channels_last = x.ndim == 4 and x.stride(1) == 1
 
-    def ready() -> Weights:
+    def converted() -> Weights:
         weight, bias = make()
         if is_channels_last:
             weight = weight.contiguous(memory_format=torch.channels_last)
-        return weight.to(dtype), None if bias is None else bias.to(dtype)
+        if bias is None:
+            return weight.to(dtype), None
+        return weight.to(dtype), bias.to(dtype)
 
-    return ready() if learns(layer) else kept((form, layer, dtype, is_channels_last), ready)
+    if is_trainable(layer):
+        return converted()
+    return kept((form, layer, dtype, is_channels_last), converted)
 
 
-def learns(layer: nn.Module) -> bool:
-    return any(each.requires_grad for each in layer.parameters())
+def is_trainable(layer: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in layer.parameters())
 
 
 @lru_cache(maxsize=256)
-def constant(values: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Give a number, or nested tuples of them, on `device` without waiting for it. Read only."""
+def constant(values: Numbers, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Give a number, or nested tuples of them, as a tensor on `device`, without a sync.
+
+    All callers share the tensor, so none may change it.
+    """
     with torch.inference_mode(False):
         return torch.tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
 
 
 def widened(values: Tensor) -> Tensor:
-    """Give half precision as float32, and leave float64."""
-    return values if values.dtype == torch.float64 else values.float()
+    """Give at least float32: half precision is converted, and float64 stays."""
+    if values.dtype == torch.float64:
+        return values
+    return values.float()
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
-    """`torch.cat`, without a copy of a lone part."""
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    """Give `torch.cat(parts)`, without the copy if there is only one part."""
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat(list(parts))

@@ -1,4 +1,8 @@
-"""A feature pyramid as one table, so that one lookup serves all its levels and images."""
+"""A feature pyramid as one table, so that one lookup serves all its levels and images.
+
+torchvision keeps a (B, C, H, W) tensor for each level, and loops over them. Here each cell of each
+level is a row of C numbers. RoIAlign and the RPN's 3x3 windows then only compute row numbers.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -14,6 +18,8 @@ from mart.detectors.fast.prepared import constant, widened
 
 class FeatureTable:
     """Each image has a row for each cell, level after level, and then a row of zeros.
+
+    The zeros stand for the padding around each level.
 
     Attributes:
         values: (rows, channels), in float32 also under autocast.
@@ -32,7 +38,7 @@ class FeatureTable:
         self._rows_per_image = len(self.values) // images
 
     def first_rows(self, counts: Sequence[int]) -> Tensor:
-        """Give the first row of each image's part, as many times as `counts` says."""
+        """Give (sum(counts),): the first row of image i, repeated `counts[i]` times."""
         device = self.values.device
         if len(counts) == 1:
             return constant(0, device, torch.int64).expand(counts[0])
@@ -40,7 +46,12 @@ class FeatureTable:
         return rows.to(device, non_blocking=device.type == "cuda")
 
     def windows(self, cells: Tensor, counts: Sequence[int]) -> Tensor:
-        """Give the zero-padded 3x3 windows, (N, 9 * C), around `counts` cells of each image."""
+        """Give the zero-padded 3x3 windows around some cells, as (N, 9 * C).
+
+        Args:
+            cells: (N,) row numbers within an image, image after image.
+            counts: How many of them belong to each image.
+        """
         rows = _neighbours(tuple(self.sizes.values()), cells.device)[cells]
         if len(counts) > 1:
             rows += self.first_rows(counts)[:, None]
@@ -49,12 +60,13 @@ class FeatureTable:
 
 @lru_cache(maxsize=4)
 def _neighbours(sizes: tuple[Size, ...], device: torch.device) -> Tensor:
-    """Give (cells, 9): the rows in each cell's window."""
+    """Give (cells, 9): the row numbers in the window around each cell of one image."""
     counts = [height * width for height, width in sizes]
+    row_of_zeros = sum(counts)
     with torch.inference_mode(False):
         levels = torch.arange(sum(counts), device=device).split(counts)
         padded = [
-            F.pad(rows.view(size), (1, 1, 1, 1), value=sum(counts))
+            F.pad(rows.view(size), (1, 1, 1, 1), value=row_of_zeros)
             for rows, size in zip(levels, sizes, strict=True)
         ]
         return torch.cat([rows.unfold(0, 3, 1).unfold(1, 3, 1).reshape(-1, 9) for rows in padded])

@@ -1,13 +1,19 @@
-"""The RPN's proposals as torchvision chooses them, decoding only the best anchors."""
+"""The RPN's proposals, as torchvision's `filter_proposals` chooses them.
+
+torchvision decodes every anchor, keeps the best-scored ones of each level, drops small and weak
+boxes, and runs NMS within each level. The best are chosen by their scores alone, so we choose first
+and decode only those: a few thousand in place of a few hundred thousand.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor
+from torchvision.models.detection.rpn import RegionProposalNetwork
 
 from mart.detectors.fast.box_coding import Size, clipped, decode, nms_within_groups, shorter_side
 from mart.detectors.fast.prepared import widened
@@ -21,69 +27,84 @@ class Quota:
     total: int
 
     @classmethod
-    def of(cls, rpn: Any, stage: str) -> "Quota":
-        """`stage` is `training` or `testing`."""
+    def of(cls, rpn: RegionProposalNetwork, stage: Literal["training", "testing"]) -> "Quota":
         return cls(rpn._pre_nms_top_n[stage], rpn._post_nms_top_n[stage])
 
 
 @dataclass
 class Proposals:
-    """One image's best `per_level` anchors of each level, and which of them survive NMS.
+    """One image's K boxes, from the best `per_level` anchors of each level, and which survive NMS.
 
-    NMS only ever drops a box for a better one of its level, so the survivors of a smaller quota are
-    among these: one NMS serves the losses and the detections.
+    The losses and the detections have quotas of their own. But NMS only ever drops a box for a
+    better one of its level, so the survivors of a smaller quota are among these, and one NMS serves
+    both.
     """
 
     boxes: Tensor  # (K, 4)
-    anchors: Tensor  # (K,): each box's anchor
-    ranks: Tensor  # (K,): each box's place within its level
-    survivors: Tensor  # positions among the K, by falling score
+    anchors: Tensor  # (K,): the index of each box's anchor
+    ranks: Tensor  # (K,): each box's place within its level, from 0 for the best
+    survivors: Tensor  # indices among the K, by falling score
     per_level: int
 
     def within(self, quota: Quota) -> Tensor:
-        """Give the positions of the proposals that this quota keeps."""
+        """Give the indices of the proposals that this quota keeps."""
         if quota.per_level >= self.per_level:
             return self.survivors[: quota.total]
-        return self.survivors[self.ranks[self.survivors] < quota.per_level][: quota.total]
+        is_within = self.ranks[self.survivors] < quota.per_level
+        return self.survivors[is_within][: quota.total]
 
     def padded(self, quota: Quota) -> tuple[Tensor, Tensor | None]:
-        """The same without waiting for the device: positions, and which count (None for all)."""
+        """Give `within(quota)` without a sync, and so perhaps with other proposals at its end.
+
+        Returns:
+            The indices, and a mask of those that the quota really keeps, or None if it keeps all.
+        """
         if quota.per_level >= self.per_level:
             return self.within(quota), None
-        counts, order = (self.ranks[self.survivors] < quota.per_level).sort(
-            descending=True, stable=True
-        )
-        return self.survivors[order[: quota.total]], counts[: quota.total]
+        is_within = self.ranks[self.survivors] < quota.per_level
+        is_within, order = is_within.sort(descending=True, stable=True)
+        return self.survivors[order[: quota.total]], is_within[: quota.total]
 
 
 @torch.no_grad()
 def propose(
-    rpn: Any, levels: Sequence[Tensor], anchors: Tensor, sizes: Sequence[Size], per_level: int
+    rpn: RegionProposalNetwork,
+    levels: Sequence[Tensor],
+    anchors: Tensor,
+    sizes: Sequence[Size],
+    per_level: int,
 ) -> list[Proposals]:
-    """Choose each image's proposals from each level's (B, anchors, 5) objectness and deltas."""
+    """Choose each image's proposals.
+
+    Args:
+        levels: For each level, (B, its anchors, 5): an anchor's objectness logit, then its deltas.
+        anchors: (A, 4), level after level. All images of a batch have the same.
+        sizes: Each image's size, without the batch's padding.
+    """
     counts = tuple(level.shape[1] for level in levels)
     first_anchors, level_of, ranks = _layout(counts, per_level, anchors.device)
     outputs = widened(torch.cat(list(levels), dim=1))
     best = [
-        level.topk(min(per_level, level.shape[1])).indices
-        for level in outputs[..., 0].split(counts, dim=1)
+        objectness.topk(min(per_level, objectness.shape[1])).indices
+        for objectness in outputs[..., 0].split(counts, dim=1)
     ]
-    chosen = torch.cat(best, dim=1) + first_anchors
+    chosen = torch.cat(best, dim=1) + first_anchors  # (B, K)
     outputs = outputs.gather(1, chosen[..., None].expand(-1, -1, outputs.shape[2]))
     decoded = decode(rpn.box_coder, outputs[..., 1:], anchors[chosen])
 
     proposals = []
     for index, (scores, size) in enumerate(zip(outputs[..., 0].sigmoid(), sizes, strict=True)):
         boxes = clipped(decoded[index], size)
-        (fit,) = torch.where((shorter_side(boxes) >= rpn.min_size) & (scores >= rpn.score_thresh))
-        kept = nms_within_groups(boxes[fit], scores[fit], level_of[fit], rpn.nms_thresh, size)
-        proposals.append(Proposals(boxes, chosen[index], ranks, fit[kept], per_level))
+        is_valid = (shorter_side(boxes) >= rpn.min_size) & (scores >= rpn.score_thresh)
+        (valid,) = torch.where(is_valid)
+        kept = nms_within_groups(boxes[valid], scores[valid], level_of[valid], rpn.nms_thresh, size)
+        proposals.append(Proposals(boxes, chosen[index], ranks, valid[kept], per_level))
     return proposals
 
 
 @lru_cache(maxsize=16)
 def _layout(counts: tuple[int, ...], per_level: int, device: torch.device) -> tuple[Tensor, ...]:
-    """For each of the best anchors, give its level's first anchor, its level and its rank."""
+    """Give three (K,) tensors: each chosen box's level's first anchor, its level and its rank."""
     with torch.inference_mode(False):
         taken = [min(count, per_level) for count in counts]
         levels = torch.repeat_interleave(torch.tensor(taken))

@@ -1,11 +1,14 @@
-"""The RPN's outputs, with a gradient only for the anchors that are used.
+"""The outputs of the RPN's head, with a gradient only for the anchors that are used.
 
-A loss looks at 256 anchors an image, yet autograd would convolve a gradient of zeros back over
-every feature map. Running the head again on just those anchors' 3x3 windows is the same arithmetic.
+The head is a 3x3 convolution and two 1x1 ones, which give each cell's anchors an objectness logit
+and four deltas. The loss reads 256 anchors of an image, yet autograd would convolve a gradient that
+is zero elsewhere back over every feature map. So we run the head on all cells without a graph, and
+then again on just those anchors' 3x3 windows, where it is two linear layers with the same weights.
+
+Anchors are numbered as in torchvision: by level, then by cell, then by their shape.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,11 +23,11 @@ from mart.detectors.fast.winograd import convolve
 _OUTPUTS = 5  # for each anchor: its objectness, then its four deltas
 
 
-def can_sample(head: RPNHead) -> bool:
+def is_stock_rpn_head(head: RPNHead) -> bool:
     """Whether this is the stock head: a 3x3 convolution, a ReLU and two 1x1 convolutions."""
     if type(head) is not RPNHead or type(head.conv) is not nn.Sequential or len(head.conv) != 1:
         return False
-    layers: list[Any] = [*head.conv[0].children(), head.cls_logits, head.bbox_pred]
+    layers = [*head.conv[0].children(), head.cls_logits, head.bbox_pred]
     if [type(layer) for layer in layers] != [nn.Conv2d, nn.ReLU, nn.Conv2d, nn.Conv2d]:
         return False
     first, _, *last = layers
@@ -40,7 +43,7 @@ def _is_plain(conv: nn.Conv2d, side: int) -> bool:
 
 
 class DenseAnchorOutputs:
-    """The outputs of any RPN head.
+    """The outputs of any RPN head, from its own `forward`.
 
     Attributes:
         levels: For each level, (B, anchors, 5): an anchor's objectness, then its deltas.
@@ -53,40 +56,45 @@ class DenseAnchorOutputs:
         ]
 
     def at(self, anchors: Sequence[Tensor]) -> Tensor:
-        """Give the differentiable outputs of these anchors of each image, joined: (N, 5)."""
+        """Give (N, 5) differentiable outputs for each image's anchor indices, image after image."""
         per_image = zip(torch.cat(self.levels, dim=1), anchors, strict=True)
         return widened(torch.cat([outputs[chosen] for outputs, chosen in per_image]))
 
 
 class SparseAnchorOutputs:
-    """The same, for a head that we `can_sample`. Here `levels` has no gradient."""
+    """Serves as `DenseAnchorOutputs` for the stock head. Only `at` has a gradient."""
 
-    def __init__(self, head: Any, features: Sequence[Tensor], table: FeatureTable) -> None:
-        conv, self._table = head.conv[0][0], table
-        self._per_cell: int = head.cls_logits.out_channels
+    def __init__(self, head: RPNHead, features: Sequence[Tensor], table: FeatureTable) -> None:
+        conv = head.conv[0][0]
+        self._table = table
+        self._anchors_per_cell: int = head.cls_logits.out_channels
         self._first = prepared(conv, features[0], lambda: (conv.weight, conv.bias))
-        self._last = prepared(head, table.values, lambda: _as_one(head), "as one")
+        self._last = prepared(head, table.values, lambda: _merged_last_layers(head), "merged")
+        self.levels: list[Tensor] = []
         with torch.no_grad():
-            hidden = (convolve(level.detach(), conv, *self._first).relu_() for level in features)
-            cells = (F.linear(level.permute(0, 2, 3, 1), *self._last) for level in hidden)
-            self.levels = [level.reshape(len(level), -1, _OUTPUTS) for level in cells]
+            for level in features:
+                hidden = convolve(level.detach(), conv, *self._first).relu_()
+                by_cell = F.linear(hidden.permute(0, 2, 3, 1), *self._last)
+                self.levels.append(by_cell.reshape(len(by_cell), -1, _OUTPUTS))
 
     def at(self, anchors: Sequence[Tensor]) -> Tensor:
-        chosen, (weight, bias) = joined(anchors), self._first
-        windows = self._table.windows(chosen // self._per_cell, [len(each) for each in anchors])
+        chosen, per_cell = joined(anchors), self._anchors_per_cell
+        weight, bias = self._first
+        windows = self._table.windows(chosen // per_cell, [len(each) for each in anchors])
         hidden = linear(windows, weight.permute(0, 2, 3, 1).flatten(1), bias).relu_()
-        outputs = F.linear(hidden, *self._last).unflatten(1, (self._per_cell, _OUTPUTS))
-        shapes = (chosen % self._per_cell)[:, None, None].expand(-1, 1, _OUTPUTS)
-        return widened(outputs.gather(1, shapes).squeeze(1))
+        outputs = F.linear(hidden, *self._last).unflatten(1, (per_cell, _OUTPUTS))
+        within_cell = (chosen % per_cell)[:, None, None].expand(-1, 1, _OUTPUTS)
+        return widened(outputs.gather(1, within_cell).squeeze(1))
 
 
 def _by_anchor(level: Tensor, outputs: int) -> Tensor:
+    """Turn (B, anchors per cell * outputs, H, W) into (B, anchors, outputs)."""
     return level.permute(0, 2, 3, 1).reshape(len(level), -1, outputs)
 
 
-def _as_one(head: Any) -> Weights:
-    """The head's last two layers as one, which gives each anchor's outputs side by side."""
-    layers, shapes = (head.cls_logits, head.bbox_pred), head.cls_logits.out_channels
-    weights = [layer.weight.reshape(shapes, -1, layer.in_channels) for layer in layers]
-    biases = [layer.bias.view(shapes, -1) for layer in layers]
+def _merged_last_layers(head: RPNHead) -> Weights:
+    """Give the two 1x1 convolutions as one linear layer, with each anchor's 5 outputs together."""
+    layers, per_cell = (head.cls_logits, head.bbox_pred), head.cls_logits.out_channels
+    weights = [layer.weight.reshape(per_cell, -1, layer.in_channels) for layer in layers]
+    biases = [layer.bias.view(per_cell, -1) for layer in layers]
     return torch.cat(weights, dim=1).flatten(0, 1), torch.cat(biases, dim=1).flatten()

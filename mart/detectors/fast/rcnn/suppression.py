@@ -1,4 +1,8 @@
-"""The last step to detections, which waits for the device and so may be put off."""
+"""The last step to detections: the score threshold and NMS.
+
+How many boxes pass depends on their values, so on a GPU this step is a sync. A training step needs
+its detections only when the training mAP is logged, so the step is put off until they are read.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,13 +25,14 @@ class Unsuppressed:
     labels: Tensor  # (N,)
     passes: Tensor  # (N,) bool: whether a box may become a detection
     nms_threshold: float
-    limit: int
-    size: Size
+    limit: int  # the most detections
+    size: Size  # of the resized image
     original_size: Size
 
     def detections(self) -> Detections:
-        (fit,) = torch.where(self.passes)
-        boxes, scores, labels = self.boxes[fit], self.scores[fit], self.labels[fit]
+        """Give what survives NMS within each class, in the original image's pixels."""
+        (passing,) = torch.where(self.passes)
+        boxes, scores, labels = self.boxes[passing], self.scores[passing], self.labels[passing]
         kept = nms_within_groups(boxes, scores, labels, self.nms_threshold, self.size)[: self.limit]
         boxes = rescaled(boxes[kept], self.size, self.original_size)
         return {"boxes": boxes, "scores": scores[kept], "labels": labels[kept]}
@@ -58,5 +63,6 @@ class LazyDetections(Sequence[Detections]):
 
 def overflowed(*outputs: Sequence[Tensor] | Tensor) -> Tensor:
     """Give (B,) bool: where a network's output isn't finite. Each output has a part per image."""
+    # A NaN or an infinity shows in the sum, which is one operator and no sync.
     sums = [part.detach().sum(dtype=torch.float32) for output in outputs for part in output]
     return ~torch.stack(sums).view(len(outputs), -1).isfinite().all(dim=0)
