@@ -11,8 +11,8 @@ from torchvision.ops import box_iou, clip_boxes_to_image
 from mart.errors import UserError
 from mart.types import RULE_KEYS, Target
 
-# Boxes on a scale of 0 to 1 may overshoot a little. In a tiny picture, they may be pixels.
-LARGEST_NORMALIZED, SMALLEST_SIDE = 1.5, 8
+LARGEST_NORMALIZED = 1.5  # boxes on a scale of 0 to 1 may overshoot a little
+SMALLEST_SIDE = 8  # in a picture up to this size, such small numbers may well be pixels
 
 
 def learnable_target(target: Target, image: Tensor) -> Target:
@@ -88,6 +88,7 @@ def difficult_overlaps(boxes: Tensor, labels: Tensor, annotation: Target) -> Ten
 
 
 def _in_a_crowd(boxes: Tensor, labels: Tensor, annotation: Target) -> Tensor:
+    """Give (N,) bool: the boxes of which a crowd of their class covers at least half."""
     is_crowd = annotation["iscrowd"] != 0
     crowds = annotation["boxes"].as_subclass(Tensor)[is_crowd].to(boxes)
     own_class = labels[:, None] == annotation["labels"][is_crowd].to(labels)
@@ -127,7 +128,10 @@ def require_canvas(boxes: object, height: int, width: int) -> None:
 
 
 def possible_areas(areas: NDArray[Any], xywh: NDArray[Any]) -> NDArray[Any]:
-    """Give the stated areas, and the box's own where one is NaN or can't be its object's."""
+    """Give the stated `areas` (M,), or the area of the box (M, 4) where one is NaN or impossible.
+
+    COCO states the area of an object's mask, which is positive and no larger than its box.
+    """
     own = xywh[:, 2] * xywh[:, 3]
     # Tools round the sides and the area to two decimals.
     fits = (areas > 0) & (areas <= (xywh[:, 2] + 0.01) * (xywh[:, 3] + 0.01) + 0.01)

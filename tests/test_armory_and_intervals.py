@@ -4,9 +4,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mart.metrics import MeanAveragePrecision, armory_figures, bootstrap_intervals
+from mart.metrics import MeanAveragePrecision, bootstrap_intervals
 from mart.metrics.average_precision import map_and_map_50
 from mart.metrics.bootstrap import resampled_scores
+from mart.metrics.figures.armory import armory_figures
 from mart.metrics.matches import match
 from tests.test_average_precision import B, found, truth
 

@@ -7,7 +7,8 @@ import mart
 from mart import attacks
 from mart.detectors import Defended
 from mart.errors import UserError
-from mart.evaluation import Evaluator, Scoreboard
+from mart.evaluation.evaluator import Evaluator
+from mart.evaluation.scoreboard import Scoreboard
 from mart.metrics import MeanAveragePrecision
 from mart.models.loss_scale import LossScale
 from tests.helpers import run

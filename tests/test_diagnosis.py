@@ -49,15 +49,15 @@ def test_found_false_lost_and_confused():
     targets = [TRUTH, truth(A, B, iscrowd=[0, 1], area=[10, 10])]
     clean = records([found((A, 0.9), (B, 0.5), (C, 0.4, 2)), found((A, 0.9))], targets)
     attacked = [found((A, 0.9, 2), (C, 0.9, 2), (NOWHERE, 0.6)), found((A, 0.9), (B, 0.9))]
-    before, after = diagnose(clean), diagnose(records(attacked, targets))
+    attacked = records(attacked, targets)
+    before, after = diagnose(clean), diagnose(attacked)
     assert after.found.tolist() == [False, False, True, True, False]
-    assert after.false.tolist() == [2, 0]
+    assert after.false.tolist() == [True, False, True, False, False]
+    assert attacked.detections_by_image(after.false).tolist() == [2, 0]
     assert after.lost_rate(before) == 2 / 3
     assert after.confusion == {"1": {"1": 1, "2": 1, "none": 1}, "2": {"2": 1}, "none": {"1": 1}}
-    assert object_counts(clean) == {
-        "by_size": {"small": 1, "medium": 3, "large": 0},
-        "by_label": {"1": 3, "2": 1},
-    }
+    assert object_counts(clean).by_size == {"small": 1, "medium": 3, "large": 0}
+    assert object_counts(clean).by_label == {"1": 3, "2": 1}
 
 
 def test_the_csv_has_a_row_for_each_image(tmp_path):

@@ -1,9 +1,8 @@
 """What a test stores of why the detector fails: in `results.json`, and for each image."""
 
-from collections import Counter
-from typing import Any
+from typing import TypeAlias
 
-import numpy as np
+import msgspec
 
 from mart.evaluation.parts import mean_array, pooled
 from mart.evaluation.scoreboard import Scoreboard
@@ -12,32 +11,45 @@ from mart.metrics.diagnosis import object_counts
 from mart.metrics.records import Array
 from mart.report.spreadsheets import csv_text
 from mart.storage.files import write_bytes
+from mart.storage.results import FailureCounts
 from mart.types import CLEAN
 
+# A confusion whose counts may be means over the parts of an attack.
+_MeanConfusion: TypeAlias = dict[str, dict[str, float]]
 
-def describe_failures(folder: RunFolder, board: Scoreboard) -> dict[str, Any]:
+
+def describe_failures(folder: RunFolder, board: Scoreboard) -> object:
+    return msgspec.to_builtins(count_failures(folder, board))
+
+
+def count_failures(folder: RunFolder, board: Scoreboard) -> FailureCounts:
+    """Count the whole test's found, missed, false and lost objects, and its confused classes."""
     split, clean = folder.split, board.records[CLEAN]
     names = {label: name for label, name in enumerate(split.class_names, start=1) if name}
     names |= {label: each["name"] for label, each in split.categories(clean).items()}
-    confusions: dict[str, Any] = {name: each.confusion for name, each in board.diagnoses.items()}
-    return {
-        "names": {str(label): name for label, name in sorted(names.items())},
-        "objects": object_counts(clean),
-        "counts": {
+    confusions: dict[str, _MeanConfusion] = {
+        name: {true: dict(row) for true, row in each.confusion.items()}
+        for name, each in board.diagnoses.items()
+    }
+    return FailureCounts(
+        names={str(label): name for label, name in sorted(names.items())},
+        objects=object_counts(clean),
+        counts={
             name: {key: values.sum().item() for key, values in own.items()}
             for name, own in _counts_by_image(board).items()
         },
-        "confusion": pooled(confusions, _mean_confusion),
-    }
+        confusion=pooled(confusions, _mean_confusion),
+    )
 
 
 def write_image_table(folder: RunFolder, board: Scoreboard) -> None:
+    """Write `images.csv`, which has those counts for each image, in the order of the data."""
     split, clean = folder.split, board.records[CLEAN]
     places = [split.index_of(number) for number in clean.image_ids.tolist()]
     columns = {
         "image_id": [split.own_id(place) for place in places],
         "file_name": [split.file_name(place) for place in places],
-        "objects": _by_image(board, clean.is_object).tolist(),
+        "objects": clean.truths_by_image(clean.is_object).tolist(),
     }
     for name, own in _counts_by_image(board).items():
         columns |= {f"{name}/{key}": values.tolist() for key, values in own.items()}
@@ -47,26 +59,31 @@ def write_image_table(folder: RunFolder, board: Scoreboard) -> None:
 
 
 def _counts_by_image(board: Scoreboard) -> dict[str, dict[str, Array]]:
-    is_object, counts = board.records[CLEAN].is_object, {}
+    """Give (images,) by attack and kind of count. An attack in parts gets the mean of those."""
+    clean, counts = board.records[CLEAN], {}
     for name, diagnosis in board.diagnoses.items():
         counts[name] = {
-            "found": _by_image(board, diagnosis.found),
-            "missed": _by_image(board, is_object & ~diagnosis.found),
-            "false": diagnosis.false,
+            "found": clean.truths_by_image(diagnosis.found),
+            "missed": clean.truths_by_image(clean.is_object & ~diagnosis.found),
+            "false": board.records[name].detections_by_image(diagnosis.false),
         }
         if name != CLEAN:
-            counts[name]["lost"] = _by_image(board, diagnosis.lost(board.diagnoses[CLEAN]))
-    return pooled(counts, lambda parts: {k: mean_array([p[k] for p in parts]) for k in parts[0]})
+            counts[name]["lost"] = clean.truths_by_image(diagnosis.lost(board.diagnoses[CLEAN]))
+    return pooled(counts, _mean_counts)
 
 
-def _mean_confusion(parts: list[dict[str, dict[str, int]]]) -> dict[str, dict[str, float]]:
-    sums: dict[str, Counter[str]] = {}
+def _mean_counts(parts: list[dict[str, Array]]) -> dict[str, Array]:
+    return {kind: mean_array([part[kind] for part in parts]) for kind in parts[0]}
+
+
+def _mean_confusion(parts: list[_MeanConfusion]) -> _MeanConfusion:
+    sums: _MeanConfusion = {}
     for part in parts:
         for true, row in part.items():
-            sums.setdefault(true, Counter()).update(row)
-    return {true: {k: n / len(parts) for k, n in row.items()} for true, row in sums.items()}
-
-
-def _by_image(board: Scoreboard, objects: Array) -> Array:
-    clean = board.records[CLEAN]
-    return np.bincount(clean.truth_images()[objects], minlength=len(clean))
+            totals = sums.setdefault(true, {})
+            for detected, count in row.items():
+                totals[detected] = totals.get(detected, 0) + count
+    return {
+        true: {detected: total / len(parts) for detected, total in row.items()}
+        for true, row in sums.items()
+    }

@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from mart.errors import require_int
-from mart.evaluation.parts import by_whole
+from mart.evaluation.parts import by_whole, mean_array, pooled
+from mart.evaluation.scoreboard import Scoreboard
 from mart.metrics.bootstrap import (
     FEWEST_IMAGES,
     Resampled,
@@ -14,8 +17,10 @@ from mart.metrics.bootstrap import (
     class_scores,
     intervals_of,
     require_resamples,
+    resampled_ratios,
     resampled_scores,
 )
+from mart.metrics.figures import FIGURES
 from mart.metrics.matches import match
 from mart.metrics.records import Array, Records
 from mart.report.results import MARGINS_SUFFIX, RESAMPLES_FILE, prefix_of
@@ -26,6 +31,8 @@ from mart.types import CLEAN
 
 @dataclass
 class Bootstrap:
+    """The settings under `bootstrap`. A test set of more than `max_images` gets no intervals."""
+
     resamples: int = 1000
     max_images: int | None = None
 
@@ -37,24 +44,40 @@ class Bootstrap:
 
 @dataclass
 class Intervals:
-    """All by the figures' keys.
+    """A run's intervals, by the figures' flat keys.
 
     Attributes:
         bounds: `[low, high]`, or NaN twice.
         why_none: The reason for each that is NaN or left out.
-        means: What the bounds of `map` and `map_50` came from.
+        resampled: What the bounds came from, without those of single classes and of drops.
     """
 
     bounds: dict[str, list[float]] = field(default_factory=dict)
     why_none: dict[str, str] = field(default_factory=dict)
-    means: dict[str, Resampled] = field(default_factory=dict)
+    resampled: dict[str, Resampled] = field(default_factory=dict)
+
+    def explain_undefined(self, reason: str) -> None:
+        """Give this reason to each interval that is NaN and has none yet."""
+        for key, (low, _) in self.bounds.items():
+            if math.isnan(low):
+                self.why_none.setdefault(key, reason)
 
     def write_resamples(self, run_folder: Path) -> None:
+        """Store what a comparison needs to pair this run with another."""
         content = {}
-        for key, each in self.means.items():
+        for key, each in self.resampled.items():
             content[key] = each.values.tolist()
             content[key + MARGINS_SUFFIX] = [each.figure, each.below, each.above]
         write_json(run_folder / RESAMPLES_FILE, content)
+
+
+def board_intervals(board: Scoreboard, bootstrap: Bootstrap) -> Intervals:
+    """Give the intervals of every figure that can be resampled, from a closed test on rank 0."""
+    class_names = board.metrics[CLEAN].class_names
+    found = find_intervals(board.records, bootstrap, board.detection_limit, class_names)
+    if found.resampled:
+        _add_ratios(found, board, bootstrap.resamples)
+    return found
 
 
 def find_intervals(
@@ -63,7 +86,16 @@ def find_intervals(
     limit: int,
     class_names: Mapping[int, str] | None,
 ) -> Intervals:
-    """The draws ignore the run's seed, so that runs pair up. `class_names` are the data's."""
+    """Give the intervals of `map`, `map_50`, their drops and each class's AP.
+
+    The resamples don't depend on the run's seed, so that two runs can be paired.
+
+    Args:
+        records: Under `CLEAN` and each attack's name. An attack in parts is the mean of those.
+        bootstrap: How often to resample.
+        limit: The detections of a class that count in an image.
+        class_names: All of the data's classes by label, if they are known.
+    """
     images = len(records.get(CLEAN, ()))
     if not images or not bootstrap.resamples:
         return Intervals()
@@ -73,31 +105,60 @@ def find_intervals(
         say("For confidence intervals on this many images, add bootstrap.max_images=null.")
         return Intervals()
 
-    support, found, means = Support.of(records[CLEAN], class_names), Intervals(), {}
-    no_draws = "No resample holds an object. Raise bootstrap.resamples."
+    support = Support.of(records[CLEAN], class_names)
+    found, means, class_bounds = Intervals(), {}, {}
     for name, parts in by_whole(records).items():
         scores = _mean_scores([records[part] for part in parts], bootstrap.resamples, limit)
         means[name] = support.means(*scores)
-        found.means |= {prefix_of(name) + key: each for key, each in means[name].items()}
+        found.resampled |= {prefix_of(name) + key: each for key, each in means[name].items()}
         for label, bounds in support.class_intervals(*scores).items():
             key = f"{prefix_of(name)}map_per_class/{(class_names or {}).get(label, label)}"
-            found.bounds[key] = bounds
+            class_bounds[key] = bounds
             if support.images[label] < FEWEST_IMAGES:
                 found.why_none[key] = f"The class is in fewer than {FEWEST_IMAGES} images."
-    of_means = intervals_of(means.pop(CLEAN), means)
-    found.bounds = {prefix_of(CLEAN) + key: each for key, each in of_means.items()} | found.bounds
-    for key, (low, _) in found.bounds.items():
-        if math.isnan(low):
-            found.why_none.setdefault(key, support.why_no_interval() or no_draws)
+
+    clean = means.pop(CLEAN)
+    for key, bounds in intervals_of(clean, means).items():
+        found.bounds[prefix_of(CLEAN) + key] = bounds
+    found.bounds |= class_bounds
+    no_objects = "No resample holds an object. Raise bootstrap.resamples."
+    found.explain_undefined(support.why_no_interval() or no_objects)
     return found
 
 
 def _mean_scores(parts: list[Records], resamples: int, limit: int) -> tuple[Array, Array]:
     """Give `class_scores` and `resampled_scores` as means over the parts, holding one at a time."""
-    sums: list[Array] = []
+    whole_sum, resampled_sum = np.zeros(()), np.zeros(())
     for part in parts:
         matches = match(part, limit)
-        resampled = resampled_scores(part, matches, resamples, per_class=True)
-        own = [class_scores(part, matches), resampled]
-        sums = [total + each for total, each in zip(sums, own, strict=True)] if sums else own
-    return sums[0] / len(parts), sums[1] / len(parts)
+        whole_sum = whole_sum + class_scores(part, matches)
+        resampled_sum = resampled_sum + resampled_scores(part, matches, resamples, per_class=True)
+    return whole_sum / len(parts), resampled_sum / len(parts)
+
+
+def _add_ratios(found: Intervals, board: Scoreboard, resamples: int) -> None:
+    """Add the intervals of the figures that are a `Ratio`, and those of their drops."""
+    by_part = {name: resampled_ratios(own, resamples) for name, own in board.ratios.items()}
+    rows = pooled(by_part, _mean_of_parts)
+    groups = {figure.key: figure.group for figure in FIGURES}
+    for name, own in rows.items():
+        for key, each in own.items():
+            flat_key = prefix_of(name) + key
+            found.bounds[flat_key] = each.interval()
+            if key not in groups:  # it is one class's value
+                continue
+            found.resampled[flat_key] = each
+            if name != CLEAN and groups[key] != "attack":
+                found.bounds[f"{flat_key}_drop"] = rows[CLEAN][key].drop_to(each).interval()
+    found.explain_undefined("The figure is undefined on every resample.")
+
+
+def _mean_of_parts(parts: list[dict[str, Resampled]]) -> dict[str, Resampled]:
+    shared_keys = [key for key in parts[0] if all(key in part for part in parts)]
+    return {
+        key: Resampled(
+            sum(part[key].figure for part in parts) / len(parts),
+            mean_array([part[key].values for part in parts]),
+        )
+        for key in shared_keys
+    }

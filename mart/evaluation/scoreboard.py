@@ -10,21 +10,30 @@ from mart.attacks.probe.result import ProbeResult
 from mart.distributed import from_rank_zero, gather_states
 from mart.errors import warn
 from mart.evaluation.parts import pooled_figures
-from mart.metrics import DetectionMetric, Records, armory_figures, flatten_metrics
+from mart.metrics import DetectionMetric, flatten_metrics
 from mart.metrics.average_precision import COCO_LIMIT, MeanAveragePrecision, detection_limit_for
-from mart.metrics.diagnosis import Diagnosis, diagnose, error_costs
+from mart.metrics.diagnosis import Diagnosis, diagnose
+from mart.metrics.figures import FIGURES
+from mart.metrics.figures.base import MatchedSet, Ratio, compute_figures
+from mart.metrics.records import Records
 from mart.runtime.isolation import image_number
 from mart.types import CLEAN, Detections, Figures, Target
 
 
 @dataclass
 class Outcome:
-    """What the detector saw in one image, clean or under one attack."""
+    """What the detector saw in one image, clean or under one attack.
+
+    Attributes:
+        checks: The attack's self-checks on this image.
+        progress: Its objective at each step.
+        attacked: The attacked image. It is None if clean, or if recalled from a journal.
+    """
 
     detections: Detections
     checks: dict[str, float] = field(default_factory=dict)
     progress: list[float] = field(default_factory=list)
-    attacked: Tensor | None = None  # None if clean, or recalled from a journal
+    attacked: Tensor | None = None
 
 
 @dataclass
@@ -37,10 +46,17 @@ class ImageResult:
 
 
 class Scoreboard:
-    """After `close`, rank 0 holds every image's `records`, `attack_logs` and `diagnoses`, by name.
+    """Collects a stage's outcomes on every rank, and scores them at its end.
+
+    The dictionaries are keyed by an attack's name, or by `CLEAN`. `close` fills `records`,
+    `attack_logs`, `diagnoses` and `ratios` for all ranks' images, on rank 0 alone.
 
     Attributes:
-        findings, descriptions: What the probe found, and how each attack describes itself.
+        records: The detections and the truth.
+        attack_logs: Each image's self-checks and progress. Training keeps none.
+        diagnoses: In a test, which objects were found and which detections are false.
+        ratios: In a test, the figures that can be resampled from their counts, by key.
+        probe_result, descriptions: What the probe found, and how each attack describes itself.
         detection_limit: The detections of a class that count in an image. It starts as the
             metric's own, and `close` raises it on rank 0 to what the scored images need.
     """
@@ -55,6 +71,7 @@ class Scoreboard:
         self.records: dict[str, Records] = {}
         self.attack_logs: dict[str, list[dict[str, Any]]] = {}
         self.diagnoses: dict[str, Diagnosis] = {}
+        self.ratios: dict[str, dict[str, Ratio]] = {}
         self.probe_result: ProbeResult | None = None
         self.descriptions: dict[str, dict[str, Any]] = {}
         self._own_logs: list[dict[str, Any]] = []
@@ -95,9 +112,10 @@ class Scoreboard:
             metric.reset()
             if records is not None:
                 self.records[name] = records
-            if self.stage == "test":
-                scores |= from_rank_zero(None if records is None else self._examine(name, records))
             figures[name] = flatten_metrics(scores)
+            if self.stage == "test":
+                own = None if records is None else self._test_figures(name)
+                figures[name] |= from_rank_zero(own)
         if self.stage != "training":
             logs = [log for own in gather_states(self._own_logs, rank=0) or [] for log in own]
             logs.sort(key=lambda log: log["number"])
@@ -109,7 +127,7 @@ class Scoreboard:
         return flatten_metrics({**rows.pop(CLEAN), **rows}, f"{self.stage}_metrics")
 
     def _fit_limit_to(self, clean: Records) -> None:
-        """All rows have the same truth, and so share one limit."""
+        """Set one limit for the clean images and all attacks, since they have the same truth."""
         most_objects, most_found = clean.most_objects(), clean.detection_counts.max(initial=0)
         self.detection_limit = self._least_limit
         if most_objects > COCO_LIMIT:
@@ -117,17 +135,25 @@ class Scoreboard:
         for metric in self.metrics.values():
             if isinstance(metric, MeanAveragePrecision):
                 metric.max_detections = self.detection_limit
-        if self.stage == "test" and most_objects > most_found == self._least_limit:
+        is_capped = most_found == self._least_limit and most_objects > most_found
+        if self.stage == "test" and is_capped:
             warn(
                 f"An image has {most_objects} objects, but the detector gives at most {most_found} "
                 "detections. The figures are this detector's own: its limit caps its recall."
             )
 
-    def _examine(self, name: str, records: Records) -> dict[str, Any]:
-        """The figures that only a test has."""
-        diagnosis = self.diagnoses[name] = diagnose(records, self.detection_limit)
-        return {
-            **armory_figures(records),
-            "errors": error_costs(records, self.detection_limit),
-            "lost_rate": diagnosis.lost_rate(self.diagnoses[CLEAN]),
-        }
+    def _test_figures(self, name: str) -> Figures:
+        """Compute the figures that only a test has. The clean images must come first."""
+        records = self.records[name]
+        self.diagnoses[name] = diagnose(records, self.detection_limit)
+        numbered = {label: str(label) for label in records.labels().tolist()}
+        matched = MatchedSet(
+            records,
+            self.detection_limit,
+            class_names=self.metrics[name].class_names or numbered,
+            diagnosis=self.diagnoses[name],
+            clean=self.diagnoses[CLEAN],
+        )
+        values = compute_figures(FIGURES, matched)
+        self.ratios[name] = {key: each for key, each in values.items() if isinstance(each, Ratio)}
+        return {key: float(value) for key, value in values.items()}

@@ -1,6 +1,5 @@
 """Detection metrics. They work from plain PyTorch code, on any number of ranks."""
 
-from mart.metrics.armory import armory_figures
 from mart.metrics.average_precision import MeanAveragePrecision, precision_at_recalls
 from mart.metrics.base import DetectionMetric
 from mart.metrics.bootstrap import bootstrap_intervals
@@ -13,7 +12,6 @@ __all__ = [
     "MeanAveragePrecision",
     "Records",
     "TorchmetricsMAP",
-    "armory_figures",
     "bootstrap_intervals",
     "flatten_metrics",
     "precision_at_recalls",

@@ -1,19 +1,19 @@
-"""COCO's mean average precision, computed by hotcoco."""
+"""COCO's mean average precision (Lin et al., 2014, arXiv:1405.0312), computed by hotcoco."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import hotcoco
 import numpy as np
+from torch.distributed import ProcessGroup
 
 from mart.errors import require_int, warn
-from mart.metrics.base import DetectionMetric
+from mart.metrics.base import DetectionMetric, Scores
 from mart.metrics.records import Array, Records
 from mart.runtime.isolation import require_own_process
 
-COCO_LIMIT = 100
-IOUS = np.linspace(0.5, 0.95, 10)
+COCO_LIMIT = 100  # the detections of a class that COCO scores in an image
+IOUS = np.linspace(0.5, 0.95, 10)  # the thresholds that `map` averages over
 _EVERYWHERE = [-1e9, -1e9, 2e9, 2e9]  # a box around any picture
 _SIZES = {"small": 1, "medium": 2, "large": 3}  # positions on hotcoco's area axis
 _IOU_50, _IOU_75 = 0, 5  # positions on its IoU axis
@@ -43,14 +43,14 @@ class MeanAveragePrecision(DetectionMetric):
         *,
         class_names: Mapping[int, str] | None = None,
         max_detections: int | None = None,
-        process_group: Any = None,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(class_names=class_names, process_group=process_group)
         if max_detections is not None:
             require_int("max_detections", max_detections, minimum=1)
         self.max_detections = max_detections
 
-    def score(self, records: Records) -> dict[str, Any]:
+    def score(self, records: Records) -> Scores:
         limit = limit_on(records, self.max_detections)
         if records.most_objects() > limit:
             warn(
@@ -82,7 +82,7 @@ def limit_on(records: Records, max_detections: int | None) -> int:
 
 
 def map_and_map_50(records: Records, max_detections: int | None = None) -> tuple[float, float]:
-    """Just these two figures, at a fraction of the cost of all twelve."""
+    """Give just these two figures, at a fraction of the cost of all twelve."""
     precision, _ = _evaluate(records, [limit_on(records, max_detections)], by_size=False)
     return _mean(precision), _mean(precision[_IOU_50])
 
@@ -94,7 +94,10 @@ def precision_at_recalls(records: Records, max_detections: int | None = None) ->
 
 
 def _evaluate(records: Records, limits: list[int], *, by_size: bool = True) -> tuple[Array, Array]:
-    """Give precision (IoU, recall, class, area, limit) and recall (IoU, class, area, limit)."""
+    """Give precision (IoU, recall, class, area, limit) and recall (IoU, class, area, limit).
+
+    An entry is -1 where there is no object. The first area is that of all objects.
+    """
     labels = records.labels()
     if records.truth_difficult.all():  # or there is no truth at all
         shape = (len(labels), 1 + len(_SIZES), len(limits))
@@ -124,7 +127,11 @@ def coco_evaluation(
 ) -> hotcoco.COCOeval:
     """Hand the records to hotcoco, without their difficult objects.
 
-    Its classes are positions in `records.labels()`, and an object's id is its row plus 1.
+    Args:
+        records: hotcoco's classes are positions in their `labels()`.
+        limits: The counts of detections, for an image and class, at which to score.
+        by_size: Whether to score small, medium and large objects too.
+        iou: The one threshold to use, in place of COCO's ten.
     """
     require_own_process()
     # hotcoco gets positions for ids: it reads results as floats, which lose ids above 2**53.
@@ -165,5 +172,6 @@ def coco_evaluation(
 
 
 def _mean(values: Array) -> float:
+    """Average over the entries that are defined, which hotcoco tells by -1."""
     defined = values[values > -1]
     return float(defined.mean()) if defined.size else float("nan")

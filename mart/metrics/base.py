@@ -2,11 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mart.boxes import possible_areas
 from mart.distributed import gather_states
@@ -15,7 +16,11 @@ from mart.metrics.records import Records
 from mart.runtime.compat import Metric
 from mart.types import Detections, Target
 
-# Each state's dtype once gathered, and its shape when it has no rows.
+# Figures by key. A nested mapping, such as `map_per_class`, has one for each of its own keys.
+Scores: TypeAlias = dict[str, float | dict[str, float]]
+
+# Each state's dtype once gathered, and its shape when it has no rows. Checkpoints store the
+# states under these names, which are those of `Records` and two flags that `_to_records` resolves.
 _STATES: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
     "image_ids": (torch.int64, (0,)),
     "has_id": (torch.bool, (0,)),
@@ -48,7 +53,10 @@ class DetectionMetric(Metric):
     full_state_update = False
 
     def __init__(
-        self, *, class_names: Mapping[int, str] | None = None, process_group: Any = None
+        self,
+        *,
+        class_names: Mapping[int, str] | None = None,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(process_group=process_group)
         self.class_names = None if class_names is None else dict(class_names)
@@ -56,7 +64,7 @@ class DetectionMetric(Metric):
             self.add_state(name, default=[], dist_reduce_fx="cat")
 
     @abstractmethod
-    def score(self, records: Records) -> dict[str, Any]:
+    def score(self, records: Records) -> Scores:
         """Give nested figures as floats, NaN where undefined."""
 
     def update(self, preds: Sequence[Detections], targets: Sequence[Target]) -> None:
@@ -80,17 +88,18 @@ class DetectionMetric(Metric):
 
         Small tensors that live long each pin a freed block of the heap, often an image's worth.
         """
-        counts = self.image_ids
-        while len(counts) > 1 and len(counts[-2]) <= len(counts[-1]):
+        # As in a binary counter, the last two parts are joined while they are equally large.
+        ids = self.image_ids
+        while len(ids) > 1 and len(ids[-2]) <= len(ids[-1]):
             for name in _STATES:
                 parts = getattr(self, name)
                 parts[-2:] = [concatenate(parts[-2:])]
 
-    def compute(self) -> dict[str, Any]:
+    def compute(self) -> dict[str, Tensor | dict[str, Tensor]]:
         """Give the figures as float64 tensors, the same on every rank."""
         return _as_tensors(self.share_score(self.gather()))
 
-    def sync(self, *_arguments: Any, **_options: Any) -> None:
+    def sync(self, *_arguments: object, **_options: object) -> None:
         """Do nothing: torchmetrics' own sync aborts on uneven shards, so `gather` replaces it."""
 
     def local_states(self) -> dict[str, Tensor]:
@@ -119,9 +128,9 @@ class DetectionMetric(Metric):
         ranks = gather_states(self.local_states(), rank=first_rank, group=self.process_group)
         return None if ranks is None else _to_records(ranks)
 
-    def share_score(self, records: Records | None) -> dict[str, Any]:
+    def share_score(self, records: Records | None) -> Scores:
         """Score on the rank that holds the records, and give every rank the result."""
-        outcome: dict[str, Any] | str | None = None
+        outcome: Scores | str | None = None
         if records is not None:
             try:
                 _require_finite(records)
@@ -143,6 +152,7 @@ class DetectionMetric(Metric):
 
 
 def _to_records(ranks: list[dict[str, Tensor]]) -> Records:
+    """Join the ranks' states, turn the boxes into xywh, and keep each image with an id once."""
     arrays = {
         name: torch.cat([states.pop(name).to(dtype) for states in ranks]).numpy()
         for name, (dtype, _) in _STATES.items()
@@ -171,10 +181,12 @@ def _require_finite(records: Records) -> None:
             raise ValueError(f"Image {image_id} has a {kind} that is not finite: {values[row]}.")
 
 
-def _as_tensors(figures: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _as_tensors(value)
-        if isinstance(value, Mapping)
-        else torch.tensor(value, dtype=torch.float64)
-        for key, value in figures.items()
-    }
+def _as_tensors(scores: Mapping[str, object]) -> dict[str, Any]:
+    """Keep the nesting, however deep a subclass has made it."""
+    tensors: dict[str, Any] = {}
+    for key, value in scores.items():
+        if isinstance(value, Mapping):
+            tensors[key] = _as_tensors(value)
+        else:
+            tensors[key] = torch.tensor(value, dtype=torch.float64)
+    return tensors

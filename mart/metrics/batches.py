@@ -4,7 +4,6 @@ A tensor operation costs more than its few values do, so as few as possible are 
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,10 @@ from mart.types import RULE_KEYS, Detections, Target
 
 
 def batch_states(preds: Sequence[Detections], targets: Sequence[Target]) -> dict[str, Tensor]:
-    """Give copies, which releases the shared memory of a loader's worker."""
+    """Give the states by name, with the images' rows end to end.
+
+    They are copies, so that the shared memory of a loader's worker is released.
+    """
     found_boxes = [_boxes(found["boxes"]) for found in preds]
     true_boxes = [_boxes(truth.get("bbox", truth["boxes"])) for truth in targets]
     detections = [boxes.shape[0] for boxes in found_boxes]
@@ -40,19 +42,24 @@ def batch_states(preds: Sequence[Detections], targets: Sequence[Target]) -> dict
 
 
 def _excused(labels: Tensor, counts: list[int], targets: Sequence[Target]) -> Tensor:
+    """Give (N,) bool: the batch's detections that LVIS's rules excuse."""
     if not any(key in truth for truth in targets for key in RULE_KEYS):
         return torch.zeros(len(labels), dtype=torch.bool)
     return concatenate(list(map(excused_by_lvis, labels.split(counts), targets)))
 
 
-def _boxes(given: Any) -> Tensor:
+def _boxes(given: Tensor | Sequence[Sequence[float]]) -> Tensor:
     boxes = torch.as_tensor(given)
     return boxes if boxes.shape[1:] == (4,) else boxes.reshape(-1, 4)
 
 
 def _column(
-    images: Sequence[Mapping[str, Any]], key: str, counts: list[int], default: float | None = None
+    images: Sequence[Mapping[str, object]],
+    key: str,
+    counts: list[int],
+    default: float | None = None,
 ) -> Tensor:
+    """Join the images' `key`, with `counts` values each. With a `default`, it may be absent."""
     if default is not None and not any(key in image for image in images):
         return torch.full((sum(counts),), default)
     parts = []
@@ -68,7 +75,11 @@ def _column(
 
 
 def concatenate(parts: list[Tensor]) -> Tensor:
-    # Defaults are made on the CPU, and may meet another image's values from a device.
-    if device := next((part.device for part in parts if not part.is_cpu), None):
+    """Join into a plain tensor, on the accelerator if any part lies there.
+
+    Defaults are made on the CPU, and may meet another image's values from a device.
+    """
+    device = next((part.device for part in parts if not part.is_cpu), None)
+    if device is not None:
         parts = [part.to(device, non_blocking=device.type == "cuda") for part in parts]
     return torch.cat(parts).detach().as_subclass(Tensor)

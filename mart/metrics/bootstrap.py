@@ -1,30 +1,34 @@
-"""How much the figures depend on which images happened to be in the test set.
+"""Confidence intervals: how much the figures depend on which images are in the test set.
 
-Resampling shows only the variety that the images hold. A class in one image scores the same in
-every resample, and a class in none is in no resample. So the bounds of the percentile bootstrap
-get margins for what wasn't seen. These add in squares, as in Newcombe's interval for a difference.
+They come from the percentile bootstrap over the images (Efron, 1979). Resampling shows only the
+variety that the images hold: a class in one image scores the same in every resample, and a class in
+none is in no resample. So the bounds of an AP get *margins* for what wasn't seen. These add in
+squares, as in Newcombe's (1998) interval for a difference.
 """
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from mart.errors import UserError, require_int
+from mart.metrics.figures.base import Ratio
 from mart.metrics.matches import Matches, match
 from mart.metrics.records import Array, Records
 from mart.metrics.reweighting import Reweighting
 
 CONFIDENCE = 0.95
-RESAMPLED = ("map", "map_50")
 MOST_RESAMPLES = 100_000
 FEWEST_IMAGES = 3  # of a class; with fewer, its AP could be anything
+_MEANS = ("map", "map_50")  # the rows of `class_scores`, and the first columns of a resample
+RESAMPLED = _MEANS
+_DRAWS_AT_ONCE = 1_000_000
 _ENOUGH_FOR_A_CLASS = 20  # images, from which resampling alone shows a class's variety
 _ENOUGH_FOR_A_SET = 40  # images, from which a class that is in one image of 12 is seldom missed
-_ALIKE = 0.3  # the correlation that is assumed between a class's objects in one image
+_CORRELATION = 0.3  # which is assumed between a class's objects in one image
 _COUNTED_ONCE = 4  # a class's first images, too few to show that its objects differ at all
 _OPTIMISM = 0.25  # how much too high the AP of very few images runs, in standard deviations
 
@@ -34,8 +38,10 @@ class Resampled:
     """A figure, and how far other images could move it.
 
     Attributes:
-        values: The figure on each resample, NaN where that holds no object.
+        figure: Its value on the test set itself.
+        values: (resamples,), its value on each resample, or NaN where it is undefined.
         below, above: The margins for what the resamples can't show.
+        is_difference: Whether it is one figure minus another, and so may be negative.
     """
 
     figure: float
@@ -45,7 +51,10 @@ class Resampled:
     is_difference: bool = False
 
     def minus(self, other: Self) -> Self:
-        """The paired difference. Fewer resamples are the beginning of more."""
+        """Give the paired difference, on the resamples that both have.
+
+        Every run draws the same sequence of resamples, so a shorter one is the start of a longer.
+        """
         count = min(len(self.values), len(other.values))
         return type(self)(
             self.figure - other.figure,
@@ -56,11 +65,15 @@ class Resampled:
         )
 
     def drop_to(self, attacked: Self) -> Self:
-        """The same for an attack, which may do no harm to other images, but won't mend them."""
+        """Give this clean figure minus an attacked one.
+
+        An attack may do no harm to unseen images, but it won't improve them. So the lower margin
+        is the clean figure's alone.
+        """
         return replace(self.minus(attacked), below=self.below)
 
     def interval(self) -> list[float]:
-        """Give `[low, high]`, or NaN twice."""
+        """Give `[low, high]`, or NaN twice if no resample has a value."""
         defined = self.values[~np.isnan(self.values)]
         if not defined.size:
             return [math.nan, math.nan]
@@ -74,17 +87,18 @@ class Resampled:
             down = max(down, up)
         low = self.figure - math.hypot(down, self.below)
         high = self.figure + math.hypot(up, self.above)
-        return [max(low, -1.0 if self.is_difference else 0.0), min(high, 1.0)]
+        lowest = -1.0 if self.is_difference else 0.0
+        return [max(low, lowest), min(high, 1.0)]
 
 
 @dataclass(frozen=True)
 class Support:
-    """What the figures of a test set rest on.
+    """How many images and objects each class's AP rests on, which decides the margins.
 
     Attributes:
         images: By label, in rising order, how many images hold an object of that class.
         objects: By label, how many objects there are.
-        unseen: The classes that the set may lack only because it is small.
+        unseen: How many classes the set may lack only because it is small.
     """
 
     images: dict[int, int]
@@ -97,37 +111,39 @@ class Support:
         pairs = np.stack([clean.truth_labels, clean.truth_images()])[:, clean.is_object]
         seen, counts = np.unique(np.unique(pairs, axis=1)[0], return_counts=True)
         images = dict(zip(seen.tolist(), counts.tolist(), strict=True))
-        unseen = 1 if labels is None else len(set(labels) - images.keys())
-        return cls(
-            images, Counter(pairs[0].tolist()), unseen if len(clean) < _ENOUGH_FOR_A_SET else 0
-        )
+        unseen = 0
+        if len(clean) < _ENOUGH_FOR_A_SET:
+            unseen = 1 if labels is None else len(set(labels) - images.keys())
+        return cls(images, Counter(pairs[0].tolist()), unseen)
 
     def why_no_interval(self) -> str:
-        """Empty if the means over the classes have intervals."""
+        """Say why `map` and `map_50` have no interval. It is empty if they have one."""
         if not self.images:
             return "No image holds an object."
-        return "No class is in more than one image." if max(self.images.values()) < 2 else ""
+        if max(self.images.values()) < 2:
+            return "No class is in more than one image."
+        return ""
 
     def means(self, whole: Array, resampled: Array) -> dict[str, Resampled]:
-        """Give `map` and `map_50`, from a row's `class_scores` and `resampled_scores`."""
+        """Give `map` and `map_50`, from the results of `class_scores` and `resampled_scores`."""
         if self.why_no_interval():
-            return dict.fromkeys(RESAMPLED, Resampled(math.nan, np.empty(0)))
+            return dict.fromkeys(_MEANS, Resampled(math.nan, np.empty(0)))
         # The share is lowered to end at zero, so that an ordinary set keeps its percentiles.
         least = _unseen_share(_ENOUGH_FOR_A_CLASS)
         shares = np.array([_unseen_share(each) for each in self.images.values()])
         shares = (shares - least).clip(min=0) / (1 - least)
         return {
             key: _with_margins(whole[column], resampled[:, column], shares, self.unseen)
-            for column, key in enumerate(RESAMPLED)
+            for column, key in enumerate(_MEANS)
         }
 
     def class_intervals(self, whole: Array, resampled: Array) -> dict[int, list[float]]:
-        """Give each class's interval by label, from `resampled_scores(per_class=True)`."""
+        """Give each class's interval by label. `resampled` must have the classes' columns."""
         intervals = {label: [math.nan, math.nan] for label in self.images}
         for place, (label, images) in enumerate(self.images.items()):
             if images >= FEWEST_IMAGES:
-                values = resampled[:, len(RESAMPLED) + place]
-                share = _unseen_share(_worth(images, self.objects[label]))
+                values = resampled[:, len(_MEANS) + place]
+                share = _unseen_share(_effective_images(images, self.objects[label]))
                 own = _with_margins(whole[0, [place]], values, np.array([share]), 0)
                 intervals[label] = own.interval()
         return intervals
@@ -152,9 +168,10 @@ def bootstrap_intervals(
 ) -> dict[str, list[float]]:
     """Give 95% intervals, `[low, high]`, from resampling the images. NaN where none can be had.
 
-    The keys are `map` and `map_50`, and for each attack `<name>/map`, `<name>/map_50`,
-    `<name>/map_drop` and `<name>/map_50_drop`. A drop is clean minus attacked on the same resample.
-    `labels` are those of all the data's classes, whether or not these images hold them.
+    `clean` and each of `attacked` is what a metric's `gather()` gave, for the same images. The keys
+    are `map` and `map_50`, and for each attack `<name>/map`, `<name>/map_50`, `<name>/map_drop` and
+    `<name>/map_50_drop`. A drop is clean minus attacked on the same resample. `labels` are those of
+    all the data's classes, whether or not these images hold them.
     """
     require_resamples("resamples", resamples)
     for name, records in attacked.items():
@@ -170,44 +187,79 @@ def bootstrap_intervals(
     return intervals_of(means(clean), {name: means(each) for name, each in attacked.items()})
 
 
-def class_scores(records: Records, matches: Matches) -> Array:
-    """Give AP and AP at IoU 0.5 (2, classes) of the classes with objects, by label."""
-    return Reweighting(records, matches).class_scores(np.ones(len(records), dtype=int))
-
-
-def resampled_scores(
-    records: Records, matches: Matches, resamples: int, seed: int = 0, *, per_class: bool = False
-) -> Array:
-    """Give a row for each resample: `map`, `map_50`, and with `per_class` each class's AP.
-
-    The draws follow from the seed and the count of images.
-    """
-    rng, count, scorer = np.random.default_rng(seed), len(records), Reweighting(records, matches)
-    columns = len(RESAMPLED) + (scorer.class_count if per_class else 0)
-    rows = np.full((resamples, columns), np.nan)
-    for row in rows:
-        scores = scorer.class_scores(np.bincount(rng.integers(count, size=count), minlength=count))
-        if (has_objects := ~np.isnan(scores[0])).any():
-            row[: len(RESAMPLED)] = scores[:, has_objects].mean(axis=1)
-        if per_class:
-            row[len(RESAMPLED) :] = scores[0]
-    return rows
-
-
 def intervals_of(
     clean: Mapping[str, Resampled], attacked: Mapping[str, Mapping[str, Resampled]]
 ) -> dict[str, list[float]]:
-    """`bootstrap_intervals`, from each row's `Support.means`."""
+    """Give the intervals of `<key>`, and for each attack `<name>/<key>` and `<name>/<key>_drop`."""
     figures = dict(clean)
     for name, own in attacked.items():
-        for key in RESAMPLED:
+        for key in clean:
             figures[f"{name}/{key}"] = own[key]
             figures[f"{name}/{key}_drop"] = clean[key].drop_to(own[key])
     return {key: each.interval() for key, each in figures.items()}
 
 
+def class_scores(records: Records, matches: Matches) -> Array:
+    """Give (2, classes): AP and AP at an IoU of 0.5, for the classes with objects, by label."""
+    each_image_once = np.ones((1, len(records)), dtype=int)
+    return np.asarray(Reweighting(records, matches).class_scores(each_image_once)[0])
+
+
+def resampled_scores(
+    records: Records, matches: Matches, resamples: int, seed: int = 0, *, per_class: bool = False
+) -> Array:
+    """Give a row for each resample: `map`, `map_50`, and with `per_class` each class's AP."""
+    scorer = Reweighting(records, matches)
+    columns = len(_MEANS) + (scorer.class_count if per_class else 0)
+    rows = np.full((resamples, columns), np.nan)
+    batches = _draw_resamples(len(records), resamples, seed, scorer.batch_size)
+    every_resample = (scores for copies in batches for scores in scorer.class_scores(copies))
+    for row, scores in zip(rows, every_resample, strict=True):
+        has_objects = ~np.isnan(scores[0])
+        if has_objects.any():
+            row[: len(_MEANS)] = scores[:, has_objects].mean(axis=1)
+        if per_class:
+            row[len(_MEANS) :] = scores[0]
+    return rows
+
+
+def resampled_ratios(ratios: Mapping[str, Ratio], resamples: int) -> dict[str, Resampled]:
+    """Resample figures of one test set, with the draws of `resampled_scores`."""
+    if not ratios:
+        return {}
+    numerators = np.column_stack([each.numerators for each in ratios.values()]).astype(float)
+    denominators = np.column_stack([each.denominators for each in ratios.values()]).astype(float)
+    images, batches = len(numerators), []
+    for copies in _draw_resamples(images, resamples, 0, max(_DRAWS_AT_ONCE // images, 1)):
+        totals = copies @ denominators
+        batches.append(copies @ numerators / np.where(totals == 0, np.nan, totals))
+    columns = np.concatenate(batches).T
+    return {
+        key: Resampled(float(ratio), values)
+        for (key, ratio), values in zip(ratios.items(), columns, strict=True)
+    }
+
+
+def _draw_resamples(images: int, resamples: int, seed: int, batch_size: int) -> Iterator[Array]:
+    """Give batches (R, images) of how often each resample holds each image.
+
+    The resamples follow from the seed and the count of images, whatever the size of a batch.
+    """
+    rng = np.random.default_rng(seed)
+    for first in range(0, resamples, batch_size):
+        drawn = rng.integers(images, size=(min(batch_size, resamples - first), images))
+        yield np.stack([np.bincount(each, minlength=images) for each in drawn])
+
+
 def _with_margins(scores: Array, values: Array, shares: Array, unseen: int) -> Resampled:
-    """The mean of the classes' `scores`, with each one's `_unseen_share`."""
+    """Give the mean of some classes' APs, with margins for the images that weren't seen.
+
+    Args:
+        scores: (classes,), the APs.
+        values: (resamples,), their mean on each resample.
+        shares: (classes,), each one's `_unseen_share`. On that share its AP could be 0 or 1.
+        unseen: How many further classes may be missing from the set.
+    """
     figure = float(scores.mean())
     # On few images, no false box has yet outranked a class's first finds.
     optimism = _OPTIMISM * np.mean(shares * np.sqrt(scores * (1 - scores)))
@@ -219,15 +271,20 @@ def _with_margins(scores: Array, values: Array, shares: Array, unseen: int) -> R
 
 
 def _unseen_share(images: float) -> float:
-    """The share of a class's images that may be unlike all of those that were seen.
+    """Give the share of a class's images that may be unlike all of those that were seen.
 
-    It is the exact binomial bound for no event in so many trials.
+    It is the exact binomial bound for no event in so many trials (Clopper and Pearson, 1934).
     """
-    return 1.0 if images < FEWEST_IMAGES else 1 - math.pow(1 - CONFIDENCE, 1 / images)
+    if images < FEWEST_IMAGES:
+        return 1.0
+    return 1 - math.pow(1 - CONFIDENCE, 1 / images)
 
 
-def _worth(images: int, objects: int) -> float:
-    """Give the count of images with one object each that would tell as much, by Kish's formula."""
+def _effective_images(images: int, objects: int) -> float:
+    """Give the count of images with one object each that would tell as much as these.
+
+    Objects in one image are alike, so they count for less, by the design effect of Kish (1965).
+    """
     per_image = objects / images
-    worth_of_one = per_image / (1 + _ALIKE * (per_image - 1))
-    return images + max(images - _COUNTED_ONCE, 0) * (worth_of_one - 1)
+    effective_per_image = per_image / (1 + _CORRELATION * (per_image - 1))
+    return images + max(images - _COUNTED_ONCE, 0) * (effective_per_image - 1)

@@ -1,7 +1,13 @@
-"""Why a detector fails: the kinds of error, the confused classes and the objects that are lost."""
+"""Why a detector fails: the objects that it misses, its false boxes, and what each error costs.
 
+`diagnose` sorts a test set's confident detections into true and false ones, and `judge_boxes` shows
+one image's share of that. Both rest on the matching of `matches.py`. `error_costs` answers another
+question, over all scores: how much mAP each kind of error takes.
+"""
+
+import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from torchvision.ops import box_iou
@@ -9,11 +15,13 @@ from torchvision.ops import box_iou
 from mart.metrics.average_precision import coco_evaluation, limit_on
 from mart.metrics.matches import MATCH_IOU, UNMATCHED, match, match_image
 from mart.metrics.records import Array, Records
+from mart.storage.results import ObjectCounts
 from mart.types import Detections, Figures, Target
 
-CONFIDENT = 0.5
+CONFIDENT = 0.5  # the score from which a detection counts
 NOTHING = "none"  # in a confusion, in place of a label
-# hotcoco's names for the kinds of Bolya et al. (2020).
+_BACKGROUND_IOU = 0.1  # below this, a box is not even a badly placed one
+# Our name for each kind of error, and hotcoco's.
 _ERRORS = {
     "class": "Cls",
     "localization": "Loc",
@@ -25,47 +33,44 @@ _ERRORS = {
 _AREAS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 
 
-def error_costs(records: Records, max_detections: int | None = None) -> Figures:
-    """Give the `map_50` that mending each kind of error would bring back; NaN without objects."""
-    if not records.is_object.any():
-        return dict.fromkeys(_ERRORS, float("nan"))
-    limit, records = limit_on(records, max_detections), records.without_difficult()
-    evaluation = coco_evaluation(records, [limit])
-    evaluation.evaluate()
-    gains = evaluation.tide_errors(pos_thr=0.5, bg_thr=0.1)["delta_ap"]
-    gains["Miss"] += _share_of_unseen_classes(records)
-    return {kind: gains[theirs] for kind, theirs in _ERRORS.items()}
+# By an object's label and a detection's, how often they met. `NOTHING` stands for no partner.
+Confusion: TypeAlias = dict[str, dict[str, int]]
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """What the detections that score 0.5 or more amount to, at an IoU of 0.5.
+    """What the confident detections of a test set amount to, at an IoU of 0.5.
 
     Attributes:
-        found: For each row of the truth, whether a detection of its class matches it.
-        false: For each image, the detections that match no object and are not ignored.
-        confusion: By an object's label and a detection's, how often they met, whatever the class.
+        found: (M,) bool, for each row of the truth: a detection of its class matches it.
+        false: (N,) bool, for each detection: it is confident, matches nothing and is not ignored.
+        confusion: From a matching that doesn't look at the classes.
     """
 
     found: Array
     false: Array
-    confusion: dict[str, dict[str, int]]
+    confusion: Confusion
 
     def lost(self, clean: "Diagnosis") -> Array:
+        """Give (M,) bool: the objects that are found in `clean`, and not here."""
         return np.asarray(clean.found & ~self.found)
 
     def lost_rate(self, clean: "Diagnosis") -> float:
-        """The share of the objects found in `clean` that are not found here."""
-        return float(self.lost(clean)[clean.found].mean()) if clean.found.any() else float("nan")
+        """Give the share of the objects found in `clean` that are lost; NaN if there are none."""
+        if not clean.found.any():
+            return math.nan
+        return float(self.lost(clean)[clean.found].mean())
 
 
 def diagnose(records: Records, max_detections: int | None = None) -> Diagnosis:
-    confident = records.with_detections(records.detection_scores >= CONFIDENT)
+    is_confident = records.detection_scores >= CONFIDENT
+    confident = records.with_detections(is_confident)
     matches = match(confident, max_detections)
+    counted = ~matches.ignored[0]
     found = np.isin(np.arange(len(records.truth_labels)), matches.objects)
-    is_false = ~matches.hits[0] & ~matches.ignored[0]
-    false = np.bincount(confident.detection_images()[is_false], minlength=len(records))
-    return Diagnosis(found, false, _confusion(confident.with_detections(~matches.ignored[0])))
+    false = np.zeros_like(is_confident)
+    false[is_confident] = counted & ~matches.hits[0]
+    return Diagnosis(found, false, _confusion(confident.with_detections(counted)))
 
 
 Verdict = Literal["found", "mislabelled", "invented", "missed"]
@@ -107,19 +112,40 @@ def judge_boxes(detections: Detections, target: Target) -> list[JudgedBox]:
     return judged
 
 
-def object_counts(records: Records) -> dict[str, dict[str, int]]:
+def object_counts(records: Records) -> ObjectCounts:
     """Count the objects by COCO's sizes and by label. As there, a size includes both its ends."""
-    areas, labels = (e[records.is_object] for e in (records.truth_areas, records.truth_labels))
-    return {
-        "by_size": {k: int(((areas >= a) & (areas <= b)).sum()) for k, (a, b) in _AREAS.items()},
-        "by_label": {str(label): int((labels == label).sum()) for label in np.unique(labels)},
-    }
+    areas = records.truth_areas[records.is_object]
+    labels, counts = np.unique(records.truth_labels[records.is_object], return_counts=True)
+    return ObjectCounts(
+        by_size={
+            size: int(((areas >= least) & (areas <= most)).sum())
+            for size, (least, most) in _AREAS.items()
+        },
+        by_label=dict(zip(map(str, labels), counts.tolist(), strict=True)),
+    )
+
+
+def error_costs(records: Records, max_detections: int | None = None) -> Figures:
+    """Give the `map_50` that mending each kind of error would bring back; NaN without objects.
+
+    The kinds are those of TIDE (Bolya et al., 2020, arXiv:2008.08115), which hotcoco computes.
+    """
+    if not records.is_object.any():
+        return dict.fromkeys(_ERRORS, math.nan)
+    limit = limit_on(records, max_detections)
+    records = records.without_difficult()
+    evaluation = coco_evaluation(records, [limit])
+    evaluation.evaluate()
+    gains = evaluation.tide_errors(pos_thr=MATCH_IOU, bg_thr=_BACKGROUND_IOU)["delta_ap"]
+    gains["Miss"] += _share_of_unseen_classes(records)
+    return {kind: gains[theirs] for kind, theirs in _ERRORS.items()}
 
 
 def _share_of_unseen_classes(records: Records) -> float:
-    """Missing is the only fault of a class that is never detected, under any label.
+    """Give the share of the classes whose objects are never detected, under any label.
 
-    hotcoco mends a miss by dropping the object, and scores the emptied class 0 instead of 1.
+    Mending the misses would make such a class perfect. hotcoco mends a miss by dropping the object,
+    and then scores the emptied class 0 instead of 1, so this share is missing from its cost.
     """
     classes = np.unique(records.truth_labels[records.is_object])
     undetected = np.setdiff1d(classes, records.detection_labels)
@@ -127,12 +153,13 @@ def _share_of_unseen_classes(records: Records) -> float:
     return sum(confusion[str(label)].keys() == {NOTHING} for label in undetected) / len(classes)
 
 
-def _confusion(records: Records) -> dict[str, dict[str, int]]:
+def _confusion(records: Records) -> Confusion:
     names = [*map(str, records.labels()), NOTHING]
     if len(names) == 1:
         return {}
     most = max(int(records.detection_counts.max()), 1)
-    matrix = coco_evaluation(records, [most]).confusion_matrix(iou_thr=0.5, max_det=most)["matrix"]
+    evaluation = coco_evaluation(records, [most])
+    matrix = evaluation.confusion_matrix(iou_thr=MATCH_IOU, max_det=most)["matrix"]
     return {
         true: {names[column]: int(row[column]) for column in np.flatnonzero(row)}
         for true, row in zip(names, matrix, strict=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 from mart.types import Figures
 
 
-def flatten_metrics(metrics: Mapping[Any, Any], prefix: str = "") -> Figures:
+def flatten_metrics(metrics: Mapping[Any, object], prefix: str = "") -> Figures:
     """Join nested keys with `/`, one float each. A vector's entries are keyed by position.
 
     Raises:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mart.metrics.records import Array
 
-_RECALLS = np.linspace(0, 1, 101)
+RECALLS = np.linspace(0, 1, 101)
 
 
 def map_of_hits(labels: Array, scores: Array, hits: Array, object_labels: Array) -> float:
@@ -71,5 +71,5 @@ def running_counts(flags: Array, classes: Array) -> Array:
 
 def _finds_needed(objects: Array) -> Array:
     """Give (K, 101): the fewest finds that reach each recall, compared in floats as COCO does."""
-    nearest = np.rint(_RECALLS * objects[:, None]).astype(int)
-    return nearest + (nearest / objects[:, None] < _RECALLS)
+    nearest = np.rint(RECALLS * objects[:, None]).astype(int)
+    return nearest + (nearest / objects[:, None] < RECALLS)

@@ -16,11 +16,19 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True)
 class Records:
-    """Rows are grouped by image, in the order of `image_ids`. Boxes are float64 xywh, as COCO's.
+    """What a metric has gathered: I images, with N detections and M rows of truth in all.
+
+    Rows are grouped by image, in the order of `image_ids`. Boxes are float64 xywh, as COCO's.
 
     Attributes:
-        detection_excused: By LVIS's rules, it is ignored where it would be false.
-        truth_difficult: By VOC's rules, it counts neither found nor missed.
+        image_ids: (I,).
+        detection_counts, truth_counts: (I,), how many rows each image has.
+        detection_boxes, detection_scores, detection_labels: (N, 4), (N,) and (N,).
+        detection_excused: (N,) bool. By LVIS's rules, it is ignored where it would be false.
+        truth_boxes, truth_labels: (M, 4) and (M,).
+        truth_crowds: (M,) bool. It is a region of many objects, in which nothing is false.
+        truth_difficult: (M,) bool. By VOC's rules, it counts neither as found nor as missed.
+        truth_areas: (M,) in pixels, which decide between small, medium and large.
     """
 
     image_ids: Array
@@ -67,7 +75,7 @@ class Records:
         """Keep the detections where `kept` is true, and all images."""
         return replace(
             self,
-            detection_counts=np.bincount(self.detection_images()[kept], minlength=len(self)),
+            detection_counts=self.detections_by_image(kept),
             detection_boxes=self.detection_boxes[kept],
             detection_scores=self.detection_scores[kept],
             detection_labels=self.detection_labels[kept],
@@ -96,7 +104,7 @@ class Records:
         kept = ~self.truth_difficult
         return replace(
             self.with_detections(self.difficult_overlaps() < 0.5),
-            truth_counts=np.bincount(self.truth_images()[kept], minlength=len(self)),
+            truth_counts=self.truths_by_image(kept),
             truth_boxes=self.truth_boxes[kept],
             truth_labels=self.truth_labels[kept],
             truth_crowds=self.truth_crowds[kept],
@@ -113,13 +121,23 @@ class Records:
         return np.repeat(np.arange(len(self)), self.detection_counts)
 
     def truth_images(self) -> Array:
+        """Give the position of each true box's image."""
         return np.repeat(np.arange(len(self)), self.truth_counts)
 
+    def detections_by_image(self, flags: Array) -> Array:
+        """Give (I,): how many of each image's detections are flagged in `flags` (N,)."""
+        return np.bincount(self.detection_images()[flags], minlength=len(self))
+
+    def truths_by_image(self, flags: Array) -> Array:
+        """Give (I,): how many of each image's rows of truth are flagged in `flags` (M,)."""
+        return np.bincount(self.truth_images()[flags], minlength=len(self))
+
     def most_objects(self) -> int:
-        """The boxes of the fullest image."""
+        """Count the true boxes of the fullest image."""
         return int(self.truth_counts.max(initial=0))
 
     def labels(self) -> Array:
+        """Give every label of the detections or the truth once, in rising order."""
         return np.union1d(self.detection_labels, self.truth_labels)
 
 

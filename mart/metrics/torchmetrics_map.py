@@ -1,13 +1,12 @@
 """torchmetrics' own mAP class, behind our gathering and our keys."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from mart.errors import UserError, warn
 from mart.metrics.average_precision import COCO_LIMIT, MeanAveragePrecision, detection_limit_for
-from mart.metrics.base import DetectionMetric
+from mart.metrics.base import DetectionMetric, Scores
 from mart.metrics.records import Records, xywh_to_xyxy
 from mart.runtime.compat import torchmetrics_map
 
@@ -30,7 +29,7 @@ class TorchmetricsMAP(DetectionMetric):
         _require_coco_limit(max_detections)
         super().__init__(class_names=class_names)
 
-    def score(self, records: Records) -> dict[str, Any]:
+    def score(self, records: Records) -> Scores:
         if len(records.detection_labels) == 0 or len(records.truth_labels) == 0:
             # Nothing can match, and torchmetrics' releases disagree on what to say then.
             return MeanAveragePrecision(class_names=self.class_names).score(records)
