@@ -1,6 +1,7 @@
-"""What release 0.1.0 computed and stored. The files in `released/` were written by it.
+"""What earlier releases computed and stored. The files in `released/` were written by them.
 
-Two commits had that number. The journals of 55b2a18 have no keys, and those of 1b3845a have them.
+Two commits had the number 0.1.0. The journals of 55b2a18 have no keys, and those of 1b3845a have
+them. Commit 5e4baf3 is release 0.2.0.
 """
 
 import hashlib
@@ -10,15 +11,15 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 
 import mart
 from mart import attacks
-from mart.__main__ import main
 from mart.detectors import small_faster_rcnn
+from mart.metrics import MeanAveragePrecision
 from mart.pixels import to_levels
 from mart.report.__main__ import main as report
-from tests.helpers import files_in, results_of, run
+from mart.storage.checkpoints import load_checkpoint
+from tests.helpers import files_in, refusal, results_of, run
 from tests.tiny import Tiny, picture, write_pictures
 
 RELEASED = Path(__file__).parent / "released"
@@ -29,9 +30,6 @@ ATTACKS = {
     "pgd that keeps the damage": lambda: attacks.pgd(steps=7, restarts=2, keep="damage"),
     "apgd": lambda: attacks.pgd(steps=50, stepper="apgd"),
     "patch": lambda: attacks.patch(size=0.5, steps=20),
-    "standard 1": lambda: attacks.standard(eps=4, version=1),
-    "standard 2": lambda: attacks.standard(eps=4, version=2),
-    "standard 2 that defeats": lambda: attacks.standard(eps=32, version=2),
 }
 
 
@@ -60,6 +58,7 @@ def patterned_weights():
 def unpacked(commit, tmp_path):
     folder = shutil.copytree(RELEASED / commit / "run", tmp_path / "released")
     write_pictures(tmp_path / "pictures", [1, 2])
+    write_pictures(tmp_path / "train", [3, 4])
     config = folder / ".hydra" / "config.yaml"
     config.write_text(config.read_text().replace("FOLDER", str(tmp_path)))
     stored = json.loads((RELEASED / commit / "checkpoint.json").read_text())
@@ -69,7 +68,7 @@ def unpacked(commit, tmp_path):
     return folder
 
 
-@pytest.fixture(params=["55b2a18", "1b3845a"])
+@pytest.fixture(params=["55b2a18", "1b3845a", "5e4baf3"])
 def released_run(request, tmp_path):
     return unpacked(request.param, tmp_path)
 
@@ -82,7 +81,10 @@ def attacked_images(monkeypatch):
     return begun
 
 
-def test_a_released_run_resumes_from_its_journal(released_run, attacked_images, tmp_path):
+def test_a_released_run_resumes_from_its_journal(
+    released_run, attacked_images, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(attacks.UniversalAttack, "fit", lambda *_, **__: pytest.fail("fitted"))
     stored, files = results_of(released_run), files_in(released_run)
     everything = dict.fromkeys(["clean", *stored["attacks"]], 2)
     for folder in (tmp_path / "resumed", released_run):
@@ -94,6 +96,8 @@ def test_a_released_run_resumes_from_its_journal(released_run, attacked_images, 
             assert attack["checks"].items() <= resumed["attacks"][name]["checks"].items()
             assert attack["progress"] == resumed["attacks"][name]["progress"]
         assert {name for name in files if name.startswith("attacks/")} <= files_in(folder).keys()
+        assert all(files_in(folder)[name] == files[name] for name in files if name.endswith(".png"))
+        assert not [message for message in resumed["warnings"] if "version" in message]
     assert run(tmp_path / "again", f"resume={tmp_path}/resumed")["recalled"] == everything
     assert not attacked_images
     del files["checkpoints/last.ckpt"]
@@ -148,7 +152,19 @@ def test_a_released_run_opens_and_its_report_rebuilds(released_run):
         assert words in page
 
 
-def test_the_demo_still_takes_the_keys_of_its_first_attacks(capsys):
-    assert main(["experiment=demo", "attack.pgd.eps=4", "--cfg", "job"]) == 0
-    chosen = yaml.safe_load(capsys.readouterr().out)["attack"]
-    assert (list(chosen), chosen["pgd"]["eps"]) == (["pgd", "mask"], 4)
+@pytest.mark.parametrize("key", ["attack.standard.version", "+val_attack.standard.version"])
+def test_no_version_of_standard_can_be_chosen(key, capsys, tmp_path):
+    message = refusal(capsys, tmp_path, "experiment=demo", f"{key}=2")
+    assert "standard.version is no setting: mart has one version" in message
+
+
+def test_a_training_metric_without_the_later_flags_is_taken_back(tmp_path):
+    metric, (image, target) = MeanAveragePrecision(), picture(1)
+    metric.update(Tiny()([image]).detections, [target])
+    states = metric.local_states()
+    del states["detection_excused"], states["truth_difficult"]
+    training = {"optimizer_kind": "SGD", "optimizer": {}, "scaler": {}, "metric": [states]}
+    torch.save({"format": 1, "state_dict": {}, "training_state": training}, tmp_path / "last.ckpt")
+    restored = MeanAveragePrecision()
+    restored.add_local_states(load_checkpoint(tmp_path / "last.ckpt").training_state["metric"][0])
+    assert restored.compute()["map"] == metric.compute()["map"] > 0

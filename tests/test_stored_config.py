@@ -12,8 +12,8 @@ import yaml
 
 import mart
 from mart.__main__ import main
-from mart.assembly.stored_config import leaves, set_value
 from mart.errors import UserError
+from mart.storage.configs import leaves, set_value
 from tests.helpers import checkpoint_of, refusal, results_of, run
 from tests.tiny import Tiny, write_pictures
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mart.data import read_annotations
+from mart.data.formats.reading import read_annotations
 from mart.errors import UserError
 from mart.storage.yaml_files import load_yaml
 from tests.datasets import bright_picture, write

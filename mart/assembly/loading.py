@@ -11,12 +11,12 @@ from mart.assembly.detector import rebuild_detector
 from mart.assembly.models import shipped_model
 from mart.assembly.recipe import trained_value_range
 from mart.assembly.start import weights_file
-from mart.assembly.stored_config import read_run_config
 from mart.assembly.trust import Trust, require_allowed, without_harm
 from mart.detectors import Adapter, open_weights
 from mart.errors import UserError
 from mart.runtime.isolation import seeded
 from mart.storage.checkpoints import Checkpoint
+from mart.storage.configs import read_run_config
 
 
 def load_detector(path: str | Path, *, trust_code: bool = False) -> Adapter:

@@ -8,7 +8,6 @@ from torch import nn
 from torchvision.models.detection import FasterRCNN, RetinaNet
 from torchvision.ops import FrozenBatchNorm2d
 
-from mart.assembly.stored_config import parse_config
 from mart.detectors import count_outputs
 from mart.errors import UserError
 from mart.metrics.average_precision import COCO_LIMIT, detection_limit_for
@@ -20,6 +19,7 @@ from mart.storage.checkpoints import (
     Checkpoint,
     find_weight,
 )
+from mart.storage.configs import parse_config
 from mart.storage.privacy import is_withheld, with_home
 
 # The most that a file may ask for. The command itself may ask for more.

@@ -9,13 +9,17 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mart.assembly.objects import without
-from mart.assembly.recipe import chosen_settings
-from mart.assembly.stored_config import VERSION_KEY, read_config_file, with_resolvers_as_text
 from mart.attacks import UniversalAttack
 from mart.attacks.fitting import Plans
 from mart.errors import UserError
 from mart.evaluation.store.old_journals import OldSettings
 from mart.storage.checkpoints import tensors_sha256
+from mart.storage.configs import (
+    VERSION_KEY,
+    chosen_settings,
+    read_config_file,
+    with_resolvers_as_text,
+)
 from mart.storage.files import json_object
 from mart.types import CLEAN
 
@@ -76,7 +80,9 @@ def _is_in_results(run: "Run", results: Mapping[str, Any], name: str) -> bool:
     if name == CLEAN:
         return True
     stored = results["attacks"][name.partition("/")[0]]["settings"]
-    return _are_equal(without(stored, "draws"), without(run.attacks[name].settings, "draws"))
+    return _are_equal(
+        without(stored, "draws", "version"), without(run.attacks[name].settings, "draws", "version")
+    )
 
 
 def _are_equal(stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from mart.assembly.recipe import Settings, finished_stages
+from mart.assembly.recipe import finished_stages
 from mart.data import CocoDetection
 from mart.data.checks.overlap import Picture, describe_overlap, shared_pictures
 from mart.data.images import ValueRange
 from mart.distributed import from_rank_zero, global_rank
 from mart.errors import UserError, warn
-from mart.storage.checkpoints import Checkpoint, require_type
+from mart.storage.checkpoints import Checkpoint, Settings, require_type
+from mart.storage.migrations.recipes import trained_on, trained_on_whole_split
 from mart.storage.privacy import with_home
 
 _TOO_GOOD = "They are trained on, so figures on them are too good."
 _TO_KEEP = "set datamodule.keep_overlap=true to test on what was trained on"
 _READING_KEYS = ("root", "annFile", "modalities", "split", "limit", "value_range", "unlabelled")
-# Keys of a recipe's stage. Release 0.1.0 has only the first, and trained on whole splits.
-_TRAINED_ON = "datamodule.train_dataset.sha256"
+# Keys of a recipe's stage.
 _KEEP = "datamodule.keep_overlap"
 _HELD_OUT_SPLITS = "datamodule.held_out.splits"  # hashes of those that share no picture with it
 _HELD_OUT_IMAGES = "datamodule.held_out.images"  # the numbers of the images that were left out
@@ -52,8 +52,8 @@ def settle_overlap(
         return {}
 
     train = datasets["train"]
-    if config["resume"] and any(_KEEP not in s and _is_split_of(s, train) for s in stages):
-        keep = True  # a run of release 0.1.0 goes on as it began
+    if config["resume"]:
+        keep = keep or any(trained_on_whole_split(s) and _is_split_of(s, train) for s in stages)
     # A run with `test=false` may be resumed for its test.
     test = datasets.get("test") or _read_if_possible(settings.get("test_dataset"), value_range)
     scored = {"test": test, "val": datasets.get("val")}
@@ -111,7 +111,8 @@ def _judge_earlier_training(
             continue
         # Whoever names the training split itself as the test split means to score it.
         is_named = (test.annotations.source, test.split) == (train.annotations.source, train.split)
-        if not (keep or stage.get(_KEEP, True) or is_named or test.unlabelled):
+        was_kept = trained_on_whole_split(stage) or stage[_KEEP]
+        if not (keep or was_kept or is_named or test.unlabelled):
             return (
                 f"{finding} The weights have learned them, so figures on them would be too good. "
                 f"Give a test split without them, or {_TO_KEEP}."
@@ -136,9 +137,7 @@ def _training_split(
 
 
 def _is_split_of(stage: Settings, split: CocoDetection) -> bool:
-    if _TRAINED_ON not in stage:  # the first checkpoints have no hashes
-        return bool(stage.get("datamodule.train_dataset.annFile") == str(split.annotations.source))
-    return bool(stage[_TRAINED_ON] == split.annotations.sha256)
+    return trained_on(stage, sha256=split.annotations.sha256, source=str(split.annotations.source))
 
 
 def _read_if_possible(

@@ -1,24 +1,19 @@
-"""A resumed run's stored state outranks some settings. None may be ignored in silence."""
+"""Hold a command against the run that it resumes.
+
+A resumed run keeps its weights and its step, so some settings of the command can have no effect.
+None of them is ignored in silence: each is refused, or named in a warning.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from mart.assembly.job import Job
-from mart.assembly.recipe import (
-    FIRST_WEIGHTS_KEYS,
-    SHARED_KEYS,
-    Settings,
-    chosen_settings,
-    finished_stages,
-    is_under,
-    new_stage,
-    stored_config,
-    training_settings,
-)
+from mart.assembly.recipe import FIRST_WEIGHTS_KEYS, SHARED_KEYS, finished_stages, training_settings
 from mart.assembly.start import Start, open_start_weights
 from mart.errors import UserError, first_few, warn
-from mart.storage.checkpoints import Checkpoint, tensors_sha256
+from mart.storage.checkpoints import Checkpoint, Settings, Stage, tensors_sha256
+from mart.storage.configs import chosen_settings, config_of, is_under
+from mart.storage.migrations.recipes import comparable, read_origin
 from mart.storage.privacy import private
 
 _ORIGIN_KEYS = ("weights", "seed", *FIRST_WEIGHTS_KEYS)
@@ -40,33 +35,31 @@ def settle_record(
     stages = finished_stages(start.weights[1]) if start.weights else []
     stages, settings = private((stages, settings), job.variables)  # as they are stored
     origin = chosen_settings(job.config, _ORIGIN_KEYS)
-    if start.weights is None or not start.resumes:
-        if start.weights:
-            origin["sha256"] = tensors_sha256(start.weights[1].state_dict)
-        progress.origin = private(origin, job.variables)
-    else:
-        run, config = start.earlier_run or start.weights[0], stored_config(progress)
-        progress.origin = progress.origin or chosen_settings(config, _ORIGIN_KEYS)
-        progress.origin = private(progress.origin, job.variables)
+    if start.weights is not None and start.resumes:
+        run = start.earlier_run or start.weights[0]
+        progress.origin = private(read_origin(progress, _ORIGIN_KEYS), job.variables)
         _require_same_origin(job, run, progress, origin)
-        stored = training_settings(config, progress.model_settings)
-        changes = _changes(job, stages[-1]["settings"] if step else stored, settings)
-        if not job.config["fit"]:  # dropping a training attack claims nothing
-            changes = {key: change for key, change in changes.items() if key in settings}
+        changes = _training_changes(job, progress, stages, settings)
         if step < max_steps:
             _go_on_training(progress, changes)
         else:
             _require_no_training(job, run, step, changes, fits_attack)
-        is_asked = _is_repeated(job) or any(key in job.overridden for key in _LENGTH_KEYS)
-        if job.config["fit"] and max_steps < step and is_asked:
-            raise UserError(
-                f"This command ends the training at step {max_steps}, but the weights in {run} "
-                f"are at step {step}. Raise trainer.max_steps, or start a new run."
-            )
+        _require_step_within(job, run, step, max_steps)
+    else:
+        if start.weights:
+            origin["sha256"] = tensors_sha256(start.weights[1].state_dict)
+        progress.origin = private(origin, job.variables)
+
     if step < max_steps:
-        stage = new_stage(step, max_steps, (progress.origin or {}).get("weights"), settings)
+        stage = Stage(
+            first_step=step,
+            last_step=None,
+            max_steps=max_steps,
+            weights=(progress.origin or {}).get("weights"),
+            settings=settings,
+        )
         if step and (stages[-1]["max_steps"], stages[-1]["settings"]) == (max_steps, settings):
-            stage["first_step"] = stages.pop()["first_step"]
+            stage["first_step"] = stages.pop()["first_step"]  # the same stage goes on
         stages.append(stage)
     progress.recipe = stages
 
@@ -77,20 +70,31 @@ def _is_repeated(job: Job) -> bool:
 
 
 def _is_named(job: Job, key: str) -> bool:
+    """Whether the command line sets this key, or a parent of it."""
     return is_under(key, *(each for each in job.overridden if each not in _GROUPS))
 
 
+def _training_changes(
+    job: Job, progress: Checkpoint, stages: list[Stage], now: Settings
+) -> dict[str, str]:
+    if progress.global_step:
+        earlier = stages[-1]["settings"]
+    else:
+        earlier = training_settings(config_of(progress), progress.model_settings)
+    changes = _changes(job, earlier, now)
+    if job.config["fit"]:
+        return changes
+    # Dropping a training attack claims nothing.
+    return {key: change for key, change in changes.items() if key in now}
+
+
 def _changes(job: Job, earlier: Settings, now: Settings) -> dict[str, str]:
-    """Say for each key how it differs."""
-    earlier, now = private((earlier, now), job.variables)
+    """Give the keys that differ, each with a phrase that says how."""
+    earlier, now = private((comparable(earlier, now), now), job.variables)
     changes = {}
     for key in sorted(earlier.keys() | now.keys()):
         before, after = earlier.get(key), now.get(key)
         parent, _, name = key.rpartition(".")
-        if name == "draws" and (before, after) == (1, None):  # the default of release 0.1.0
-            continue
-        if name == "keep_overlap" and (before, after) == (None, True):  # as release 0.1.0 trained
-            continue
         if parent == "datamodule.held_out":  # it follows from the test split, which may change
             continue
         if (key in earlier) != (key in now):
@@ -98,51 +102,56 @@ def _changes(job: Job, earlier: Settings, now: Settings) -> dict[str, str]:
                 group, _, choice = parent.rpartition(".")
                 changes[key] = f"{group}={choice} is {'new' if after else 'gone'}"
             if key not in job.overridden:
-                continue  # it came or went with its attack, or with a release
-        moved = name == "annFile" and earlier.get(f"{parent}.sha256", "") == now.get(
-            f"{parent}.sha256"
-        )
-        if before != after and not moved and not _is_unknown(before):
+                continue  # nobody chose that: it came or went with its attack, say
+        if before == after or _is_unknown(before):
+            continue
+        hash_key = f"{parent}.sha256"
+        if name == "annFile" and earlier.get(hash_key, "") == now.get(hash_key):
+            continue  # the same annotations in another place
+        if name == "sha256":
+            changes[key] = f"{parent} has other annotations"
+        else:
             changes[key] = f"{key}={_shown(after)} was {_shown(before)}"
-            if name == "sha256":
-                changes[key] = f"{parent} has other annotations"
     return changes
 
 
 def _require_same_origin(job: Job, run: Path, progress: Checkpoint, now: Settings) -> None:
+    """Refuse settings that would choose other first weights than the run began from."""
     origin, fix = progress.origin or {}, "For a new run, choose another hydra.run.dir."
     began, given = origin.get("weights"), now["weights"]
     if not _is_repeated(job):
         fix = "For a new run, give experiment= in place of resume=."
     elif not _is_same_weights(job, origin, given):
         given = private(given, job.variables)
-        other = f"this command has weights={_shown(given)}"
+        difference = f"this command has weights={_shown(given)}"
+        if began == given:
+            difference = "that file has changed since"
         raise UserError(
-            f"The run in {run} began from weights={_shown(began)}, and "
-            f"{'that file has changed since' if began == given else other}. resume=auto would go "
-            f"on with the run's own. {fix}"
+            f"The run in {run} began from weights={_shown(began)}, and {difference}. "
+            f"resume=auto would go on with the run's own. {fix}"
         )
     for key, change in _changes(job, origin, now).items():
         if not _is_repeated(job):  # the other keys also say how to build the stored model
-            is_outranked = key == "model.backbone_weights" and now.get(key) and _is_named(job, key)
+            is_ignored = key == "model.backbone_weights" and now.get(key) and _is_named(job, key)
         elif key == "seed":
-            is_outranked = job.config["fit"] and (progress.global_step or not given)
+            is_ignored = job.config["fit"] and (progress.global_step or not given)
         else:
-            is_outranked = key in FIRST_WEIGHTS_KEYS and not given
-        if is_outranked:
+            is_ignored = key in FIRST_WEIGHTS_KEYS and not given
+        if is_ignored:
             raise UserError(
                 f"{change} when the run in {run} began, and it keeps its weights. {fix}"
             )
 
 
 def _is_same_weights(job: Job, origin: Settings, given: str | None) -> bool:
+    """Compare the weights themselves where the file is there, and otherwise its path."""
     began = origin.get("weights")
     if began and given and "sha256" in origin and Path(given).exists():
         return bool(tensors_sha256(open_start_weights(given)[1].state_dict) == origin["sha256"])
     return began == private(given, job.variables) or bool(given and _is_unknown(began))
 
 
-def _is_unknown(stored: Any) -> bool:
+def _is_unknown(stored: object) -> bool:
     """Whether it came from the environment, whose values are not stored."""
     return "$ {" in str(stored) or "${oc.env:" in str(stored)
 
@@ -154,14 +163,15 @@ def _go_on_training(progress: Checkpoint, changes: dict[str, str]) -> None:
         f"The settings change after step {progress.global_step}, and the steps until then stay as "
         f"they were trained: {_listed(changes.values())}."
     )
-    choosers = [key for key in changes if is_under(key, "val_attack", "datamodule.val_dataset")]
-    if any(not key.endswith(".root") for key in choosers):
+    of_validation = [k for k in changes if is_under(k, "val_attack", "datamodule.val_dataset")]
+    if any(not key.endswith(".root") for key in of_validation):
         progress.best_score = None  # a figure of another validation would keep best.ckpt stale
 
 
 def _require_no_training(
     job: Job, run: Path, step: int, changes: dict[str, str], fits_attack: bool
 ) -> None:
+    """Refuse changes that only a training would feel, since no step is left to take."""
     fit, ignored, test_only = job.config["fit"], [], []
     for key, change in changes.items():
         is_data = is_under(key, "datamodule")
@@ -183,11 +193,23 @@ def _require_no_training(
         warn(f"Nothing is left to train, so this changes no weight: {_listed(test_only)}.")
 
 
+def _require_step_within(job: Job, run: Path, step: int, max_steps: int) -> None:
+    is_asked = _is_repeated(job) or any(key in job.overridden for key in _LENGTH_KEYS)
+    if job.config["fit"] and max_steps < step and is_asked:
+        raise UserError(
+            f"This command ends the training at step {max_steps}, but the weights in {run} "
+            f"are at step {step}. Raise trainer.max_steps, or start a new run."
+        )
+
+
 def _listed(changes: Iterable[str]) -> str:
     return first_few(changes, 5)
 
 
-def _shown(value: Any) -> str:
-    return (
-        str(value).lower() if isinstance(value, bool) else "null" if value is None else str(value)
-    )
+def _shown(value: object) -> str:
+    """Spell a value as the command line does."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value)

@@ -4,10 +4,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from mart.assembly.run import Run
-from mart.assembly.stored_config import read_config_file
 from mart.callbacks.checkpoints import CheckpointWriter
 from mart.errors import UserError
 from mart.evaluation.store.run_files import refuse_to_replace, require_no_clash, set_results_aside
+from mart.storage.configs import read_config_file
 from mart.storage.files import copy_file, remove_partial_files, write_bytes
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mart.assembly.job import Job
 from mart.assembly.models import choose_model
-from mart.detectors import open_weights
+from mart.detectors.families import open_weights
 from mart.errors import UserError
 from mart.evaluation.store.run_files import refuse_to_replace
 from mart.report.results import RESULTS_FORMAT

@@ -12,8 +12,8 @@ import yaml
 from omegaconf import MISSING
 
 from mart.assembly.job import CONFIGS
-from mart.assembly.stored_config import ATTACK_GROUPS, REFERENCE, Place, leaves, set_value
 from mart.errors import UserError
+from mart.storage.configs import ATTACK_GROUPS, REFERENCE, Place, leaves, set_value
 
 _ESCAPES = re.compile(r"\\\\|\\\$\{")
 _HARMLESS_RESOLVERS = re.compile(r"\$\{(hydra:[\w.]+|now:[%\w:./-]*)\}")

@@ -13,20 +13,20 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from mart.assembly.job import CONFIGS, Job
-from mart.assembly.stored_config import VERSION_KEY
 from mart.cli.arguments import Arguments, key_of, list_experiments
 from mart.cli.launch import launch
-from mart.cli.old_spellings import refuse_old_spellings, with_the_demos_first_attacks
+from mart.cli.old_spellings import refuse_old_spellings
 from mart.cli.saved_settings import pin_paths, register_saved_config
 from mart.errors import UserError
 from mart.runtime.ranks import launched_ranks
 from mart.storage.commands import repeatable
+from mart.storage.configs import VERSION_KEY
 from mart.storage.privacy import variables_read_by
 from mart.version import __version__
 
 
 def run_application(given: list[str]) -> None:
-    arguments = with_the_demos_first_attacks(Arguments.parse(given))
+    arguments = Arguments.parse(given)
     refuse_old_spellings(arguments.overrides)
     config_name = "mart"
     if arguments.value_of("resume") not in (None, "auto", "null"):

@@ -1,11 +1,11 @@
-"""Commands that were written for Intel's MART, or for an earlier release."""
+"""Refuse keys that mart doesn't have but that users are likely to type, and say what to write."""
 
 import re
 
-from mart.cli.arguments import Arguments, key_of
+from mart.cli.arguments import key_of
 from mart.errors import UserError
 
-# The first pattern found in an override decides. `{}` is the override's value.
+# The keys of Intel's MART. The first pattern found in an override decides. `{}` is its value.
 _NEW_SPELLINGS = {
     r"(input_adv|adversary).*\.optimizer\.lr=": "attack.mask.step_size={}",
     r"(input_adv|adversary).*\.max_iters=": "attack.mask.steps={}",
@@ -16,6 +16,7 @@ _NEW_SPELLINGS = {
     r"model\.(\S*\.weights_fpath|load_state_dict\S*)=": "weights={}",
     r"datamodule\.world_size=": "trainer=ddp trainer.devices={}; the world size follows from it",
 }
+_VERSION_OF_STANDARD = re.compile(r"(train_|val_)?attack\.standard\.version")
 
 
 def refuse_old_spellings(overrides: list[str]) -> None:
@@ -27,20 +28,10 @@ def refuse_old_spellings(overrides: list[str]) -> None:
         matches = [new for old, new in _NEW_SPELLINGS.items() if re.search(old, visible)]
         if matches:
             advice.append(f"{key} is a key of Intel's MART. Here, write {matches[0].format(value)}")
+        elif _VERSION_OF_STANDARD.fullmatch(key):
+            advice.append(
+                f"{key} is no setting: mart has one version of standard, which the results record. "
+                "Remove the key. To run another version, install the release of mart that had it."
+            )
     if advice:
         raise UserError("\n".join(advice))
-
-
-def with_the_demos_first_attacks(arguments: Arguments) -> Arguments:
-    """The demo of release 0.1.0 ran `pgd` and `mask`, and a command that names them still does."""
-    names_them = any(
-        re.search(r"(\battack\.|test_metrics/)(pgd|mask)\b", w) for w in arguments.overrides
-    )
-    is_new_demo = arguments.value_of("experiment") == "demo" and arguments.value_of("resume") in (
-        None,
-        "auto",
-        "null",
-    )
-    if is_new_demo and names_them and arguments.value_of("attack") is None:
-        return Arguments(["attack=[pgd,mask]", *arguments.overrides], arguments.flags)
-    return arguments

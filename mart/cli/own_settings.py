@@ -11,9 +11,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 from yaml import YAMLError
 
-from mart.assembly.stored_config import leaves
 from mart.assembly.trust import Trust, named_in, shipped_settings
 from mart.cli.arguments import Arguments, key_of
+from mart.storage.configs import leaves
 
 
 def trust_of(arguments: Arguments, groups: Sequence[str]) -> Trust:

@@ -10,11 +10,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mart.assembly.job import CONFIGS
-from mart.assembly.stored_config import VERSION_KEY, read_run_config
 from mart.assembly.trust import require_allowed
 from mart.cli.arguments import Arguments, key_of
 from mart.cli.own_settings import keep_output_at_home, trust_of
 from mart.errors import UserError
+from mart.storage.configs import VERSION_KEY, read_run_config
 
 _OUR_PATHS = re.compile(r"weights|paths\.(data|log)_dir|datamodule\.\w+_dataset\.(root|annFile)")
 _OF_ONE_COMMAND = ("trust_code", "recall", "resume", VERSION_KEY)  # never inherited
@@ -66,7 +66,7 @@ def register_saved_config(arguments: Arguments) -> str:
 
     defaults = [{key: None if key in groups else entry[key] for key in entry} for entry in choices]
     own = {"defaults": ["_self_", *defaults], "resume": _escaped(str(checkpoint))}
-    try:  # over today's defaults, so that a run from an older release has every key
+    try:  # over today's defaults, so that no key is missing
         node = OmegaConf.merge(base, saved, own)
     except (OmegaConfBaseException, TypeError) as error:
         cause = str(error).partition("\n")[0]

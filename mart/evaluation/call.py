@@ -20,7 +20,8 @@ from mart.attacks.declared import declared_settings
 from mart.attacks.footprint import require_room
 from mart.attacks.methods.transfer import Transfer
 from mart.data import CocoDetection
-from mart.detectors import Adapter, Defended, as_detector
+from mart.detectors import Defended, as_detector
+from mart.detectors.adapter import Adapter
 from mart.detectors.verification import precision_used
 from mart.distributed import is_distributed
 from mart.errors import UserError, require_int, warn

@@ -17,7 +17,7 @@ from mart.data import CocoDetection
 from mart.data.formats.text import is_set
 from mart.errors import UserError, first_few
 from mart.evaluation.splits import Split
-from mart.metrics import Records
+from mart.metrics.records import Records
 from mart.runtime.isolation import image_number
 from mart.types import LVIS_KEYS, RULE_KEYS, Target
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mart.boxes import is_object
 from mart.data import CocoDetection
-from mart.metrics import Records
+from mart.metrics.records import Records
 from mart.types import Target
 
 

@@ -13,12 +13,15 @@ from torch import Tensor, nn
 
 from mart.errors import UserError, first_few
 from mart.storage.files import atomic_write, require_known_format
+from mart.storage.migrations.checkpoints import migrate_metric_states
 from mart.storage.unpickling import read_inertly, require_plain, require_stored, weights_of
 from mart.types import Figures, History
 
 CHECKPOINT_FORMAT = 1
 MOST_CLASSES = 100_000
 MOST_SIDE = 10_000  # pixels of a size that a file asks for
+
+Settings = dict[str, Any]  # values of a config under dotted keys, such as `trainer.precision`
 
 # Where other tools keep the detector: Intel's MART, and DistributedDataParallel.
 _PREFIXES = ("model.losses_and_detections.model.", "module.")
@@ -37,12 +40,20 @@ class _ModelSettings(TypedDict, total=False):
     nms: bool | float | None
 
 
-class _Stage(TypedDict):
+class Stage(TypedDict):
+    """A stretch of training under the same settings.
+
+    Attributes:
+        last_step: None while the training goes on, when it is the checkpoint's step.
+        max_steps: The length of the schedule that the steps were part of.
+        weights: What `weights=` named when the run began.
+    """
+
     first_step: int
     last_step: int | None
     max_steps: int
     weights: str | None
-    settings: dict[str, Any]
+    settings: Settings
 
 
 class _TrainingState(TypedDict):
@@ -61,8 +72,8 @@ class _Stored(TypedDict, total=False):
     model_settings: _ModelSettings
     blueprint: dict[str, Any] | None
     config: str | None
-    origin: dict[str, Any] | None
-    recipe: list[_Stage] | None
+    origin: Settings | None
+    recipe: list[Stage] | None
     run_id: Annotated[str, msgspec.Meta(pattern=r"^[\w-]*$")] | None
     global_step: Annotated[int, msgspec.Meta(ge=0)]
     max_steps: Annotated[int, msgspec.Meta(ge=0)]
@@ -88,8 +99,8 @@ class Checkpoint:
     model_settings: dict[str, Any] = field(default_factory=dict)
     blueprint: dict[str, Any] | None = None  # the layers, where no name stands for them
     config: str | None = None  # the run's settings, as YAML
-    origin: dict[str, Any] | None = None  # what chose the run's first weights
-    recipe: list[dict[str, Any]] | None = None  # the stages of training, of earlier runs too
+    origin: Settings | None = None  # what chose the run's first weights
+    recipe: list[Stage] | None = None  # the stages of training, of earlier runs too
     run_id: str | None = None  # the same after a resume, for loggers that keep runs
     global_step: int = 0
     max_steps: int = 0
@@ -138,6 +149,7 @@ def checked_checkpoint(content: Mapping[str, Any], path: Path) -> Checkpoint:
         raise UserError(f"{path} has the unknown model_settings {first_few(sorted(unknown))}.")
     if checkpoint.training_state:
         require_type(checkpoint.training_state, _TrainingState, f"The training_state of {path}")
+        migrate_metric_states(checkpoint.training_state["metric"])
     require_stored(checkpoint.state_dict, path)
     return checkpoint
 

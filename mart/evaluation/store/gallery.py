@@ -11,12 +11,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mart.attacks.search.damage import judge_boxes, measure_damage, outside_crowds
+from mart.attacks.search.damage import measure_damage
 from mart.boxes import learnable_target
 from mart.distributed import gather_to_all, global_rank
 from mart.evaluation.parts import by_whole
 from mart.evaluation.scoreboard import ImageResult, Outcome
 from mart.evaluation.splits import Split
+from mart.metrics.diagnosis import judge_boxes
+from mart.metrics.matches import outside_crowds
 from mart.pixels import to_array, to_levels
 from mart.report.results import example_files, read_examples
 from mart.storage.files import write_json

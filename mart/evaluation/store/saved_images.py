@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from mart.evaluation.splits import Split
-from mart.metrics import Records
+from mart.metrics.records import Records
 from mart.pixels import encode_depth, encode_png, to_levels
 from mart.storage.files import export_names, write_bytes, write_json
 

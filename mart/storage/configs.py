@@ -1,24 +1,31 @@
-"""Read the config that a run stored, as plain values. Nothing here imports torch at the start."""
+"""Read the config that a run stored, as plain values. It may be damaged, or a stranger's.
+
+The command line reads it before Hydra starts, so importing this module must not import torch.
+"""
 
 import copy
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Required, TypedDict
+from typing import TYPE_CHECKING, Any, Required, TypedDict
 
 import msgspec
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mart.errors import UserError
+from mart.storage.migrations.configs import migrate_config
 from mart.storage.privacy import with_home
 from mart.storage.yaml_files import load_yaml
 
+if TYPE_CHECKING:
+    from mart.storage.checkpoints import Checkpoint, Settings
+
 Place = tuple[Any, ...]  # the keys and list positions that lead to a value
 
-VERSION_KEY = "mart_version"  # release 0.1.0 did not store it
+VERSION_KEY = "mart_version"
 ATTACK_GROUPS = ("attack", "train_attack", "val_attack")
 REFERENCE = re.compile(r"\$\{\s*(\.*)([\w\[\].-]*)\s*\}")  # such as ${paths.data_dir} or ${.root}
 
@@ -97,7 +104,7 @@ def read_config_file(file: Path) -> dict[str, Any]:
 
 
 def parse_config(text: str, source: object) -> dict[str, Any]:
-    """Give a config as today's release spells it. Its interpolations stay text."""
+    """Give a config, migrated to today's spelling. Its interpolations stay text."""
     if len(text) > _MOST_CHARACTERS:
         raise UserError(f"{source} has over {_MOST_CHARACTERS:,} characters of settings.")
     plain = load_yaml(text, source)
@@ -110,18 +117,46 @@ def parse_config(text: str, source: object) -> dict[str, Any]:
     except (OmegaConfBaseException, RecursionError, yaml.YAMLError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{source} holds settings that can't be read: {cause}.") from error
-    if VERSION_KEY not in config:
-        _leave_draws_to_the_probe(config)
+    migrate_config(config)
     return dict(config)
 
 
-def with_resolvers_as_text(config: dict[str, Any]) -> Any:
+def config_of(checkpoint: "Checkpoint") -> DictConfig:
+    """Give a checkpoint's copy of its run's config, which is empty for another tool's file."""
+    if not checkpoint.config:
+        return OmegaConf.create()
+    return with_resolvers_as_text(parse_config(checkpoint.config, "The checkpoint"))
+
+
+def with_resolvers_as_text(config: dict[str, Any]) -> DictConfig:
     """Give an OmegaConf config whose references resolve, while `${oc.env:NAME}` reads nothing."""
     config = copy.deepcopy(config)
     for place, value in list(leaves(config)):
         if isinstance(value, str):
             set_value(config, place, re.sub(r"\$\{(?![\w.]+\})", "$ {", value))
     return OmegaConf.create(config)
+
+
+def chosen_settings(config: Any, keys: tuple[str, ...], prefix: str = "") -> "Settings":
+    """Give the settings of a config that lie under the dotted `keys`, each under its own key."""
+    settings: Settings = {}
+    for name in config:
+        key = f"{prefix}{name}"
+        if not any(is_under(key, each) or is_under(each, key) for each in keys):
+            continue  # unread, so its interpolations need not resolve
+        value = config[name]
+        if isinstance(value, Mapping):
+            settings |= chosen_settings(value, keys, f"{key}.")
+        elif is_under(key, *keys) and name != "save_images":
+            if OmegaConf.is_config(value):
+                value = OmegaConf.to_container(value, resolve=True)
+            settings[key] = value
+    return settings
+
+
+def is_under(key: str, *parents: str) -> bool:
+    """Whether a dotted key is one of `parents`, or lies inside one."""
+    return f"{key}.".startswith(tuple(f"{parent}." for parent in parents))
 
 
 def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
@@ -143,7 +178,7 @@ def set_value(config: Any, place: Place, value: Any) -> None:
 
 
 def _whole(config: dict[str, Any], source: Path) -> dict[str, Any]:
-    """Every run writes `experiment_name` after its groups, so a file that was cut lacks it."""
+    """Refuse a damaged config. A run writes `experiment_name` last, so a cut file lacks it."""
     try:
         msgspec.convert(config, _Shape)
     except msgspec.ValidationError as error:
@@ -151,15 +186,11 @@ def _whole(config: dict[str, Any], source: Path) -> dict[str, Any]:
     return config
 
 
-def _leave_draws_to_the_probe(config: dict[str, Any]) -> None:
-    """Release 0.1.0 wrote its default, `draws: 1`, which is too few for a random detector."""
-    for place, value in list(leaves(config)):
-        if place[0] in ATTACK_GROUPS and place[-1] == "draws" and value == 1:
-            set_value(config, place, None)
-
-
 def _require_bounded(config: dict[str, Any], source: object) -> None:
-    """Thirty values that each refer twice to the one before stand for a billion."""
+    """Refuse a config that is too large once its references are resolved, without resolving them.
+
+    Thirty values that each refer twice to the one before stand for a billion.
+    """
     sizes: dict[Place, int] = {}
 
     def size_of(place: Place, value: Any) -> int:
@@ -184,7 +215,7 @@ def _require_bounded(config: dict[str, Any], source: object) -> None:
 
 
 def _referred(config: Any, origin: Place, reference: re.Match[str]) -> tuple[Place, Any]:
-    """Follow a reference as far as it leads through mappings and lists."""
+    """Give the place and the value that a reference at `origin` leads to, as far as it leads."""
     dots, path = reference.groups()
     start = origin[: -len(dots)] if dots else ()
     place: Place = ()
