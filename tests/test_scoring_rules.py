@@ -215,12 +215,10 @@ def test_torchmetrics_refuses_rules_that_it_lacks(voc):
         metric.compute()
 
 
-def test_a_metrics_state_of_an_earlier_release_is_taken_back():
+def test_a_metrics_state_is_taken_back():
     metric, resumed = MeanAveragePrecision(), MeanAveragePrecision()
     metric.update(finder([A])([None]), finder([A])([None]))
-    states = metric.local_states()
-    del states["detection_excused"], states["truth_difficult"]
-    resumed.add_local_states(states)
+    resumed.add_local_states(metric.local_states())
     assert resumed.score(resumed.gather())["map"] == pytest.approx(1)
 
 

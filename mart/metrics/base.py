@@ -112,11 +112,6 @@ class DetectionMetric(Metric):
 
     def add_local_states(self, states: Mapping[str, Tensor]) -> None:
         """Take back what `local_states` gave."""
-        states = dict(states)
-        # Earlier releases' checkpoints lack these.
-        for name, rows in (("detection_excused", "detection"), ("truth_difficult", "truth")):
-            if name not in states:
-                states[name] = torch.zeros_like(states[f"{rows}_labels"], dtype=torch.bool)
         for name in _STATES:
             getattr(self, name).append(states[name])
 
