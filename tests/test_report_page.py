@@ -1,17 +1,19 @@
 """What the page says, on a detector that needs no training."""
 
-import json
 import re
 
 import pytest
+from msgspec.structs import replace
 
 import mart
 from mart import attacks
 from mart.evaluation.intervals import Bootstrap
 from mart.report.charts import progress_plots
+from mart.report.examples import load_examples
 from mart.report.failures import confusion_of
-from mart.report.labels import place_labels
-from mart.report.results import Row, read_examples
+from mart.report.pictures import place_labels
+from mart.report.results import read_results
+from mart.storage.results import ExampleBox, Member
 from tests.helpers import results_of
 from tests.tiny import Tiny, picture
 
@@ -23,7 +25,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     chosen = {
         "idle": attacks.fgsm(eps=4, step_size=1),
-        "standard": attacks.standard(eps=4, version=2, max_gradients=25),
+        "standard": attacks.standard(eps=4, max_gradients=25),
         "large": attacks.fgsm(eps=32),
         "noise": attacks.noise(eps=4),
     }
@@ -46,27 +48,38 @@ def test_the_headline_has_the_strongest_attack_of_each_budget(folder):
 def test_the_gallery_has_scores_and_no_control(folder):
     page = (folder / "report.html").read_text()
     assert {*re.findall(r"<h3>(\w+) <small>", page)} == {"idle", "standard", "large"}
-    example = read_examples(folder, "standard")[0]
-    number = int(example["file_name"][:6]) + 1
+    example = load_examples(folder, "standard")[0]
+    number = int(example.file_name[:6]) + 1
     (found,) = Tiny()([picture(number)[0]]).detections
     score = found["scores"][found["labels"] == 1].max()
     assert f">&lt;i&gt;red {score:.2f}</text>" in page
 
 
 def test_no_line_of_progress_joins_two_members(folder):
-    plots = {plot.title.split()[1]: plot for plot in progress_plots(results_of(folder))}
+    results = read_results(folder)
+    attack = results.attacks["standard"]
+    members = [Member("Erode", 10), Member("Outrank", 10), Member("Erode", 5)]
+    attack.threat = replace(attack.threat, members=members)
+    attack.progress_by_member = [[0.5] * member.gradients for member in members]
+    plots = {plot.title.split()[1]: plot for plot in progress_plots(results)}
     (erode,), (outrank,) = plots["Erode"].lines, plots["Outrank"].lines
     steps = [None if value is None else step for step, value in erode.points]
     assert steps == [None, *range(10), None, *range(20, 25)]
     assert [step for step, _ in outrank.points[1:]] == list(range(10, 20))
 
 
+def test_each_round_of_standard_has_its_progress(folder):
+    attack = read_results(folder).attacks["standard"]
+    assert len(attack.progress_by_member) == len(attack.threat.members) > 1
+    assert len(attack.progress_by_member[0]) == attack.threat.members[0].gradients
+
+
 def test_eighty_classes_make_a_small_matrix_that_loses_no_count(folder):
-    results = json.loads(json.dumps(results_of(folder)))
-    results["diagnosis"]["confusion"]["clean"] = {
+    diagnosis = read_results(folder).diagnosis
+    diagnosis.confusion["clean"] = {
         str(label): {str(label): 100, "1": label} for label in range(2, 81)
     } | {"none": {"80": 7}}
-    confusion = confusion_of(Row(results, "clean"))
+    confusion = confusion_of(diagnosis, "clean")
     assert confusion.names == [NAME, *map(str, range(74, 81)), "72 others"]
     assert sum(map(sum, confusion.counts)) == sum(range(2, 81)) + 7900 + 7
     assert (confusion.counts[7][0], confusion.counts[-1][7]) == (80, 7)
@@ -74,7 +87,7 @@ def test_eighty_classes_make_a_small_matrix_that_loses_no_count(folder):
 
 
 def test_labels_stay_apart_and_inside():
-    box = {"box": [290, 0, 300, 20], "class": "car", "score": 0.9, "verdict": "found"}
+    box = ExampleBox(verdict="found", box=(290, 0, 300, 20), class_name="car", score=0.9)
     above, below = place_labels([box] * 5, (300, 200))
     assert (above.top, below.top) == (0, 20)
     assert above.left + above.width == pytest.approx(300)

@@ -9,14 +9,16 @@ import shutil
 import xml.dom.minidom
 from pathlib import Path
 
+import numpy as np
 import pytest
 from torch.nn.functional import pad
 
 import mart
 from mart import attacks
-from mart.errors import UserError
+from mart.errors import UserError, warn
 from mart.evaluation.intervals import Bootstrap
 from mart.report.__main__ import main
+from mart.storage.migrations.results import migrate_results
 from tests.helpers import results_of
 from tests.tiny import CLASSES, Tiny, picture
 
@@ -126,6 +128,48 @@ def test_the_gate_heeds_what_an_earlier_release_warned_of(warning, codes, releas
     assert [report(released, "--at-least", floor) for floor in ("map=0", "pgd/map=0")] == codes
 
 
+def test_a_warning_says_itself_whose_figures_are_false(tmp_path, monkeypatch):
+    def warn_twice(seconds):
+        warn("Words that no report knows.", false_figures_of="pgd")
+        yield "This only sounds bad, so the figures are likely far too low."
+
+    monkeypatch.setattr("mart.evaluation.summary.time_warnings", warn_twice)
+    results = evaluate(tmp_path, pgd=attacks.pgd(eps=16, steps=2))
+    assert results.content["false_figures"] == [
+        {"attack": "pgd", "reason": "Words that no report knows."}
+    ]
+    assert [report(tmp_path, "--at-least", floor) for floor in ("map=0", "pgd/map=0")] == [0, 3]
+
+
+def test_classes_in_the_wrong_order_fail_the_gate(tmp_path):
+    swapped = [(image, target | {"labels": 3 - target["labels"]}) for image, target in SAMPLES]
+    results = mart.evaluate(Tiny(), swapped, class_names=CLASSES, output_dir=tmp_path)
+    assert "check the class order" in str(results.warnings)
+    assert report(tmp_path, "--at-least", "map=0") == 3
+
+
+def test_a_numpy_budget_is_stored(tmp_path):
+    results = evaluate(tmp_path, fgsm=attacks.fgsm(eps=np.float64(2)))
+    assert results.content["attacks"]["fgsm"]["threat"]["eps"] == 2
+
+
+def test_todays_results_need_no_migration(finished):
+    stored = results_of(finished)
+    assert migrate_results(stored) == stored
+
+
+def test_an_earlier_warning_offers_no_version_and_is_said_once(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "released/1b3845a/run", tmp_path / "run")
+    warning = (
+        "pgd doesn't adapt to a useless gradient, so its figure may be too high. "
+        "Use attack=standard, in version 3."
+    )
+    store(folder, warnings=[warning], probe=results_of(folder)["probe"] | {"gradient": "useless"})
+    page = page_of(folder)
+    assert page.count("adapt to a useless gradient") == 1
+    assert "in version 3" not in page
+
+
 def test_the_gate_heeds_the_checks_of_an_earlier_release(released):
     stored = results_of(released)["attacks"]
     stored["pgd"]["checks"]["dead_gradient_images"] = [1]
@@ -168,8 +212,8 @@ def test_unfinished_work_fails_the_gate_and_earlier_results_stand_apart(run, tmp
 
 @pytest.mark.parametrize("stored_settings", [True, False])
 def test_columns_say_their_effort(stored_settings, tmp_path, capsys):
-    for name, stats in ("a", 2), ("b", 4), ("c", 4):
-        cut, pgd = attacks.standard(max_gradients=stats), attacks.pgd(steps=stats)
+    for name, effort in ("a", 2), ("b", 4), ("c", 4):
+        cut, pgd = attacks.standard(max_gradients=effort), attacks.pgd(steps=effort)
         stored = evaluate(tmp_path / name, standard=cut, pgd=pgd, fgsm=attacks.fgsm()).content
         for attack in () if stored_settings else stored["attacks"].values():
             attack["settings"] = {"eps": 8}  # as earlier releases left them in Python

@@ -17,7 +17,7 @@ from mart.assembly.trainer import build_trainer, choose_hardware, process_group
 from mart.callbacks.checkpoints import CheckpointWriter
 from mart.callbacks.signals import Signals
 from mart.distributed import from_rank_zero, gather_to_all, global_rank
-from mart.errors import UserError, first_few, require_int, require_number, warn
+from mart.errors import MartWarning, UserError, first_few, require_int, require_number, warn
 from mart.evaluation.intervals import Bootstrap
 from mart.evaluation.store.run_files import write_results
 from mart.report.page import write_report
@@ -60,7 +60,7 @@ def _goes_on_in_place(job: Job) -> bool:
     return resume == "auto" or (bool(resume) and Path(resume).resolve() == own.resolve())
 
 
-def _execute(parts: Run, signals: Signals, warnings: list[str]) -> None:
+def _execute(parts: Run, signals: Signals, warnings: list[MartWarning]) -> None:
     config, callbacks = parts.job.config, assemble_callbacks(parts, signals)
     writer = next(each for each in callbacks if isinstance(each, CheckpointWriter))
     run_id = from_rank_zero(parts.start.progress.run_id)
@@ -82,7 +82,7 @@ def _execute(parts: Run, signals: Signals, warnings: list[str]) -> None:
         if config["test"]:
             trainer.test(parts.model, datamodule=parts.data, verbose=False)
     if global_rank() == 0:
-        results = {**describe_run(parts, step=trainer.global_step), "warnings": warnings}
+        results = describe_run(parts, trainer.global_step, warnings)
         write_results(parts.folder, results, parts.job.variables)
         write_report(parts.folder)
         print_summary(parts.folder)

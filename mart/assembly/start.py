@@ -9,9 +9,9 @@ from mart.assembly.models import choose_model
 from mart.detectors.families import open_weights
 from mart.errors import UserError
 from mart.evaluation.store.run_files import refuse_to_replace
-from mart.report.results import RESULTS_FORMAT
 from mart.storage.checkpoints import Checkpoint, load_checkpoint
 from mart.storage.files import json_object, require_known_format
+from mart.storage.results import RESULTS_FORMAT
 
 
 @dataclass(kw_only=True)

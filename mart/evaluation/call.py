@@ -63,6 +63,7 @@ from mart.runtime.memory import explaining_lack_of_memory
 from mart.runtime.stopwatch import Stopwatch
 from mart.storage.checkpoints import tensors_sha256
 from mart.storage.files import locked_folder, remove_partial_files
+from mart.storage.results import WeightsDescription
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -152,16 +153,12 @@ def evaluate(
             class_names=list(split.class_names),
             defense=defenses,
             metric="mart.metrics.MeanAveragePrecision",
-            weights={
-                "sha256": tensors_sha256(bare.network.state_dict()),
-                "started_from": None,
-                "step": 0,
-            },
+            weights=WeightsDescription(sha256=tensors_sha256(bare.network.state_dict())),
             data={},
             history={},
         )
-        results = describe_run(facts, figures, board, folder, stopwatch, Bootstrap())
-        write_results(path, {**results, "warnings": warnings}, variables={})
+        results = describe_run(facts, figures, board, folder, stopwatch, Bootstrap(), warnings)
+        write_results(path, results, variables={})
         if output_dir is not None:
             write_report(path)
         return Results.load(path)

@@ -6,10 +6,12 @@ from typing import Any, Self
 from PIL import Image
 
 from mart.errors import UserError, first_few
+from mart.report.examples import load_examples
 from mart.report.page import render_scores
 from mart.report.pictures import side_by_side
-from mart.report.results import read_examples, read_results
+from mart.report.results import parse_results, read_content
 from mart.report.terminal import closing_table
+from mart.storage.results import Example
 
 
 class Results:
@@ -22,7 +24,7 @@ class Results:
         content: The whole of `results.json`.
     """
 
-    def __init__(self, content: dict[str, Any], examples: dict[str, list[dict[str, Any]]]) -> None:
+    def __init__(self, content: dict[str, Any], examples: dict[str, list[Example]]) -> None:
         self.content, self._examples = content, examples
         self.metrics: dict[str, float | None] = content["metrics"]
         self.intervals: dict[str, list[float | None]] = content["intervals"]
@@ -32,8 +34,9 @@ class Results:
     def load(cls, run_folder: str | Path) -> Self:
         """Open the folder of a finished run."""
         folder = Path(run_folder).expanduser()
-        content = read_results(folder)
-        return cls(content, {name: read_examples(folder, name) for name in content["attacks"]})
+        content = read_content(folder)
+        attacks = parse_results(content, folder).attacks
+        return cls(content, {name: load_examples(folder, name) for name in attacks})
 
     def show(self, attack: str, index: int = 0) -> Image.Image:
         """Draw a kept example with its boxes, clean beside attacked. 0 is the most damaged one."""
@@ -43,10 +46,10 @@ class Results:
         examples = self._examples[attack]
         if not -len(examples) <= index < len(examples):
             raise UserError(f"index={index} is too high: {attack} has {len(examples)} examples.")
-        return side_by_side(examples[index], examples[index].get("attack", attack))
+        return side_by_side(examples[index])
 
     def __repr__(self) -> str:
-        return closing_table(self.content)
+        return closing_table(parse_results(self.content))
 
     def _repr_html_(self) -> str:
-        return render_scores(self.content)
+        return render_scores(parse_results(self.content))

@@ -19,6 +19,7 @@ from mart.errors import UserError, first_few
 from mart.evaluation.splits import Split
 from mart.metrics.records import Records
 from mart.runtime.isolation import image_number
+from mart.storage.results import SplitDescription
 from mart.types import LVIS_KEYS, RULE_KEYS, Target
 
 _FORMAT = "A sample is (image, target), whose target has boxes (M, 4) as xyxy, and labels (M,)."
@@ -92,16 +93,19 @@ class Samples(Split):
         own = [(n, self._label_of(name)) for n, name in enumerate(self._own_names, start=1)]
         return {label: {"id": n, "name": self._own_names[n - 1]} for n, label in own if label}
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> SplitDescription:
         counts, hashes = zip(*(self._truths[i] for i in sorted(self._truths)), strict=True)
-        return {
-            "root": "",
-            "annotations": type(self._data).__name__,
-            "annotations_sha256": hashlib.sha256(b"".join(hashes)).hexdigest(),
-            "images": len(self),
-            "boxes": sum(counts),
-            "synthetic": False,
-        }
+        return SplitDescription(
+            root="",
+            annotations=type(self._data).__name__,
+            annotations_sha256=hashlib.sha256(b"".join(hashes)).hexdigest(),
+            images=len(self),
+            images_before_limit=len(self),
+            boxes=sum(counts),
+            value_range=None,
+            synthetic=False,
+            unlabelled=False,
+        )
 
     def _as_target(self, given: Any, index: int, height: int, width: int) -> Target:
         if not isinstance(given, Mapping) or not {"boxes", "labels"} <= given.keys():

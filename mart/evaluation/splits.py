@@ -11,6 +11,7 @@ from torch import Tensor
 from mart.boxes import is_object
 from mart.data import CocoDetection
 from mart.metrics.records import Records
+from mart.storage.results import SplitDescription
 from mart.types import Target
 
 
@@ -46,7 +47,7 @@ class Split(ABC):
         """The data's own `id` and `name`, by label."""
 
     @abstractmethod
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> SplitDescription:
         """As `results.json` has it under `data`."""
 
     def object_labels(self) -> Tensor:
@@ -121,18 +122,18 @@ class AnnotatedSplit(Split):
         width, height = self._source.image_sizes[index].tolist()
         return {"width": width, "height": height} if width and height else {}
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "root": str(self.dataset.root),
-            "annotations": str(self._source.source),
-            "annotations_sha256": self._source.truth_sha256(),
-            "images": len(self),
-            "images_before_limit": self.dataset.images_before_limit,
-            "boxes": len(self._source.boxes),
-            "value_range": getattr(self.dataset, "value_range", None),
-            "synthetic": self.synthetic,
-            "unlabelled": self.unlabelled,
-        }
+    def describe(self) -> SplitDescription:
+        return SplitDescription(
+            root=str(self.dataset.root),
+            annotations=str(self._source.source),
+            annotations_sha256=self._source.truth_sha256(),
+            images=len(self),
+            images_before_limit=self.dataset.images_before_limit,
+            boxes=len(self._source.boxes),
+            value_range=getattr(self.dataset, "value_range", None),
+            synthetic=self.synthetic,
+            unlabelled=self.unlabelled,
+        )
 
 
 def smallest_form(dataset: CocoDetection, index: int) -> tuple[Tensor, Target]:

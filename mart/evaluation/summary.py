@@ -1,26 +1,40 @@
 """Describe a finished run, as `results.json` has it."""
 
+import math
 import platform
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, TypedDict
 
+import msgspec
 import numpy as np
 
 from mart.attacks.summary import progress_by_member, summarize_attack
-from mart.errors import warn
-from mart.evaluation.chosen import ChosenAttack
-from mart.evaluation.failures import describe_failures, write_image_table
-from mart.evaluation.intervals import Bootstrap, find_intervals
+from mart.errors import MartWarning, warn
+from mart.evaluation.failures import count_failures, write_image_table
+from mart.evaluation.intervals import Bootstrap, board_intervals
 from mart.evaluation.parts import by_whole, mean_array, pooled
 from mart.evaluation.scoreboard import Scoreboard
 from mart.evaluation.store.folder import RunFolder
-from mart.metrics import Records, precision_at_recalls
-from mart.metrics.average_precision import COCO_LIMIT, map_and_map_50
+from mart.metrics.average_precision import COCO_LIMIT, map_and_map_50, precision_at_recalls
+from mart.metrics.figures import FIGURES
+from mart.metrics.records import Records
 from mart.report.checks import BROKEN_MAP, self_checks, time_warnings
-from mart.report.results import RESULTS_FORMAT
 from mart.runtime.stopwatch import Stopwatch
+from mart.storage.results import (
+    AttackChecks,
+    AttackDescription,
+    AttackResults,
+    FalseFigureSign,
+    FigureDescription,
+    Probe,
+    RunResults,
+    Settings,
+    SplitDescription,
+    WeightsDescription,
+    as_plain,
+)
 from mart.types import CLEAN, Figures, History
 from mart.version import __version__
 
@@ -29,22 +43,22 @@ _ACTIVITIES = ("data", "model", "attack", "metrics", "saving", "monitors", "othe
 
 
 class RunFacts(TypedDict):
-    """The parts of `results.json` that only the engine's client knows."""
+    """The fields of `RunResults` that only the engine's client knows."""
 
     task_name: str
-    tags: list[Any]
+    tags: list[Any]  # as the user gave them
     command: str
     seed: int
     device: str
     ranks: int
     precision: str
-    numerics: dict[str, Any]
-    model: dict[str, Any]
+    numerics: dict[str, float | bool | None]
+    model: Settings
     class_names: list[str | None]
-    defense: dict[str, Any]
+    defense: Settings
     metric: str
-    weights: dict[str, Any]
-    data: dict[str, Any]  # the splits other than the test's
+    weights: WeightsDescription
+    data: dict[str, SplitDescription]  # the test's is added here
     history: History
 
 
@@ -55,91 +69,143 @@ def describe_run(
     folder: RunFolder | None,
     stopwatch: Stopwatch,
     bootstrap: Bootstrap,
-) -> dict[str, Any]:
-    """Call on rank 0, with the test's closed `board`. Findings are raised as warnings."""
+    warnings: Sequence[MartWarning],
+) -> RunResults:
+    """Gather the results, and warn of what the self-checks find in them. Call on rank 0.
+
+    It also writes `resamples.json` and `images.csv`. An undefined figure is still NaN here, and
+    becomes null in the file.
+
+    Args:
+        board: That of the test, closed.
+        folder: None if the run made no test.
+        warnings: The list that is recording the run's warnings, and so gets those raised here too.
+    """
     limit = board.detection_limit
     with stopwatch.during("metrics"):
-        names = board.metrics[CLEAN].class_names
-        intervals = find_intervals(board.records, bootstrap, limit, names)
+        intervals = board_intervals(board, bootstrap)
         curves = {name: precision_at_recalls(each, limit) for name, each in board.records.items()}
-    data = dict(facts["data"])
+        curves = pooled(curves, lambda parts: mean_array(parts).tolist())
+
+    data, diagnosis = dict(facts["data"]), None
     if folder is not None:
         data["test"] = folder.split.describe()
-        if board.records:
-            intervals.write_resamples(folder.path)
-            write_image_table(folder, board)
-            data["test"]["scored_images"] = len(board.records[CLEAN])
-            data["test"]["pixels_sha256"] = folder.pixels_sha256
-            for finding in _baseline_checks(board.records[CLEAN], folder.split.unlabelled, figures):
-                warn(finding)
-    chosen = folder.attacks if folder else {}
-    attacks = {
-        whole: _describe_attack(chosen[names[0]], names, board)
-        for whole, names in by_whole(chosen).items()
-    }
+    if folder is not None and board.records:
+        intervals.write_resamples(folder.path)
+        write_image_table(folder, board)
+        data["test"].scored_images = len(board.records[CLEAN])
+        data["test"].pixels_sha256 = folder.pixels_sha256
+        diagnosis = count_failures(folder, board)
+        _check_clean_figure(board.records[CLEAN], figures, unlabelled=folder.split.unlabelled)
+
     seconds = stopwatch.seconds()
-    results = {
-        "format": RESULTS_FORMAT,
-        "metrics": figures,
-        "intervals": intervals.bounds,
-        "why_no_interval": intervals.why_none,
-        **facts,
-        "numerics": {**facts["numerics"], "float32_retries": board.float32_retries},
-        "versions": {
-            "mart": __version__,
-            "python": platform.python_version(),
-            **{name: version(name) for name in _LIBRARIES},
+    results = RunResults(
+        metrics=dict(figures),
+        intervals={key: (low, high) for key, (low, high) in intervals.bounds.items()},
+        why_no_interval=intervals.why_none,
+        figures=[
+            FigureDescription(each.key, each.label, each.better, each.group) for each in FIGURES
+        ],
+        attacks=_describe_attacks(folder, board) if folder else {},
+        probe=msgspec.convert(as_plain(board.probe_result), Probe) if board.probe_result else None,
+        recalled=folder.recalled_by_name if folder else {},
+        recalled_outcomes=folder.recalled if folder else 0,
+        warnings=[],
+        false_figures=[],
+        task_name=facts["task_name"],
+        tags=facts["tags"],
+        command=facts["command"],
+        seed=facts["seed"],
+        device=facts["device"],
+        ranks=facts["ranks"],
+        precision=facts["precision"],
+        numerics={**facts["numerics"], "float32_retries": board.float32_retries},
+        model=facts["model"],
+        class_names=facts["class_names"],
+        defense=facts["defense"],
+        metric=facts["metric"],
+        weights=facts["weights"],
+        data=data,
+        history={
+            key: [(step, value) for step, value in points]
+            for key, points in facts["history"].items()
         },
-        "data": data,
-        "attacks": attacks,
-        "probe": board.probe_result and vars(board.probe_result),
-        "recalled_outcomes": folder.recalled if folder else 0,
-        "recalled": folder.recalled_by_name if folder else {},
-        "detection_limit": limit,
-        "diagnosis": describe_failures(folder, board) if folder and board.records else None,
-        "precision_at_recall": pooled(curves, lambda parts: mean_array(parts).tolist()),
-        "time_budget_seconds": {activity: seconds.get(activity, 0.0) for activity in _ACTIVITIES},
-    }
-    for finding in (*self_checks(results), *time_warnings(results)):
+        versions=_versions(),
+        detection_limit=limit,
+        diagnosis=diagnosis,
+        precision_at_recall={name: list(curve) for name, curve in curves.items()},
+        time_budget_seconds={activity: seconds.get(activity, 0.0) for activity in _ACTIVITIES},
+    )
+
+    for finding in (*self_checks(results), *time_warnings(results.time_budget_seconds)):
         warn(finding)
+    for warning in warnings:
+        results.warnings.append(str(warning))
+        if warning.false_figures_of is not None:
+            results.false_figures.append(FalseFigureSign(warning.false_figures_of, str(warning)))
     return results
 
 
-def _describe_attack(chosen: ChosenAttack, names: list[str], board: Scoreboard) -> dict[str, Any]:
-    """`names` are those of its parts, or its own alone."""
-    own = board.descriptions.get(names[0]) or chosen.attack.describe()
-    threat = chosen.whole.describe() if chosen.whole else own
-    logs = [log for name in names for log in board.attack_logs.get(name, [])]
-    steps = [member["gradients"] for member in threat.get("members", [])]
-    return {
-        "family": chosen.family,
-        "settings": chosen.settings,
-        "threat": threat,
-        **summarize_attack(logs),
-        "progress_by_member": progress_by_member(logs, steps),
-    }
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in _LIBRARIES}
+    return {"mart": __version__, "python": platform.python_version(), **libraries}
 
 
-def _baseline_checks(clean: Records, unlabelled: bool, figures: Figures) -> Iterator[str]:
-    """An attacked figure means nothing beside a clean one that is broken."""
-    if not len(clean.truth_labels):
-        yield (
-            "The detector is confident of nothing in these pictures, so no mAP is defined."
-            if unlabelled
-            else "The test data has no boxes, so no mAP is defined. To measure against the clean "
-            "detections, set datamodule.test_dataset.unlabelled=true."
+def _describe_attacks(folder: RunFolder, board: Scoreboard) -> dict[str, AttackResults]:
+    """An attack that was scored in parts is described once, over all of them."""
+    described = {}
+    for row, names in by_whole(folder.attacks).items():
+        chosen = folder.attacks[names[0]]
+        if chosen.whole:
+            own = chosen.whole.describe()
+        else:  # the board's description is of the attack as it ran, adapted to the probe
+            own = board.descriptions.get(row) or chosen.attack.describe()
+        threat = msgspec.convert(as_plain(own), AttackDescription)
+        if threat.version:
+            threat = msgspec.structs.replace(threat, adaptive=threat.version >= 3)
+        logs = [log for name in names for log in board.attack_logs.get(name, [])]
+        summary = summarize_attack(logs)
+        steps = [member.gradients for member in threat.members]
+        described[row] = AttackResults(
+            family=chosen.family,
+            settings=chosen.settings,
+            threat=threat,
+            checks=AttackChecks(**summary["checks"]),
+            progress=summary["progress"],
+            progress_by_member=[list(own) for own in progress_by_member(logs, steps)],
         )
+    return described
+
+
+def _check_clean_figure(clean: Records, figures: Figures, *, unlabelled: bool) -> None:
+    """Warn if the clean mAP is undefined or next to nothing, since then no attack can show."""
+    if not len(clean.truth_labels):
+        if unlabelled:
+            warn("The detector is confident of nothing in these pictures, so no mAP is defined.")
+        else:
+            warn(
+                "The test data has no boxes, so no mAP is defined. To measure against the clean "
+                "detections, set datamodule.test_dataset.unlabelled=true."
+            )
         return
+    found = figures.get("test_metrics/map", math.nan)
+    if math.isnan(found) or found >= BROKEN_MAP:
+        return
+
+    message = (
+        f"The clean map is {found:.3f}, so the attacked figures say nothing. Likely causes: "
+        "the weights were trained at another size (model.min_size, model.max_size), their "
+        "class order is another (model.class_names), or they are untrained."
+    )
     one_class = replace(
         clean,
         detection_labels=np.ones_like(clean.detection_labels),
         truth_labels=np.ones_like(clean.truth_labels),
     )
-    if (found := figures.get("test_metrics/map", 1.0)) < BROKEN_MAP:
-        blind_to_classes = map_and_map_50(one_class, COCO_LIMIT)[0]
-        hint = f" With all classes as one it is {blind_to_classes:.3f}, so check the class order."
-        yield (
-            f"The clean map is {found:.3f}, so the attacked figures say nothing. Likely causes: "
-            "the weights were trained at another size (model.min_size, model.max_size), their "
-            "class order is another (model.class_names), or they are untrained."
-        ) + (hint if blind_to_classes >= 5 * BROKEN_MAP else "")
+    without_classes, _ = map_and_map_50(one_class, COCO_LIMIT)
+    if without_classes < 5 * BROKEN_MAP:
+        warn(message)
+        return
+    # The boxes are right and only their classes are wrong, so the figures are not the detector's.
+    hint = f"With all classes as one it is {without_classes:.3f}, so check the class order."
+    warn(f"{message} {hint}", false_figures_of=CLEAN)

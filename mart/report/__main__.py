@@ -12,19 +12,21 @@ from mart.report.charts import Chart
 from mart.report.compare.curves import run_plots
 from mart.report.compare.formats import FORMATS, SUFFIXES
 from mart.report.compare.runs import Run, find_runs, is_finished, load_runs
-from mart.report.compare.table import compare, side_by_side
+from mart.report.compare.table import long_table, side_by_side
 from mart.report.gate import FAILED, Floor, judge, parse_floor
 from mart.report.outputs import write_outputs
 from mart.report.page import write_report
 from mart.report.plotting import PICTURE_SUFFIXES, picture_file
-from mart.report.results import read_results
+from mart.report.results import read_scores
+from mart.report.rows import MAIN_FIGURE
 from mart.report.text import one_line, printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_intermixed_args(arguments)
     try:
-        floors, folders = [parse_floor(each) for each in options.at_least], find_runs(options.runs)
+        floors = [parse_floor(text) for text in options.at_least]
+        folders = find_runs(options.runs)
         asks_for_a_table = options.format or options.output or _shapes_the_table(options)
         if not any(map(is_finished, folders)):
             if not floors:
@@ -33,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _compare(folders, options)
         elif not floors:
             print(printable(str(write_report(folders[0]))))
-        return _check(folders, floors)
+        return _gate(folders, floors) if floors else 0
     except (UserError, OSError) as error:
         _tell(f"mart.report: {error}")
         return 2
@@ -87,25 +89,28 @@ def _shapes_the_table(options: argparse.Namespace) -> bool:
 
 
 def _compare(found: list[Path], options: argparse.Namespace) -> None:
+    """Print the table, or write it and the curves to the files of `-o`."""
     folders = [each for each in found if is_finished(each)]
     runs, baseline = _with_baseline(folders, options.names, options.baseline)
-    metrics = list(dict.fromkeys(options.metrics or ["map"]))
-    table = side_by_side(runs, metrics, baseline, with_settings=not options.names)
-    if unfinished := [each.name for each in found if not is_finished(each)]:
+    keys = list(dict.fromkeys(options.metrics or [MAIN_FIGURE]))
+    table = side_by_side(runs, keys, baseline, with_settings=not options.names)
+    unfinished = [each.name for each in found if not is_finished(each)]
+    if unfinished:
         table.notes.insert(0, f"Left out, being unfinished: {first_few(unfinished, 10)}.")
-    plots = run_plots(runs, metrics[0])
+    plots = run_plots(runs, keys[0])
 
     def text(kind: str) -> str:
         shown = table
         if kind == "html":
             shown = replace(table, charts=[Chart.of(plot) for plot in plots])
         elif kind == "csv" and not _shapes_the_table(options):
-            shown = compare(folders)
+            shown = long_table(load_runs(folders))
         return FORMATS[kind](shown)
 
     contents = {}
     for path in options.output or ():
-        if (suffix := path.suffix.lower()) in PICTURE_SUFFIXES:
+        suffix = path.suffix.lower()
+        if suffix in PICTURE_SUFFIXES:
             contents[path] = picture_file(plots, suffix)
         else:
             kind = options.format or SUFFIXES.get(suffix, "markdown")
@@ -113,7 +118,7 @@ def _compare(found: list[Path], options: argparse.Namespace) -> None:
     write_outputs(contents)
     if not options.output:
         print(text(options.format or "markdown"), end="")
-    if options.output or options.format == "csv":
+    if options.output or options.format == "csv":  # the notes would go unseen
         for note in table.notes:
             _tell(note)
 
@@ -130,25 +135,29 @@ def _with_baseline(
     if not is_finished(own):
         raise UserError(_unfinished(own))
     if own not in folders:
-        names = ["baseline", *names] if names and len(names) == len(folders) else names
+        if names and len(names) == len(folders):
+            names = ["baseline", *names]
         folders = [own, *folders]
     runs = load_runs(folders, names)
     return runs, runs[folders.index(own)]
 
 
-def _check(runs: list[Path], floors: list[Floor]) -> int:
+def _gate(folders: list[Path], floors: list[Floor]) -> int:
+    """Say how each run stands against each floor, and give the exit code."""
     code = 0
-    for run in runs if floors else ():
-        if not is_finished(run):
-            _tell(f"FAILED: {_unfinished(run)}")
+    for folder in folders:
+        if not is_finished(folder):
+            _tell(f"FAILED: {_unfinished(folder)}")
             code = FAILED
             continue
-        results = read_results(run, figures_only=True)
-        _tell(str(run))
-        for passes, sentence in judge(results, floors):
+        results = read_scores(folder)
+        _tell(str(folder))
+        for floor in floors:
+            passes, sentence = judge(results, floor)
             _tell(f"  {'passed' if passes else 'FAILED'}: {sentence}")
-            code = code if passes else FAILED
-        for warning in results["warnings"]:
+            if not passes:
+                code = FAILED
+        for warning in results.warnings:
             _tell(f"  warning: {warning}")
     return code
 

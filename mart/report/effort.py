@@ -1,87 +1,60 @@
 """How hard an attack searched. Within one budget, figures compare only at the same effort."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from mart.report.results import Results, Row, rows_of
+from msgspec import UNSET
 
-# Where a run doesn't name one of these, it had this value.
-_UNNAMED = {"max_gradients": None, "restarts": 1, "draws": None}
+from mart.report.rows import AttackRow
+from mart.storage.results import Settings
+
+# Where an attack's settings don't name one of these, it had this value.
+_DEFAULTS: Settings = {"max_gradients": None, "restarts": 1, "draws": None}
 # The budget and the version say these already, or they change no figure.
 _NO_EFFORT = {"_target_", "builder", "eps", "version", "save_images", "picture"}
-_WHOLE_STANDARD = 60  # gradients, on a deterministic detector
 
 
-def column_of(row: Row) -> tuple[str, str]:
-    """Give the name and the budget under which an attack meets its like in other runs."""
-    if not row.attack:
-        return row.name, row.budget
-    column = row.attack["family"], row.budget
-    others = [each for each in rows_of(row.results)[1:] if each.name != row.name]
-    is_taken = any((each.attack["family"], each.budget) == column for each in others)
-    return (row.name, row.budget) if is_taken else column
-
-
-def efforts_in(runs: Sequence[Results]) -> list[dict[str, str]]:
-    """Give each run the `efforts` of its rows, by their names."""
-    columns: dict[tuple[str, str], list[tuple[int, Row]]] = {}
-    for place, results in enumerate(runs):
-        for row in rows_of(results):
-            columns.setdefault(column_of(row), []).append((place, row))
-    found: list[dict[str, str]] = [{} for _ in runs]
-    for members in columns.values():
-        rows = [row for _, row in members]
-        for (place, row), effort in zip(members, efforts(rows), strict=True):
-            found[place][row.name] = effort
-    return found
-
-
-def efforts(rows: Sequence[Row]) -> list[str]:
+def efforts(rows: Sequence[AttackRow]) -> list[str]:
     """Of one attack in several runs, give the settings that tell each search from the others.
 
-    A `standard` that was cut short always says so, since it goes by the name of the whole one.
+    Each is a text such as `steps=50`, and may be empty. A `standard` that was cut short always says
+    so, since it goes by the name of the whole one.
     """
     searches = [_search_of(row) for row in rows]
-    keys = dict.fromkeys(key for search in searches for key in search)
-    telling = [
-        key
-        for key in keys
-        if key == "max_gradients" or len({repr(each[key]) for each in searches if key in each}) > 1
-    ]
+    telling = []
+    for key in dict.fromkeys(key for search in searches for key in search):
+        values = {repr(search[key]) for search in searches if key in search}
+        if key == "max_gradients" or len(values) > 1:
+            telling.append(key)
     return [
         ", ".join(f"{key}={search[key]}" for key in telling if search.get(key) is not None)
         for search in searches
     ]
 
 
-def _search_of(row: Row) -> dict[str, Any]:
-    settings = {key: value for key, value in row.settings.items() if key not in _NO_EFFORT}
-    search: dict[str, Any] = _UNNAMED | (settings or _search_from_what_was_spent(row))
-    if search["draws"] == 1:  # the default, until it followed the probe
+def _search_of(row: AttackRow) -> Settings:
+    """The settings of the search, spelled so that equal searches are equal."""
+    settings = {key: value for key, value in row.attack.settings.items() if key not in _NO_EFFORT}
+    search = _DEFAULTS | (settings or _search_from_work(row))
+    if search["draws"] == 1:  # what leaving it unset gives on a deterministic detector
         search["draws"] = None
-    return {key: int(value) if _is_whole(value) else value for key, value in search.items()}
+    for key, value in search.items():
+        if isinstance(value, float) and value.is_integer():
+            search[key] = int(value)
+    return search
 
 
-def _search_from_what_was_spent(row: Row) -> dict[str, Any]:
-    """For an attack that was made in Python, and whose settings weren't stored."""
-    if not row.attack or row.is_control:
+def _search_from_work(row: AttackRow) -> Settings:
+    """Infer the search of an attack that was put together in Python, and so has no settings."""
+    threat, checks = row.threat, row.checks
+    if row.is_control:
         return {}
-    threat, checks = row.attack.get("threat", {}), row.attack["checks"]
-    if "max_gradients" in threat:
-        return {"max_gradients": threat["max_gradients"]}
-    if members := threat.get("members"):
-        planned = sum(member["gradients"] for member in members)
-        whole = _WHOLE_STANDARD
-        if (probe := row.results.get("probe")) and row.version == 3:
-            whole = whole * (4 if probe["random"] else 1) + (10 if probe["defenses"] else 0)
-        return {"max_gradients": planned} if row.version is None or planned < whole else {}
-    images = max(checks["images"], 1)
-    if checks["gradients"]:
-        return {"steps": round(checks["gradients"] / images / (threat.get("draws") or 1))}
-    if checks.get("queries"):
-        return {"queries": round(checks["queries"] / images)}
+    if threat.max_gradients is not UNSET:
+        return {"max_gradients": threat.max_gradients}
+    if threat.members:
+        return {"max_gradients": sum(member.gradients for member in threat.members)}
+    images = max(checks.images, 1)
+    if checks.gradients:
+        return {"steps": round(checks.gradients / images / (threat.draws or 1))}
+    if checks.queries:
+        return {"queries": round(checks.queries / images)}
     return {}
-
-
-def _is_whole(value: object) -> bool:
-    return isinstance(value, float) and value.is_integer()

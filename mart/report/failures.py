@@ -1,107 +1,128 @@
-"""The tables that say why a detector fails."""
+"""The page's tables that say why a detector fails: by kind of error, by size and by class."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from mart.report.results import Results, Row
+from mart.report.rows import AttackRow, Row, attack_rows
+from mart.storage.results import FailureCounts, FigureDescription, RunResults
+from mart.types import CLEAN
 
-ERROR_KINDS = {
-    "class": "a good box with the wrong class",
-    "localization": "the right class in a badly placed box",
-    "both": "the wrong class in a badly placed box",
-    "duplicate": "a second box on one object",
-    "background": "a box where there is no object",
-    "missed": "an object without a box",
-}
-_SIZES = {"small": "up to 32 x 32 pixels", "medium": "up to 96 x 96", "large": "above that"}
-_PER_CLASS, _NOTHING = "test_metrics/map_per_class/", "none"
-_CLASSES_IN_A_MATRIX, _MIX_UPS = 8, 5
+_NOTHING = "none"  # the label of no object, or of no detection
+_CLASSES_IN_A_MATRIX = 8
+_MIX_UPS_NAMED = 5
 _NEGLIGIBLE_COST = 0.005
 
 
 @dataclass
 class Group:
-    """Objects of one size or class. Runs of release 0.1.0 didn't count them."""
+    """The objects of one size or class, as a line of a table."""
 
     name: str
-    key: str
-    objects: int | None
+    key: str  # of the figure on them
+    objects: int | None  # None if the run didn't count them
     note: str = ""
 
 
 @dataclass
 class Confusion:
-    """Each row is an object's class, and each column a detection's. The last ones are nothing."""
+    """A confusion matrix that is small enough to read.
+
+    Attributes:
+        names: The classes of the rows and of the columns.
+        counts: A row for each object's class and a column for each detection's, with a last row
+            for no object and a last column for no detection.
+        has_others: Whether the last name stands for several classes.
+        mix_ups: The commonest wrong pairs, as true class, detected class and count.
+    """
 
     names: list[str]
     counts: list[list[float]]
-    has_others: bool  # whether the last name stands for several classes
-    mix_ups: list[tuple[str, str, float]]  # the commonest
+    has_others: bool
+    mix_ups: list[tuple[str, str, float]]
 
 
 def costliest_errors(rows: Sequence[Row]) -> Iterator[str]:
+    """Name each row's costliest kind of error, of those of Bolya et al. (2020, TIDE)."""
     for row in rows:
-        cost, kind = max((row.figure(f"errors/{kind}") or 0, kind) for kind in ERROR_KINDS)
+        kinds = row.results.figures_in("errors")
+        costs = [(row.figure(kind.key) or 0, kind.key, kind.label) for kind in kinds]
+        cost, _, label = max(costs, default=(0, "", ""))
         if cost >= _NEGLIGIBLE_COST:
-            when = f"Under {row.name}" if row.attack else "On clean images"
+            when = f"Under {row.name}" if isinstance(row, AttackRow) else "On clean images"
             yield (
-                f"{when}, the costliest error is {ERROR_KINDS[kind]}: mending those would add "
-                f"{cost:.3f} to map_50."
+                f"{when}, the costliest error is {label}: mending those would add {cost:.3f} to "
+                "map_50."
             )
 
 
-def size_groups(results: Results) -> list[Group]:
-    counts = (results.get("diagnosis") or {}).get("objects", {}).get("by_size", {})
-    return [Group(size, f"map_{size}", counts.get(size), note) for size, note in _SIZES.items()]
+def size_groups(results: RunResults) -> list[Group]:
+    counts = results.diagnosis.objects.by_size if results.diagnosis else {}
+    groups = []
+    for figure in results.figures_in("sizes"):
+        size = figure.key.removeprefix("map_")
+        groups.append(Group(size, figure.key, counts.get(size), figure.label))
+    return groups
 
 
-def class_groups(rows: Sequence[Row]) -> list[Group]:
-    """The classes that have objects. Those whose objects together lose most come first."""
-    results, counts = rows[0].results, Counter[str]()
-    if diagnosis := results.get("diagnosis"):
-        for label, count in diagnosis["objects"]["by_label"].items():
-            counts[diagnosis["names"].get(label, label)] += count
+def class_groups(results: RunResults, figure: FigureDescription) -> list[Group]:
+    """The classes on which a figure is defined. Those whose objects lose most in all come first."""
+    counts = Counter[str]()
+    if results.diagnosis:
+        for label, count in results.diagnosis.objects.by_label.items():
+            counts[results.diagnosis.names.get(label, label)] += count
+    clean, attacks = Row(results, CLEAN), attack_rows(results)
+    prefix = f"{clean.prefix}{figure.key}/"
     names = [
-        key.removeprefix(_PER_CLASS)
-        for key, figure in results["metrics"].items()
-        if key.startswith(_PER_CLASS) and figure is not None
+        key.removeprefix(prefix)
+        for key, value in results.metrics.items()
+        if key.startswith(prefix) and value is not None
     ]
-    groups = [Group(name, f"map_per_class/{name}", counts.get(name)) for name in names]
+    groups = [Group(name, f"{figure.key}/{name}", counts.get(name)) for name in names]
 
     def loss(group: Group) -> float:
-        drops = [row.drop(group.key) or 0 for row in rows[1:]]
-        return max(drops, default=1 - (rows[0].figure(group.key) or 0)) * (group.objects or 1)
+        """What the worst attack takes, or without attacks what the clean figure lacks."""
+        if attacks:
+            lost = max(row.drop(group.key) or 0 for row in attacks)
+        else:
+            lost = 1 - (clean.figure(group.key) or 0)
+        return lost * (group.objects or 1)
 
     return sorted(groups, key=loss, reverse=True)
 
 
-def confusion_of(row: Row) -> Confusion:
+def confusion_of(diagnosis: FailureCounts, row_name: str) -> Confusion:
     """Among many classes, those with the most errors keep their place, and the rest share one."""
-    diagnosis = row.results["diagnosis"]
     pairs = [
         (true, seen, count)
-        for true, own in diagnosis["confusion"][row.name].items()
+        for true, own in diagnosis.confusion[row_name].items()
         for seen, count in own.items()
     ]
-    errors = Counter[str]()
+    errors: dict[str, float] = {}
     for true, seen, count in pairs:
-        errors.update({true: count, seen: count} if true != seen else {true: 0})
-    del errors[_NOTHING]
-    has_others = len(errors) > _CLASSES_IN_A_MATRIX + 1
-    labels = [
-        label for label, _ in errors.most_common(_CLASSES_IN_A_MATRIX if has_others else None)
-    ]
+        for label in (true, seen):
+            errors[label] = errors.get(label, 0) + (0 if true == seen else count)
+    errors.pop(_NOTHING, None)
+
+    labels = sorted(errors, key=errors.__getitem__, reverse=True)
+    has_others = len(labels) > _CLASSES_IN_A_MATRIX + 1
+    if has_others:
+        labels = labels[:_CLASSES_IN_A_MATRIX]
     labels.sort(key=int)
 
     def name(label: str) -> str:
-        return str(diagnosis["names"].get(label, label))
+        return diagnosis.names.get(label, label)
 
-    names = [*map(name, labels), *([f"{len(errors) - len(labels)} others"] if has_others else [])]
+    names = [name(label) for label in labels]
+    if has_others:
+        names.append(f"{len(errors) - len(labels)} others")
     places = {label: place for place, label in enumerate(labels)} | {_NOTHING: len(names)}
+    others = len(labels)
     counts = [[0.0] * (len(names) + 1) for _ in range(len(names) + 1)]
+    mix_ups = []
     for true, seen, count in pairs:
-        counts[places.get(true, len(labels))][places.get(seen, len(labels))] += count
-    wrong = [(name(a), name(b), n) for a, b, n in pairs if a != b and _NOTHING not in (a, b)]
-    commonest = sorted(wrong, key=lambda each: -each[2])[:_MIX_UPS]
-    return Confusion(names, counts, has_others, commonest)
+        counts[places.get(true, others)][places.get(seen, others)] += count
+        if true != seen and _NOTHING not in (true, seen):
+            mix_ups.append((name(true), name(seen), count))
+    mix_ups.sort(key=lambda mix_up: -mix_up[2])
+    return Confusion(names, counts, has_others, mix_ups[:_MIX_UPS_NAMED])

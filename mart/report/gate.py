@@ -2,46 +2,56 @@
 
 import difflib
 import math
-from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from mart.errors import UserError
 from mart.report.checks import reasons_against
-from mart.report.results import Results
+from mart.storage.results import Scores
 
 FAILED = 3  # the exit code
-Floor = tuple[str, float]
+
+
+@dataclass
+class Floor:
+    """The lowest value that is accepted of a figure. Its key may leave out `test_metrics/`."""
+
+    key: str
+    value: float
 
 
 def parse_floor(text: str) -> Floor:
-    key, _, value = text.rpartition("=")  # a class's name may hold the sign too
+    key, _, number = text.rpartition("=")  # a class's name may hold the sign too
     try:
-        floor = float(value)
+        value = float(number)
     except ValueError:
-        floor = math.nan
-    if not key or not math.isfinite(floor):
+        value = math.nan
+    if not key or not math.isfinite(value):
         raise UserError(
             f"--at-least {text} is not KEY=NUMBER, such as test_metrics/standard/map=0.2. "
             "The runs go before --at-least."
         )
-    return key, floor
+    return Floor(key, value)
 
 
-def judge(results: Results, floors: Sequence[Floor]) -> Iterator[tuple[bool, str]]:
-    """Say of each figure whether it passes. One that is undefined, missing or false never does."""
-    figures = results["metrics"]
-    for given, floor in floors:
-        key = given if given in figures else f"test_metrics/{given.removeprefix('test_metrics/')}"
-        if key not in figures:
-            near = difflib.get_close_matches(key, figures)
-            hint = f" The nearest keys are {', '.join(near)}." if near else ""
-            yield False, f"{given} is undefined: this run has no such figure.{hint}"
-        elif (figure := figures[key]) is None:
-            yield False, f"{key} is undefined, and must be at least {floor}."
-        elif reasons := reasons_against(results, key):
-            because = " ".join(reasons)
-            yield False, f"{key} is {round(figure, 4)}, but the run calls it false: {because}"
-        else:
-            passes = figure >= floor
-            # Rounding must not make the sentence untrue.
-            short = round(figure, 4) if (round(figure, 4) >= floor) == passes else figure
-            yield passes, f"{key} is {short}, {'at least' if passes else 'below'} {floor}."
+def judge(results: Scores, floor: Floor) -> tuple[bool, str]:
+    """Say whether a figure passes, and why. One that is undefined, missing or false never does."""
+    key = floor.key
+    if key not in results.metrics:
+        key = f"test_metrics/{key.removeprefix('test_metrics/')}"
+    if key not in results.metrics:
+        near = difflib.get_close_matches(key, results.metrics)
+        hint = f" The nearest keys are {', '.join(near)}." if near else ""
+        return False, f"{floor.key} is undefined: this run has no such figure.{hint}"
+
+    figure = results.metrics[key]
+    if figure is None:
+        return False, f"{key} is undefined, and must be at least {floor.value}."
+    printed = round(figure, 4)
+    reasons = reasons_against(results, key)
+    if reasons:
+        return False, f"{key} is {printed}, but the run calls it false: {' '.join(reasons)}"
+
+    passes = figure >= floor.value
+    if (printed >= floor.value) != passes:  # rounding must not make the sentence untrue
+        printed = figure
+    return passes, f"{key} is {printed}, {'at least' if passes else 'below'} {floor.value}."

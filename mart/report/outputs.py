@@ -13,13 +13,13 @@ from mart.storage.files import file_sha256, write_bytes, write_json
 
 # A CSV file has no place for a mark of its own, so the hashes lie beside the tables and plots.
 _RECORD = ".mart-report.json"
-# Every release's page has both.
+# A run's page is known by these, since it may have been rebuilt or moved with its folder.
 _PAGE_MARKS = (b": mart report</title>", b"default-src 'none'; img-src data:;")
 _HEAD_BYTES = 65536
 
 
 def is_report(path: Path) -> bool:
-    """Whether the file is a run's page, as any release wrote it."""
+    """Whether the file is a run's page that mart wrote."""
     if path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as file:
@@ -38,8 +38,8 @@ def write_page(path: Path, content: bytes) -> None:
 def write_outputs(contents: Mapping[Path, bytes]) -> None:
     """Write the files of `-o`, or none of them if one would replace something else."""
     for path, content in contents.items():
-        ours = {_hashes_in(path.parent).get(path.name), hashlib.sha256(content).hexdigest()}
-        is_ours = path.is_file() and not path.is_symlink() and file_sha256(path) in ours
+        known = {_hashes_in(path.parent).get(path.name), hashlib.sha256(content).hexdigest()}
+        is_ours = path.is_file() and not path.is_symlink() and file_sha256(path) in known
         if path.name == _RECORD or not (is_ours or _is_free(path)):
             raise UserError(
                 f"-o {path} would replace a file that this command didn't write, or that was "
@@ -52,7 +52,7 @@ def write_outputs(contents: Mapping[Path, bytes]) -> None:
 
 
 def _is_free(path: Path) -> bool:
-    """An empty file, as `mktemp` makes one, holds nothing to lose."""
+    """Whether nothing is there. An empty file, as `mktemp` makes one, holds nothing to lose."""
     if not os.path.lexists(path):
         return True
     return not path.is_symlink() and path.is_file() and path.stat().st_size == 0

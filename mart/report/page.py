@@ -2,40 +2,29 @@
 
 import json
 import os
+from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from mart.errors import first_few
-from mart.report import charts, failures
-from mart.report.checks import false_figure_signs, false_rows
-from mart.report.headline import attack_sentences, corruption_sentences
-from mart.report.labels import caption_of, place_labels
+from mart.report import charts, failures, sentences
+from mart.report.checks import FALSE_MARK, false_figure_signs, false_rows
+from mart.report.examples import damaged_example_files, load_examples
 from mart.report.outputs import write_page
-from mart.report.results import (
-    Results,
-    Row,
-    example_files,
-    is_synthetic,
-    read_examples,
-    read_to_publish,
-    rows_of,
-    shown,
-    tested_images,
-    training_stages,
-    whole_examples,
-)
+from mart.report.pictures import caption_of, place_labels
+from mart.report.results import read_to_publish
+from mart.report.rows import AttackRow, attack_rows, rows_of, shown, summary_keys
 from mart.report.text import printable
-from mart.report.verdict import FALSE_MARK, strongest_by_budget, verdict, why_no_intervals
-from mart.storage.commands import repeatable
 from mart.storage.privacy import without_home
+from mart.storage.results import Example, RunResults, as_plain
 
-_GALLERY_BYTES = 6_000_000
+_GALLERY_BYTES = 6_000_000  # so that the page can be mailed
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, **values: object) -> str:
+    """Fill one of `templates/`. Every value is escaped, since most of them are users' text."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("mart.report"),
         autoescape=True,
@@ -44,81 +33,94 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        each.__name__: each
-        for each in (shown, count_shown, tested_images, caption_of, place_labels)
+        "shown": shown,
+        "count_shown": _count_shown,
+        "tested_images": sentences.tested_images,
+        "caption_of": caption_of,
+        "place_labels": place_labels,
     }
     return printable(environment.get_template(template).render(false_mark=FALSE_MARK, **values))
 
 
-def count_shown(count: float | None) -> str:
+def _count_shown(count: float | None) -> str:
     """A mean over the parts of an attack need not be whole."""
     return "-" if count is None else f"{count:,.1f}".removesuffix(".0")
 
 
-def render_scores(results: Results) -> str:
+def render_scores(results: RunResults) -> str:
     """The table alone, for a notebook."""
-    rows, false = rows_of(results), false_rows(results)
-    return render("notebook.html", results=results, rows=rows, false_rows=false)
+    return render(
+        "notebook.html",
+        results=results,
+        rows=rows_of(results),
+        keys=summary_keys(results),
+        false_rows=false_rows(results),
+    )
 
 
 def write_report(run_folder: Path) -> Path:
     results = read_to_publish(run_folder)
-    rows = rows_of(results)
-    signs = [sign.reason for sign in false_figure_signs(results)]
-    warnings = [each for each in results["warnings"] if not each.startswith(tuple(signs))]
-    leading = [*rows[:1], *strongest_by_budget(results)]
+    rows, attacks = rows_of(results), attack_rows(results)
+    strongest = sentences.strongest_by_budget(results)
+    leading = [*rows[:1], *strongest]
+    signs = tuple(sign.reason for sign in false_figure_signs(results))
+    # The verdict has the signs already.
+    warnings = [warning for warning in results.warnings if not warning.startswith(signs)]
+    confusions = {}
+    if results.diagnosis is not None:
+        confusions = {row.name: failures.confusion_of(results.diagnosis, row.name) for row in rows}
     page = render(
         "report.html",
         results=results,
         rows=rows,
-        synthetic=is_synthetic(results),
-        command=repeatable(results["command"]),  # release 0.1.0 stored it as given
-        training=training_stages(results),
-        headline=[*attack_sentences(results), *corruption_sentences(results)],
-        verdict=verdict(results),
+        keys=summary_keys(results),
+        training=sentences.training_stages(results),
+        headline=[*sentences.attack_sentences(results), *sentences.corruption_sentences(results)],
+        verdict=sentences.verdict(results),
         doubtful=bool(signs),
         false_rows=false_rows(results),
-        why_no_intervals=why_no_intervals(results),
-        warnings=[*warnings, *_damaged_examples(run_folder, rows[1:])],
+        why_no_intervals=sentences.why_no_intervals(results),
+        warnings=[*warnings, *_damaged_examples(run_folder, attacks)],
         budget_charts=list(charts.budget_charts(results)),
         leading=[row.name for row in leading],
-        error_kinds=failures.ERROR_KINDS,
         costliest_errors=list(failures.costliest_errors(leading)),
         sizes=failures.size_groups(results),
-        classes=failures.class_groups(rows) if rows else [],
-        confusions={r.name: failures.confusion_of(r) for r in rows if results.get("diagnosis")},
-        gallery=_gallery(run_folder, [*leading[1:], *rows[1:]]),
+        class_tables={
+            figure.label: failures.class_groups(results, figure)
+            for figure in results.figures_in("classes")
+        },
+        confusions=confusions,
+        gallery=_gallery(run_folder, [*strongest, *attacks]),
         precision_charts=list(charts.precision_charts(results)),
         progress_charts=[charts.Chart.of(plot) for plot in charts.progress_plots(results)],
         training_charts=list(charts.training_charts(results)),
     )
-    write_page(run_folder / "report.html", page.encode())
-    return run_folder / "report.html"
+    path = run_folder / "report.html"
+    write_page(path, page.encode())
+    return path
 
 
-def _damaged_examples(run_folder: Path, rows: list[Row]) -> list[str]:
-    damaged: list[Path] = []
-    for row in rows:
-        whole = whole_examples(run_folder, row.name)
-        damaged += [path for path in example_files(run_folder, row.name) if path not in whole]
+def _damaged_examples(run_folder: Path, rows: Sequence[AttackRow]) -> list[str]:
+    damaged = [path for row in rows for path in damaged_example_files(run_folder, row.name)]
     if not damaged:
         return []
     names = first_few((os.path.relpath(path, run_folder) for path in damaged), 10)
     return [f"These files are damaged, so the gallery lacks their images: {names}."]
 
 
-def _gallery(run_folder: Path, rows: list[Row]) -> dict[str, list[dict[str, Any]]]:
-    """Each attack's worst example, then each one's second worst, for as long as they fit."""
-    names = dict.fromkeys(row.name for row in rows if not row.is_control or row.corruptions[0])
-    ranked = [
-        [(name, each, len(json.dumps(each))) for each in read_examples(run_folder, name)]
-        for name in names
-    ]
-    gallery: dict[str, list[dict[str, Any]]] = {}
+def _gallery(run_folder: Path, rows: Sequence[AttackRow]) -> dict[str, list[Example]]:
+    """Take each attack's worst example, then each one's second worst, for as long as they fit."""
+    names = dict.fromkeys(row.name for row in rows if row.is_corruptions or not row.is_control)
+    ranked = [load_examples(run_folder, name) for name in names]
+    gallery: dict[str, list[Example]] = {}
     room = _GALLERY_BYTES
-    for places in zip_longest(*ranked):
-        for name, example, size in filter(None, places):
-            if (room := room - size) >= 0:
-                file_name = without_home(example["file_name"])
-                gallery.setdefault(name, []).append(example | {"file_name": file_name})
+    for examples in zip_longest(*ranked):
+        for name, example in zip(names, examples, strict=True):
+            if example is None:
+                continue
+            room -= len(json.dumps(as_plain(example)))
+            if room < 0:
+                return gallery
+            example.file_name = without_home(example.file_name)
+            gallery.setdefault(name, []).append(example)
     return gallery

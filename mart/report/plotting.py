@@ -1,6 +1,7 @@
 """Draw line plots: as inline SVG that takes the page's text colour, or as a file for a paper."""
 
 import io
+import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,6 +37,8 @@ _STYLE: dict[Any, Any] = {
 
 @dataclass
 class Line:
+    """`colour` and `dash` count through the styles, and start again when those run out."""
+
     label: str
     points: Points  # None makes a gap
     colour: int = 0
@@ -53,7 +56,7 @@ class Plot:
 
 
 def inline_svg(plot: Plot) -> str:
-    salt = printable(plot.title)
+    salt = printable(plot.title)  # gives the same ids each time, and other ones to each plot
     with matplotlib.rc_context({**_STYLE, "svg.fonttype": "none", "svg.hashsalt": salt}):
         figure, buffer = _figure([plot]), io.StringIO()
         _draw(figure, plot, _legend_shape([plot])[0])
@@ -90,7 +93,7 @@ def _legend_shape(plots: Sequence[Plot]) -> tuple[int, int]:
     longest = max((len(label) for own in labels for label in own), default=0)
     columns = max(1, min(3, (_LEGEND_CHARACTERS + 10) // (longest + 7)))
     tallest = max(sum(1 + label.count("\n") for label in own) for own in labels)
-    return columns, -(-tallest // columns)
+    return columns, math.ceil(tallest / columns)
 
 
 def _draw(figure: FigureBase, plot: Plot, legend_columns: int) -> None:
@@ -112,10 +115,12 @@ def _draw(figure: FigureBase, plot: Plot, legend_columns: int) -> None:
             axes.fill_between(xs, low, high, color=colour, alpha=0.1, linewidth=0)
     axes.set(xlabel=plot.x_label, ylabel=printable(plot.y_label))
     if plot.from_zero:
-        axes.set_ylim(bottom=min(0, axes.dataLim.ymin) if np.isfinite(axes.dataLim.ymin) else 0)
+        lowest = axes.dataLim.ymin  # not finite in a plot without points
+        axes.set_ylim(bottom=min(0, lowest) if np.isfinite(lowest) else 0)
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=axes.dataLim.xmax > 1))
     axes.grid(alpha=0.12)
-    if any(labels := _labels(plot)):
+    labels = _labels(plot)
+    if any(labels):
         figure.legend(
             axes.lines, labels, loc="outside lower center", ncols=legend_columns, frameon=False
         )

@@ -15,6 +15,7 @@ def csv_text(lines: Iterable[Iterable[object]]) -> str:
 
 
 def _defused(cell: object) -> object:
+    """Put a quote before text that a spreadsheet would run as a formula."""
     if not isinstance(cell, str):
         return cell
     text = printable(re.sub(r"[^\S ]+", " ", cell))

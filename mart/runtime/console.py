@@ -40,26 +40,26 @@ def progress_bar(title: str, total: int, unit: str, *, shown: bool = True, initi
 
 
 @contextmanager
-def recorded_warnings() -> Iterator[list[str]]:
+def recorded_warnings() -> Iterator[list[MartWarning]]:
     """Keep each different `MartWarning`, and show it as Python would."""
-    messages: list[str] = []
+    recorded: list[MartWarning] = []
     show_usually = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
-        if issubclass(category, MartWarning):
-            if str(message) in messages:
+        if isinstance(message, MartWarning):
+            if str(message) in map(str, recorded):
                 return
-            messages.append(str(message))
+            recorded.append(message)
         show_usually(message, category, *place)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("always", category=MartWarning)
         warnings.showwarning = show  # type: ignore[assignment]
-        yield messages
+        yield recorded
 
 
 @contextmanager
-def collected_warnings() -> Iterator[list[str]]:
+def collected_warnings() -> Iterator[list[MartWarning]]:
     """Print and keep each different `MartWarning`, and silence the libraries."""
     show_other = warnings.showwarning
 
@@ -74,5 +74,5 @@ def collected_warnings() -> Iterator[list[str]]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=_NOISY_MODULES)
         warnings.showwarning = show  # type: ignore[assignment]
-        with recorded_warnings() as messages:
-            yield messages
+        with recorded_warnings() as recorded:
+            yield recorded

@@ -7,7 +7,7 @@ stranger's, so reading checks it against them, with the bounds that keep every l
 import shlex
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field, to_builtins
 
 from mart.types import CLEAN
 
@@ -247,6 +247,10 @@ class RunResults(Scores, kw_only=True):
     precision_at_recall: dict[str, list[Figure]]
     time_budget_seconds: dict[str, Number]
 
+    @property
+    def is_synthetic(self) -> bool:
+        return any(split.synthetic for split in self.data.values())
+
     def __post_init__(self) -> None:
         """Check what the types can't say."""
         shlex.split(self.command)  # raises at a quote that is never closed
@@ -298,3 +302,16 @@ class Example(Struct, kw_only=True):
     harm: Number
     key: str
     attack: str
+
+
+def as_plain(value: object) -> Any:
+    """Turn structs into the dicts and lists that a file holds."""
+    return to_builtins(value, enc_hook=_as_builtin)
+
+
+def _as_builtin(value: object) -> object:
+    """msgspec takes no subclass of a built-in type, such as a user's `eps` from NumPy."""
+    for builtin in (float, int, str):
+        if isinstance(value, builtin):
+            return builtin(value)
+    raise TypeError(f"A {type(value).__name__} can't be stored as JSON.")

@@ -5,8 +5,8 @@ import io
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import torch
 from PIL import Image
 from torch import Tensor
@@ -20,8 +20,9 @@ from mart.evaluation.splits import Split
 from mart.metrics.diagnosis import judge_boxes
 from mart.metrics.matches import outside_crowds
 from mart.pixels import to_array, to_levels
-from mart.report.results import example_files, read_examples
+from mart.report.examples import example_files, load_examples
 from mart.storage.files import write_json
+from mart.storage.results import Example, ExampleBox, ExamplePanel, as_plain
 from mart.types import CLEAN, Detections, Target
 
 _KEPT = 3
@@ -35,7 +36,7 @@ class _Entry:
     rank: tuple[float, int]  # the worst harm first, and then the earliest image
     key: str
     name: str  # of the attack, or of its part that harmed this image most
-    example: dict[str, Any] | None
+    example: Example | None
     unpictured: ImageResult | None  # recalled from the journal, which has no pixels
 
 
@@ -49,12 +50,11 @@ class Gallery:
         self._run, self._split = run_folder, split
         self._parts = by_whole(names)
         self._leaders: dict[str, list[_Entry]] = {whole: [] for whole in self._parts}
-        # Those of release 0.1.0 have no key.
         self._earlier = {
-            (name, example.get("key", example["file_name"])): example
+            (name, example.key): example
             for parts in self._parts.values()
             for name in parts
-            for example in read_examples(run_folder, name)
+            for example in load_examples(run_folder, name)
         }
         gather_to_all(None)  # no rank writes before all have read
 
@@ -73,7 +73,7 @@ class Gallery:
             if len(leaders) == _KEPT and entry.rank > leaders[-1].rank:
                 continue
             if outcome.attacked is not None:
-                entry.example = self._example(result, outcome)
+                entry.example = self._example(entry, result, outcome)
                 self._write(entry)
             else:
                 known = (self._earlier.get((name, k)) for k in (key, self._split.file_name(index)))
@@ -88,7 +88,7 @@ class Gallery:
             for entry in (entry for entry in leaders if entry.rank in kept):
                 if (result := entry.unpictured) is not None:
                     outcome = attack_again(entry.name, result.image, result.target)
-                    entry.example = self._example(result, outcome)
+                    entry.example = self._example(entry, result, outcome)
                 self._write(entry)
             if global_rank() == 0:
                 paths = {self._path(name, index) for (_, index), name in kept.items()}
@@ -100,42 +100,50 @@ class Gallery:
         return self._run / "attacks" / name / "examples" / f"{index:08}.json"
 
     def _write(self, entry: _Entry) -> None:
+        assert entry.example is not None
         negative_harm, index = entry.rank
-        about = {
-            "file_name": self._split.file_name(index),
-            "harm": -negative_harm,
-            "key": entry.key,
-            "attack": entry.name,
-        }
-        write_json(self._path(entry.name, index), {**(entry.example or {}), **about})
+        # One from an earlier run gets this run's names.
+        example = msgspec.structs.replace(
+            entry.example,
+            file_name=self._split.file_name(index),
+            harm=-negative_harm,
+            key=entry.key,
+            attack=entry.name,
+        )
+        write_json(self._path(entry.name, index), as_plain(example))
 
-    def _example(self, result: ImageResult, outcome: Outcome) -> dict[str, Any]:
+    def _example(self, entry: _Entry, result: ImageResult, outcome: Outcome) -> Example:
         assert outcome.attacked is not None
         levels, attacked = (to_levels(each[:3]).cpu() for each in (result.image, outcome.attacked))
         change = attacked.short() - levels
         gain = 127 / max(change.abs().max().item(), 1)
         truth = _truth(result)
         before, after = (_counted(each, result) for each in (result.outcomes[CLEAN], outcome))
-        return {
-            "size": [levels.shape[2], levels.shape[1]],
-            "gain": gain,
-            "clean": {"jpeg": _jpeg(levels), "boxes": self._boxes(before, truth)},
-            "attacked": {"jpeg": _jpeg(attacked), "boxes": self._boxes(after, truth)},
-            "difference": {"jpeg": _jpeg((gain * change).add_(128).byte()), "boxes": []},
-        }
+        negative_harm, index = entry.rank
+        return Example(
+            size=(levels.shape[2], levels.shape[1]),
+            gain=gain,
+            clean=ExamplePanel(jpeg=_jpeg(levels), boxes=self._boxes(before, truth)),
+            attacked=ExamplePanel(jpeg=_jpeg(attacked), boxes=self._boxes(after, truth)),
+            difference=ExamplePanel(jpeg=_jpeg((gain * change).add_(128).byte()), boxes=[]),
+            file_name=self._split.file_name(index),
+            harm=-negative_harm,
+            key=entry.key,
+            attack=entry.name,
+        )
 
-    def _boxes(self, detections: Detections, target: Target) -> list[dict[str, Any]]:
+    def _boxes(self, detections: Detections, target: Target) -> list[ExampleBox]:
         names = dict(enumerate(self._split.class_names, start=1))
-        boxes: list[dict[str, Any]] = [
-            {"verdict": verdict, "box": box, "class": names.get(label) or str(label)}
-            for verdict, box, label in judge_boxes(detections, target)
-        ]
         # The detections come first, by falling score, and then the missed objects.
         scores = sorted(detections["scores"].tolist(), reverse=True)
-        return [
-            each if each["verdict"] == "missed" else each | {"score": round(scores[place], 3)}
-            for place, each in enumerate(boxes)
-        ]
+        boxes = []
+        for place, (verdict, (x1, y1, x2, y2), label) in enumerate(judge_boxes(detections, target)):
+            name = names.get(label) or str(label)
+            score = None if verdict == "missed" else round(scores[place], 3)
+            boxes.append(
+                ExampleBox(verdict=verdict, box=(x1, y1, x2, y2), class_name=name, score=score)
+            )
+        return boxes
 
 
 def _counted(outcome: Outcome, result: ImageResult) -> Detections:

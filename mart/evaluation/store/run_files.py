@@ -5,13 +5,13 @@ import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from mart.errors import UserError, first_few
 from mart.evaluation.store.journal import is_marked, journal_folders, journaled_names, read_entries
 from mart.runtime.console import say
 from mart.storage.files import copy_file, file_sha256, json_object, write_json
 from mart.storage.privacy import private
+from mart.storage.results import RunResults, as_plain
 
 # `results.json` comes first, so that it is the first to go when a folder is used again.
 _SUMMARIES = ("results.json", "report.html", "images.csv", "resamples.json", "test_prediction.json")
@@ -52,15 +52,18 @@ def refuse_to_replace(paths: list[Path]) -> None:
         )
 
 
-def write_results(run: Path, results: dict[str, Any], variables: Mapping[str, str]) -> None:
+def write_results(run: Path, results: RunResults, variables: Mapping[str, str]) -> None:
     """Write `results.json`, which people mail, without their home folder and `variables`."""
-    told = {key: private(results[key], variables) for key in _FROM_SETTINGS}
-    told["command"] = shlex.join(private(shlex.split(results["command"]), variables))
-    told["attacks"] = {
-        name: attack | private({key: attack[key] for key in ("settings", "threat")}, variables)
-        for name, attack in results["attacks"].items()
-    }
-    write_json(run / "results.json", results | told, indent=2)
+    content = as_plain(results)
+    for key in _FROM_SETTINGS:
+        content[key] = private(content[key], variables)
+    content["command"] = shlex.join(private(shlex.split(results.command), variables))
+    for attack in content["attacks"].values():
+        for key in ("settings", "threat"):
+            attack[key] = private(attack[key], variables)
+    for sign in content["false_figures"]:
+        sign["reason"] = private(sign["reason"], variables)
+    write_json(run / "results.json", content, indent=2)
 
 
 def holds_results(run: Path) -> bool:

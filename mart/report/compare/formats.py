@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable
 
+from mart.report.checks import FALSE_MARK
 from mart.report.compare.table import Cell, Comparison, Estimate, Heading
 from mart.report.page import render
-from mart.report.results import shown
+from mart.report.rows import shown
 from mart.report.spreadsheets import csv_text
 from mart.report.text import one_line
-from mart.report.verdict import FALSE_MARK
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -37,7 +37,13 @@ def to_markdown(comparison: Comparison) -> str:
 
 def to_html(comparison: Comparison) -> str:
     lines = [[_parts(cell) for cell in line] for line in comparison.lines]
-    return render("comparison.html", **vars(comparison) | {"lines": lines})
+    return render(
+        "comparison.html",
+        lines=lines,
+        notes=comparison.notes,
+        caption=comparison.caption,
+        charts=comparison.charts,
+    )
 
 
 def to_latex(comparison: Comparison) -> str:
@@ -48,7 +54,7 @@ def to_latex(comparison: Comparison) -> str:
 
     def stacked(cell: Cell) -> str:
         main, small = map(escape, _parts(cell))
-        if isinstance(cell, Estimate):
+        if isinstance(cell, Estimate):  # a sign is typeset as mathematics
             main, small = (re.sub(r"[+-](?=\d)", r"$\g<0>$", each) for each in (main, small))
         return rf"\shortstack[l]{{\strut {main}\\ \scriptsize {small}}}" if small else main
 
@@ -63,14 +69,12 @@ def to_csv(comparison: Comparison) -> str:
 
     A column with a false figure is followed by one that marks it.
     """
-    columns = zip(*comparison.lines, strict=True)
-    marked = [any(isinstance(c, Estimate) and c.is_false for c in column) for column in columns]
+    marked = [any(map(_is_false, column)) for column in zip(*comparison.lines, strict=True)]
 
     def spread(cell: Cell, is_marked: bool) -> list[object]:
         if isinstance(cell, Heading):
-            name = " ".join(
-                filter(None, [cell.attack, cell.detail and f"({cell.detail})", cell.metric])
-            )
+            detail = f"({cell.detail})" if cell.detail else ""
+            name = " ".join(filter(None, [cell.attack, detail, cell.key]))
             mark = [f"{name} doubt"] if is_marked else []
             return [name, f"{name} low", f"{name} high", *mark]
         if isinstance(cell, Estimate):
@@ -78,21 +82,29 @@ def to_csv(comparison: Comparison) -> str:
             return [cell.value, cell.low, cell.high, *mark]
         return [cell]
 
-    return csv_text(
-        [each for cell in map(spread, line, marked) for each in cell] for line in comparison.lines
-    )
+    lines = []
+    for line in comparison.lines:
+        lines.append([value for values in map(spread, line, marked) for value in values])
+    return csv_text(lines)
+
+
+def _is_false(cell: Cell) -> bool:
+    return isinstance(cell, Estimate) and cell.is_false
 
 
 def _parts(cell: Cell) -> tuple[str, str]:
     """Give a cell's main text and its small print."""
     if isinstance(cell, Heading):
-        return _text(f"{cell.attack} {cell.metric}"), _text(cell.detail)
+        return _text(f"{cell.attack} {cell.key}"), _text(cell.detail)
     if isinstance(cell, Estimate):
         style = "+.3f" if cell.is_difference else ".3f"
         bounds = "" if cell.low is None else f"{cell.low:{style}} to {cell.high:{style}}"
         small = ", ".join(filter(None, [bounds, FALSE_MARK if cell.is_false else ""]))
-        return "-" if cell.value is None else f"{cell.value:{style}}", small
-    return one_line(cell) if isinstance(cell, str) else shown(cell), ""
+        main = "-" if cell.value is None else f"{cell.value:{style}}"
+        return main, small
+    if isinstance(cell, str):
+        return one_line(cell), ""
+    return shown(cell), ""
 
 
 def _text(cell: Cell) -> str:

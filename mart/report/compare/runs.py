@@ -2,12 +2,13 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import msgspec
 import numpy as np
 
 from mart.errors import UserError, first_few
@@ -15,15 +16,16 @@ from mart.report.checks import false_rows
 from mart.report.results import (
     MARGINS_SUFFIX,
     RESAMPLES_FILE,
-    Results,
-    is_synthetic,
+    RESULTS_FILE,
+    read_json,
     read_to_publish,
-    rows_of,
-    training_stages,
 )
-from mart.report.shapes import Figure, read_json
+from mart.report.rows import attack_rows
+from mart.report.sentences import training_stages
 from mart.report.text import printable
+from mart.storage.migrations.results import migrate_resamples
 from mart.storage.privacy import without_home
+from mart.storage.results import Figure, RunResults
 
 if TYPE_CHECKING:
     from mart.metrics.bootstrap import Resampled
@@ -33,19 +35,20 @@ _SIGNS_OF_WORK = (".hydra", ".mart-lock", "journal", "checkpoints/last.ckpt")
 
 @dataclass
 class Run:
+    """A finished run, under the name that it has in the comparison."""
+
     name: str
     folder: Path
-    results: Results
+    results: RunResults
 
     @property
     def test_data(self) -> list[object]:
         """What tells one test from another. Without labels, the truth is the detector's own."""
-        test = self.results["data"]["test"]
-        own_truth = test.get("unlabelled") and [
-            self.results["weights"]["sha256"],
-            self.results["defense"],
-        ]
-        return [test["annotations_sha256"], test["pixels_sha256"], own_truth or None]
+        test = self.results.data["test"]
+        marks: list[object] = [test.annotations_sha256, test.pixels_sha256]
+        if test.unlabelled:
+            marks += [self.results.weights.sha256, self.results.defense]
+        return marks
 
     @cached_property
     def false_rows(self) -> set[str]:
@@ -55,22 +58,27 @@ class Run:
         """The figure on each resample, if the run stored those that its interval came from."""
         from mart.metrics.bootstrap import Resampled  # takes seconds, and few commands need it
 
-        bounds, values = self.results["intervals"].get(key), self._resamples.get(key)
-        if not bounds or not values or None in bounds:
+        low, high = self.results.intervals.get(key, (None, None))
+        values = self._resamples.get(key)
+        if low is None or high is None or not values:
             return None
-        # Earlier releases had no margins.
-        around = self._resamples.get(key + MARGINS_SUFFIX, [self.results["metrics"][key], 0, 0])
-        if len(around) != 3 or None in around:
+        margins = self._resamples.get(key + MARGINS_SUFFIX, [])
+        if len(margins) != 3:
             return None
-        figure, below, above = around
+        figure, below, above = margins
+        if figure is None or below is None or above is None:
+            return None
         found = Resampled(figure, np.array(values, dtype=float), below, above)
-        return found if np.allclose(found.interval(), bounds) else None
+        is_this_runs = np.allclose(found.interval(), (low, high))
+        return found if is_this_runs else None
 
     @cached_property
-    def _resamples(self) -> dict[str, list[Any]]:
+    def _resamples(self) -> dict[str, list[Figure]]:
         try:
-            return dict(read_json(self.folder / RESAMPLES_FILE, dict[str, list[Figure]]))
-        except UserError:  # release 0.1.0 wrote none
+            stored = read_json(self.folder / RESAMPLES_FILE)
+            migrated = migrate_resamples(stored, self.results.metrics)
+            return msgspec.convert(migrated, dict[str, list[Figure]])
+        except ValueError:  # missing or damaged, which the table's notes will say
             return {}
 
 
@@ -81,13 +89,13 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
     """
     runs = []
     for path in paths:
-        folder = path.parent if path.name == "results.json" else path
+        folder = path.parent if path.name == RESULTS_FILE else path
         # A volume's lost+found, for one, can't be entered.
         inside = [each for each in folder.glob("*") if os.access(each, os.X_OK) and _is_run(each)]
         if _is_run(folder):
             runs.append(folder)
         elif inside:
-            runs += sorted(inside, key=lambda run: (len(run.name), run.name))
+            runs += sorted(inside, key=lambda run: (len(run.name), run.name))  # 2 before 10
         else:
             raise UserError(
                 f"{path} holds no results.json. Give a finished run's or sweep's folder."
@@ -96,7 +104,7 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
 
 
 def is_finished(folder: Path) -> bool:
-    return (folder / "results.json").is_file()
+    return (folder / RESULTS_FILE).is_file()
 
 
 def _is_run(folder: Path) -> bool:
@@ -129,55 +137,59 @@ def differing_settings(runs: Sequence[Run]) -> dict[str, str]:
     """Give each run's own overrides, less those that the table's columns and notes show."""
     left_out = ["hydra.", "fit=", "attack="]
     for split in ("train", "val", "test"):
-        used = [run.results["data"][split] for run in runs if split in run.results["data"]]
-        if len({(data["root"], data["annotations_sha256"]) for data in used}) == 1:
+        used = [run.results.data[split] for run in runs if split in run.results.data]
+        if len({(data.root, data.annotations_sha256) for data in used}) == 1:
             left_out += [f"datamodule.{split}_dataset.{key}=" for key in ("root", "annFile")]
-    words = {run.name: shlex.split(run.results["command"]) for run in runs}
-    common = set.intersection(*map(set, words.values()))
-    return {
-        name: " ".join(w for w in own if w not in common and not w.startswith(tuple(left_out)))
-        for name, own in words.items()
-    }
+    commands = {run.name: shlex.split(run.results.command) for run in runs}
+    common = set.intersection(*map(set, commands.values()))
+    settings = {}
+    for name, words in commands.items():
+        own = [word for word in words if word not in common]
+        settings[name] = " ".join(word for word in own if not word.startswith(tuple(left_out)))
+    return settings
 
 
 def cautions(runs: Sequence[Run]) -> Iterator[str]:
     """Say why the runs' figures may not compare."""
-    tested = [run for run in runs if rows_of(run.results)]
-    if untested := [run.name for run in runs if not rows_of(run.results)]:
+    tested = [run for run in runs if run.results.has_test]
+    untested = [run.name for run in runs if not run.results.has_test]
+    if untested:
         yield f"Left out, having run no test: {first_few(sorted(untested))}."
-    aspects: dict[str, Callable[[Run], object]] = {
-        "test data": lambda run: run.test_data,
-        "metric": lambda run: [
-            run.results["metric"],
-            run.results.get("detection_limit")
-            or max(run.results["model"].get("detections_per_image") or 100, 100),
-        ],
-    }
-    for aspect, read in aspects.items():
-        if groups := _groups({run.name: read(run) for run in tested}):
-            yield f"These runs differ in their {aspect} and can't be compared: {groups}."
-    attacked = {run.name: rows_of(run.results)[1:] for run in tested if run.results["attacks"]}
-    if groups := _groups({n: sorted({row.budget for row in own}) for n, own in attacked.items()}):
-        yield f"These runs differ in budget; figures of different budgets don't compare: {groups}."
-    versions = {
-        name: sorted({row.full_version for row in own} - {""}) for name, own in attacked.items()
-    }
-    if groups := _groups({name: own for name, own in versions.items() if own}):
-        yield f"These runs differ in their version of standard: {groups}."
-    if doubtful := [run.name for run in tested if run.false_rows]:
+    yield from _differences(tested)
+    doubtful = [run.name for run in tested if run.false_rows]
+    if doubtful:
         yield f"These runs show signs of a false figure; see their reports: {first_few(doubtful)}."
     trainings = {
-        r.name: ", then ".join(training_stages(r.results, with_data=False)) for r in tested
+        run.name: ", then ".join(training_stages(run.results, with_data=False)) for run in tested
     }
     if len(set(trainings.values())) > 1:
         yield from (f"{name} was trained for {how}." for name, how in trainings.items() if how)
-    if synthetic := [run.name for run in tested if is_synthetic(run.results)]:
+    synthetic = [run.name for run in tested if run.results.is_synthetic]
+    if synthetic:
         yield f"On synthetic images: {first_few(synthetic)}."
 
 
-def _groups(values: Mapping[str, object]) -> str:
-    """Name the runs that share a value; empty if all do."""
-    groups: dict[str, list[str]] = {}
-    for name, value in values.items():
-        groups.setdefault(repr(value), []).append(name)
-    return " against ".join(map(first_few, groups.values())) if len(groups) > 1 else ""
+def _differences(runs: Sequence[Run]) -> Iterator[str]:
+    """Say where the runs were not tested alike."""
+    data, metrics, budgets, versions = {}, {}, {}, {}
+    for run in runs:
+        data[run.name] = run.test_data
+        metrics[run.name] = run.results.metric, run.results.detection_limit
+        attacks = attack_rows(run.results)
+        if attacks:
+            budgets[run.name] = sorted({row.budget for row in attacks})
+        if any(row.version for row in attacks):
+            versions[run.name] = sorted({row.version for row in attacks if row.version})
+    aspects: dict[str, Mapping[str, object]] = {
+        "their test data and can't be compared": data,
+        "their metric and can't be compared": metrics,
+        "budget; figures of different budgets don't compare": budgets,
+        "their version of standard": versions,
+    }
+    for aspect, values in aspects.items():
+        groups: dict[str, list[str]] = {}
+        for name, value in values.items():
+            groups.setdefault(repr(value), []).append(name)
+        if len(groups) > 1:
+            sides = " against ".join(first_few(names) for names in groups.values())
+            yield f"These runs differ in {aspect}: {sides}."
