@@ -19,6 +19,8 @@ from mart.assembly.objects import create, without
 from mart.cli.saved_settings import pin_paths
 from mart.data import CocoDetection
 from mart.errors import MartWarning, UserError
+from mart.evaluation.evaluator import Evaluator
+from mart.evaluation.scoreboard import Scoreboard
 from mart.evaluation.summary import Bootstrap
 from mart.pixels import to_array, to_levels
 from mart.storage.files import locked_folder
@@ -271,8 +273,8 @@ def test_a_run_of_the_command_is_not_overwritten(trained):
 def test_the_engine_keeps_few_tensors():
     """Each small tensor that lives long can pin an image's worth of the heap."""
     metric = mart.metrics.MeanAveragePrecision
-    board = mart.evaluation.Scoreboard("test", [], metric)
-    evaluator = mart.evaluation.Evaluator(Tiny(), {}, board, device=torch.device("cpu"))
+    board = Scoreboard("test", [], metric)
+    evaluator = Evaluator(Tiny(), {}, board, device=torch.device("cpu"))
     for number in range(100):
         image, target = picture(number)
         evaluator.process(([image], [target]))

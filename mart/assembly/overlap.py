@@ -1,4 +1,8 @@
-"""Keep the pictures that a run scores apart from those that its weights learn."""
+"""Keep the pictures that a run scores apart from those that its weights learn.
+
+A run that trains leaves the test and validation pictures out of its training split, and notes that
+in its recipe. A run that tests given weights looks in their recipe for what they have learned.
+"""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -17,6 +21,7 @@ from mart.errors import UserError, warn
 from mart.storage.checkpoints import Checkpoint, Settings, require_type
 from mart.storage.migrations.recipes import trained_on, trained_on_whole_split
 from mart.storage.privacy import with_home
+from mart.types import CLEAN
 
 _TOO_GOOD = "They are trained on, so figures on them are too good."
 _TO_KEEP = "set datamodule.keep_overlap=true to test on what was trained on"
@@ -39,14 +44,16 @@ def settle_overlap(
         UserError: If none is left, or if the weights have learned test pictures already.
     """
     settings = config["datamodule"]
-    if not isinstance(keep := settings.get("keep_overlap", False), bool):
+    keep = settings.get("keep_overlap", False)
+    if not isinstance(keep, bool):
         raise UserError(f"datamodule.keep_overlap={keep} must be true or false.")
     stages = [stage["settings"] for stage in finished_stages(weights)] if weights else []
     if stages and "test" in datasets:
         refusal = None
         if global_rank() == 0:
             refusal = _judge_earlier_training(stages, datasets, settings.get("train_dataset"), keep)
-        if refusal := from_rank_zero(refusal):
+        refusal = from_rank_zero(refusal)
+        if refusal:
             raise UserError(refusal)
     if "train" not in datasets:
         return {}
@@ -68,10 +75,15 @@ def settle_overlap(
 def _hold_out(
     train: CocoDetection, name: str, split: CocoDetection, keep: bool, *, is_used: bool
 ) -> bool:
-    """Give whether `train` is without the pictures of `split` afterwards."""
+    """Take the pictures of `split` out of `train`, and give whether the two then share none.
+
+    Args:
+        keep: Only warn of shared pictures.
+        is_used: Whether this run scores `split`, which a later one may do otherwise.
+    """
     ours, theirs = _pictures(train), _pictures(split)
-    found = shared_pictures(ours, theirs) if global_rank() == 0 else None
-    if not (shared := from_rank_zero(found)):
+    shared = from_rank_zero(shared_pictures(ours, theirs) if global_rank() == 0 else None)
+    if not shared:
         return True
     finding = describe_overlap("train", [ours[at] for at in shared], name, theirs)
     if not keep and len(shared) < len(ours):
@@ -83,7 +95,7 @@ def _hold_out(
             f"{finding} Without them, nothing is left to train on. Give a test split of other "
             f"pictures, or {_TO_KEEP}."
         )
-    warn(f"{finding} {_TOO_GOOD}")
+    warn(f"{finding} {_TOO_GOOD}", false_figures_of=CLEAN if name == "test" else None)
     return False
 
 
@@ -103,11 +115,13 @@ def _judge_earlier_training(
         require_type((held_out, left_out), tuple[list[str], list[int]], "The weights' recipe")
         if test.annotations.sha256 in held_out:
             continue  # which spares reading a large training split
-        if (train := _training_split(stage, datasets.get("train"), named)) is None:
+        train = _training_split(stage, datasets.get("train"), named)
+        if train is None:
             continue
         is_learned = ~np.isin(train.annotations.image_numbers, left_out)
         learned = [each for at, each in enumerate(_pictures(train)) if is_learned[at]]
-        if not (finding := describe_overlap("train", learned, "test", _pictures(test))):
+        finding = describe_overlap("train", learned, "test", _pictures(test))
+        if not finding:
             continue
         # Whoever names the training split itself as the test split means to score it.
         is_named = (test.annotations.source, test.split) == (train.annotations.source, train.split)
@@ -117,7 +131,7 @@ def _judge_earlier_training(
                 f"{finding} The weights have learned them, so figures on them would be too good. "
                 f"Give a test split without them, or {_TO_KEEP}."
             )
-        warn(f"{finding} {_TOO_GOOD}")
+        warn(f"{finding} {_TOO_GOOD}", false_figures_of=CLEAN)
         break
     return None
 

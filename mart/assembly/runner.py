@@ -28,6 +28,7 @@ from mart.runtime.memory import explaining_lack_of_memory
 from mart.runtime.ranks import Ranks, require_agreement
 from mart.runtime.slurm import Requeue
 from mart.storage.files import locked_folder
+from mart.types import CLEAN
 
 _DEFAULT_METRIC = "validation_metrics/map"
 
@@ -152,4 +153,7 @@ def _check_optimized_metric(parts: Run) -> None:
             f"optimized_metric={key} is no figure of this run. It has: {first_few(examples)}."
         )
     if parts.job.in_sweep and key.startswith("test_"):
-        warn(f"optimized_metric={key} tunes on the test split, so its figures will be too good.")
+        warn(
+            f"optimized_metric={key} tunes on the test split, so its figures will be too good.",
+            false_figures_of=CLEAN,
+        )

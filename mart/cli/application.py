@@ -26,6 +26,7 @@ from mart.version import __version__
 
 
 def run_application(given: list[str]) -> None:
+    """Run the command of these words: one job, a sweep, or a question such as `--help`."""
     arguments = Arguments.parse(given)
     refuse_old_spellings(arguments.overrides)
     config_name = "mart"
@@ -54,14 +55,14 @@ def run_application(given: list[str]) -> None:
                 with suppress(OSError):
                     Path(HydraConfig.get().runtime.output_dir).rmdir()
 
-    earlier = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
+    argv, had_variable = sys.argv, "HYDRA_FULL_ERROR" in os.environ
     sys.argv = ["mart", *arguments.overrides, *arguments.flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print each error and exit with 1
     try:
         task()
     finally:
-        sys.argv = earlier[0]
-        if earlier[1] is None:
+        sys.argv = argv
+        if not had_variable:
             del os.environ["HYDRA_FULL_ERROR"]
     if failures:
         raise failures[0]

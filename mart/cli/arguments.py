@@ -17,7 +17,10 @@ _OPTIONAL_GROUPS = ("attack", "train_attack", "val_attack", "defense", "callback
 
 @dataclass
 class Arguments:
-    """Apart, because Hydra's parser takes no override after a flag that follows another."""
+    """The words of a command, sorted into `key=value` overrides and flags with their values.
+
+    Hydra's parser takes no override that follows a flag, so it gets all the overrides first.
+    """
 
     overrides: list[str]
     flags: list[str]
@@ -37,6 +40,7 @@ class Arguments:
         return arguments
 
     def value_of(self, key: str) -> str | None:
+        """Give the last value that the command gives a key, without its quotes."""
         values = [word.partition("=")[2] for word in self.overrides if key_of(word) == key]
         if not values:
             return None
@@ -45,6 +49,7 @@ class Arguments:
 
     @property
     def only_asks(self) -> bool:
+        """Whether Hydra will print something, such as the help, and run nothing."""
         return self._has_flag(*_QUESTIONS)
 
     @property
@@ -53,6 +58,7 @@ class Arguments:
 
     @property
     def config_flags(self) -> list[str]:
+        """The flags that one job of a sweep needs if it is run alone."""
         return [flag for flag in self.flags if flag not in ("-m", "--multirun")]
 
     @property

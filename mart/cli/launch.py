@@ -19,10 +19,12 @@ from typing import Any
 
 from mart.assembly.job import Job
 from mart.cli.messages import one_word_on_a_full_disk, user_message
-from mart.cli.process import tune_process
 from mart.errors import HANDLED_SIGNALS, Interrupted, RankFailed, UserError, require_int
+from mart.runtime.memory import keep_freed_memory
 from mart.runtime.ranks import Ranks, launched_ranks
 from mart.runtime.streams import forgiving_output
+
+_STOPPED = (130, 143)  # the exit codes after Ctrl-C and SIGTERM
 
 
 def launch(job: Job) -> float | None:
@@ -30,10 +32,20 @@ def launch(job: Job) -> float | None:
     trainer = job.config["trainer"]
     nodes = require_int("trainer.num_nodes", trainer["num_nodes"], minimum=1)
     ranks = launched_ranks(trainer)
-    if ranks is None and (per_node := _devices_per_node(trainer)) * nodes > 1:
-        with tempfile.TemporaryDirectory(prefix="mart-") as scratch:
-            return _supervise(job, per_node, nodes, Path(scratch))
-    return _run(job, ranks or Ranks())
+    if ranks is not None:  # torchrun or SLURM has started the processes
+        return _run(job, ranks)
+    per_node = _devices_per_node(trainer)
+    if per_node * nodes == 1:
+        return _run(job, Ranks())
+    with tempfile.TemporaryDirectory(prefix="mart-") as scratch:
+        return _supervise(job, per_node, nodes, Path(scratch))
+
+
+def tune_process() -> None:
+    """Choose settings of the whole process, which a library must leave alone. Call before torch."""
+    # Intel's matrix library otherwise rounds differently on different numbers of threads.
+    os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
+    keep_freed_memory(True)  # the feature maps, for the next step
 
 
 @one_word_on_a_full_disk()
@@ -58,6 +70,11 @@ def _devices_per_node(trainer: Mapping[str, Any]) -> int:
 
 
 def _supervise(job: Job, per_node: int, nodes: int, scratch: Path) -> float | None:
+    """Start this node's ranks, pass signals on to them, and end them all if one fails.
+
+    The ranks answer through files in `scratch`: `value` has the optimized metric, and `mistake`
+    the message of a user's mistake.
+    """
     node, meeting_point = 0, (scratch / "store").as_uri()
     if nodes > 1:
         if not {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= os.environ.keys():
@@ -87,9 +104,11 @@ def _supervise(job: Job, per_node: int, nodes: int, scratch: Path) -> float | No
             )
             processes.append(_start(job, ranks, scratch))
         earlier = {number: signal.signal(number, forward) for number in HANDLED_SIGNALS}
-        while None in (codes := [process.poll() for process in processes]):
+        while True:
+            codes = [process.poll() for process in processes]
             # After a stop signal, the ranks that are still there may be saving.
-            if (scratch / "mistake").exists() or (not stops and {*codes} - {None, 0, 130, 143}):
+            has_failed = not stops and any(code not in (None, 0, *_STOPPED) for code in codes)
+            if None not in codes or has_failed or (scratch / "mistake").exists():
                 break
             time.sleep(0.05)
     finally:
@@ -100,9 +119,10 @@ def _supervise(job: Job, per_node: int, nodes: int, scratch: Path) -> float | No
             signal.signal(number, handler)
     if (scratch / "mistake").exists():
         raise UserError((scratch / "mistake").read_text(encoding="utf-8"))
-    if any(codes) and (stops := stops or [code - 128 for code in codes if code in (130, 143)]):
-        raise Interrupted(stops[0])
     if any(codes):
+        stops += [code - 128 for code in codes if code in _STOPPED]
+        if stops:
+            raise Interrupted(stops[0])
         ended = [(code, node * per_node + at) for at, code in enumerate(codes) if code]
         raise _failure(*min(ended), Path(job.run_folder))  # a signal first: it fells the others
     return json.loads((scratch / "value").read_text())
@@ -154,7 +174,8 @@ def _serve(order_path: Path) -> None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
-        if (message := user_message(error)) is None:
+        message = user_message(error)
+        if message is None:
             # If another rank's death is the cause, the supervisor ends this one and says so.
             watchdog.join(timeout=2)
             raise

@@ -19,7 +19,7 @@ _UNWRITABLE |= {errno.ENOTDIR, errno.EEXIST, errno.EISDIR}  # something else is 
 
 
 def user_message(error: BaseException) -> str | None:
-    """Give None for an error that deserves its traceback."""
+    """Give the one message for a user's mistake, or None for an error that needs its traceback."""
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, UserError):
         cause = cause.__cause__
@@ -52,7 +52,10 @@ def _is_no_room(error: BaseException | None) -> bool:
 
 @contextmanager
 def one_word_on_a_full_disk() -> Iterator[None]:
-    """TensorBoard's thread would print a traceback, and then hand the same error to the run."""
+    """Keep other threads silent about a full disk, so that the user gets one message.
+
+    TensorBoard's thread would print a traceback, and then hand the same error to the run.
+    """
     usual = threading.excepthook
     threading.excepthook = lambda failed: None if _is_no_room(failed.exc_value) else usual(failed)
     try:
@@ -63,7 +66,8 @@ def one_word_on_a_full_disk() -> Iterator[None]:
 
 def _config_message(error: Exception) -> str:
     text = str(error) or str(error.__cause__)
-    if unknown := re.match(r"Could not override '(.+?)'", text):
+    unknown = re.match(r"Could not override '(.+?)'", text)
+    if unknown:
         return (
             f"{unknown[1]} is no setting of this run; --cfg job lists them. An attack's settings "
             "need that attack chosen, and a new key needs a + in front."

@@ -1,4 +1,8 @@
-"""What a resuming command says itself, as opposed to what the stored config says."""
+"""What a resuming command vouches for.
+
+The stored config may be a stranger's. A setting of it that could do harm counts only if the user's
+own command line or YAML files name the same value.
+"""
 
 import os
 import sys
@@ -17,6 +21,7 @@ from mart.storage.configs import leaves
 
 
 def trust_of(arguments: Arguments, groups: Sequence[str]) -> Trust:
+    """`groups` are the names of the config groups, such as `model` and `attack`."""
     return Trust(
         everything=(arguments.value_of("trust_code") or "").lower() == "true",
         replaced={key_of(override) for override in arguments.overrides} - {*groups},
@@ -72,6 +77,7 @@ def _lies_in(checkpoint: Path, task_folder: Path) -> bool:
 
 
 def _own_configs(arguments: Arguments, groups: Sequence[str]) -> Iterator[Any]:
+    """Give each override as a config of one key, and then each of the user's YAML files."""
     for override in OverridesParser.create().parse_overrides(arguments.overrides):
         if not override.is_sweep_override():
             yield {override.key_or_group.rpartition(".")[2]: override.value()}

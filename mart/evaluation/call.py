@@ -21,7 +21,7 @@ from mart.attacks.footprint import require_room
 from mart.attacks.methods.transfer import Transfer
 from mart.data import CocoDetection
 from mart.detectors import Defended, as_detector
-from mart.detectors.adapter import Adapter
+from mart.detectors.adapter import Adapter, named_settings
 from mart.detectors.verification import precision_used
 from mart.distributed import is_distributed
 from mart.errors import UserError, require_int, warn
@@ -282,7 +282,7 @@ def _defended(
             raise UserError(f"defense={transform!r} is no transform, such as detectors.Jpeg(75).")
         detector = Defended(detector, transform)
     layers = [each for each in detector.modules() if isinstance(each, Defended)]
-    return detector, {k: v for each in layers for k, v in each.settings()["transform"].items()}
+    return detector, {k: v for each in layers for k, v in named_settings(each.transform).items()}
 
 
 @contextmanager

@@ -20,7 +20,7 @@ class DivergenceGuard:
         self._streak = (self._streak + 1) * ~loss.detach().isfinite()
 
     def check(self, network: nn.Module, step: int) -> None:
-        """Call on every rank. A streak is fatal once it is long, or has reached the weights."""
+        """Raise after many such losses in a row, or once the weights show it. Call on all ranks."""
         (streak,) = largest_across_ranks([int(self._streak)])
         if streak >= _PATIENCE or (streak and not _is_finite(network)):
             raise _diverged(f"The loss has not been finite since step {step - streak + 1}")

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from mart.attacks import Attack, TrainingAttack
 from mart.boxes import learnable_target
 from mart.distributed import from_rank_zero, gather_to_all, global_rank, world_size
-from mart.evaluation import Evaluator, ImageResult, OutcomeStore, RunFolder, Scoreboard
+from mart.evaluation.evaluator import Evaluator
+from mart.evaluation.scoreboard import ImageResult, Scoreboard
 from mart.evaluation.splits import Split
+from mart.evaluation.store.folder import RunFolder
 from mart.metrics import DetectionMetric, MeanAveragePrecision
 from mart.models.divergence import DivergenceGuard
 from mart.models.flops import FlopCounts
@@ -24,12 +26,12 @@ from mart.runtime.isolation import derive_seed, reseed
 from mart.runtime.stopwatch import Stopwatch
 from mart.types import CLEAN, Batch, Detections, DetectorOutput, Figures, History, Target
 
-Journal = OutcomeStore  # its earlier name
+# The figures whose course is kept in `history`, for the charts of the report.
 _CHARTED = re.compile(r"training/loss|(training|validation)_metrics/((?!map_per_class)[^/]+/)?map")
 
 
 class LitModular(LightningModule):
-    """Trains a detector, and scores it clean and under each attack. `figures` has the results.
+    """Trains a detector, and scores it clean and under each attack.
 
     Validation and test hand their batches to an `Evaluator`, and give its finished images to
     the callbacks.
@@ -43,6 +45,9 @@ class LitModular(LightningModule):
             CPU, and elsewhere as many as fit, up to 8.
 
     Attributes:
+        figures: The latest value of every figure, under flat keys such as `test_metrics/pgd/map`.
+        history: The `[step, value]` pairs of the loss and of each mAP in training and validation.
+        attack_step_listeners: Each is called after every gradient of an attack.
         run_folder: Where the test keeps its journal, images and predictions, if anywhere.
         splits: By stage, all the images that will come, so that attacks can study them first.
     """
@@ -76,7 +81,6 @@ class LitModular(LightningModule):
         self.eval_batch_size = eval_batch_size
         self.run_folder: RunFolder | None = None
         self.splits: dict[str, Split] = {}
-        self.journal: OutcomeStore | None = None
         self._evaluator: Evaluator | None = None
         self._unscored: list[tuple[Sequence[Detections], list[Target]]] = []
         self._loss_scale: LossScale | None = None
@@ -208,15 +212,17 @@ class LitModular(LightningModule):
         return self.detector(images, targets, detect=detect)
 
     def _evaluate(self, stage: str, batch: Batch, index: int) -> list[ImageResult]:
-        self._attack_steps_in_batch, more_coming = 0, False
-        # With one image in a pass, none is left midway.
-        if self._evaluator_of(stage).batch_size > 1 and not self.trainer.sanity_checking:
-            trainer = self.trainer
+        self._attack_steps_in_batch = 0
+        evaluator, trainer = self._evaluator_of(stage), self.trainer
+        more_coming = False
+        # Where images share passes, some may wait for those of the next batch.
+        if evaluator.batch_size > 1 and not trainer.sanity_checking:
             batches = trainer.num_test_batches if stage == "test" else trainer.num_val_batches
             more_coming = index + 1 < sum(batches)
-        return self._evaluator_of(stage).process(batch, more_coming=more_coming)
+        return evaluator.process(batch, more_coming=more_coming)
 
     def _evaluator_of(self, stage: str) -> Evaluator:
+        """It is made on first use, since only a step runs under the trainer's autocast."""
         if self._evaluator is None:
             self._evaluator = Evaluator(
                 self.detector,
@@ -230,8 +236,6 @@ class LitModular(LightningModule):
                 stopwatch=self.stopwatch,
                 on_step=self._stepped,
             )
-            if stage == "test" and self.journal is not None:
-                self._evaluator.journal = self.journal
         return self._evaluator
 
     def _finish(self, stage: str) -> None:
@@ -252,7 +256,7 @@ class LitModular(LightningModule):
             return bool(every and (step % every == 0 or step == self._total_steps))
 
         logs, scores = is_due(self.trainer.log_every_n_steps), is_due(self.training_window)
-        if logs or scores or self.device.type == "cpu":  # elsewhere, looking means waiting
+        if logs or scores or self.device.type == "cpu":  # a GPU would have to be waited for
             self._guard.check(self.detector, step)
             self.training_metric()
         if logs:
@@ -260,7 +264,9 @@ class LitModular(LightningModule):
             means = torch.stack(gather_to_all(values)).mean(dim=0).tolist()
             named = {**dict(zip(losses, means, strict=True)), "lr": rate}
             figures = {f"training/{name}": value for name, value in named.items()}
-            self._publish(figures | (self._loss_scale.read() if self._loss_scale else {}), step)
+            if self._loss_scale is not None:
+                figures |= self._loss_scale.read()
+            self._publish(figures, step)
         if scores:
             with self.stopwatch.during("metrics"):
                 figures = self.scoreboards["training"].close()
@@ -272,6 +278,7 @@ class LitModular(LightningModule):
         for key in filter(_CHARTED.fullmatch, defined):
             self.history.setdefault(key, []).append([step, defined[key]])
         # `Trainer.test` returns only what it logged itself. In training it would log a step late.
-        for logger in [] if self.trainer.testing else self.trainer.loggers:
-            logger.log_metrics(defined, step=step)
+        if not self.trainer.testing:
+            for logger in self.trainer.loggers:
+                logger.log_metrics(defined, step=step)
         self.log_dict(defined, logger=self.trainer.testing, batch_size=1)

@@ -6,7 +6,10 @@ from torch.amp.grad_scaler import GradScaler
 
 
 class LossScale:
-    """The scale falls only after a skipped step. Counting them never waits for the device."""
+    """Watches a `GradScaler`, which skips a step whose gradients overflow and lowers its scale.
+
+    Each fall of the scale is counted on the device, so only `read` has to wait for it.
+    """
 
     def __init__(self, scaler: GradScaler, device: torch.device, skipped: float = 0) -> None:
         self._scaler, self._one = scaler, torch.ones((), device=device)

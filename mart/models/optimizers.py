@@ -8,7 +8,8 @@ from torch import nn
 
 from mart.errors import require_choice, require_number
 
-# As torch's OneCycleLR: the rate rises for 30% of the run, from a 25th of its peak.
+# The one-cycle schedule of Smith and Topin (2017, arXiv:1708.07120), with the defaults of torch's
+# OneCycleLR: the rate rises for 30% of the run, from a 25th of its peak.
 _RISING_SHARE, _FIRST_SHARE, _LAST_SHARE = 0.3, 1 / 25, 1 / 250_000
 
 

@@ -5,12 +5,10 @@ Lightning is imported inside the functions, so that the metrics can be used with
 """
 
 import warnings
-from contextlib import nullcontext
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
@@ -26,13 +24,17 @@ _OLD_TORCHMETRICS = version("torchmetrics").startswith("0.")
 if _OLD_LIGHTNING:
     vars(np).setdefault("Inf", np.inf)  # gone from NumPy 2; Lightning's callbacks still use it
 
+if _OLD_TORCHMETRICS:
+    # Each new metric would import all of Lightning, only to ask whether it is 1.3 or later. That is
+    # the module's only use of this function, and mart installs with no earlier Lightning.
+    vars(torchmetrics.metric)["_compare_version"] = lambda *_question: True
+
 
 class Metric(torchmetrics.Metric):
+    """torchmetrics' base class, with the one argument that both stacks share."""
+
     def __init__(self, *, process_group: Any = None) -> None:
-        # 0.6.0 would import all of Lightning here, only to ask whether it is 1.3 or later.
-        answered = patch("torchmetrics.metric._compare_version", return_value=True)
-        with answered if _OLD_TORCHMETRICS else nullcontext():
-            super().__init__(process_group=process_group)
+        super().__init__(process_group=process_group)
 
 
 def trainer_arguments(*, accelerator: str, precision: str) -> dict[str, Any]:

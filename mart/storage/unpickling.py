@@ -8,7 +8,7 @@ import pickletools
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ MOST_LAYERS = 20_000
 
 
 class Placeholder:
-    """Its subclasses have the module and name of the class that they stand for."""
+    """A pickled object's attributes. Its class has the module and name of the object's own."""
 
     def __init__(self, *_arguments: object) -> None:
         pass
@@ -44,14 +44,20 @@ class Placeholder:
         vars(self).update(state if isinstance(state, dict) else {})
 
 
-def read_inertly(path: Path) -> Any:
+def read_inertly(path: Path, libraries: Collection[str] = ()) -> Any:
+    """Give what a file of torch's or a safetensors file holds, with its objects as placeholders.
+
+    Args:
+        libraries: Further packages whose objects may be in it. Those of any other are refused.
+    """
     if not path.is_file():
         raise UserError(f"There is no weights file at {path}.")
     require_whole(path)
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
-        stand_ins: list[Any] = [(_stand_in(name), name) for name in _classes_in(path)]
+        classes = _classes_in(path, libraries)
+        stand_ins: list[Any] = [(_stand_in(name), name) for name in classes]
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about pickle protocols
             return torch.load(path, map_location="cpu", weights_only=True)
@@ -68,7 +74,8 @@ def require_whole(path: Path) -> None:
     with path.open("rb") as file:
         if not b"PK\x03\x04".startswith(file.read(4)):
             return
-    if (fault := _fault_of_zip(path)) is None:
+    fault = _fault_of_zip(path)
+    if fault is None:
         return
     best, advice = path.with_name("best.ckpt"), ""
     if path.name == "last.ckpt":
@@ -140,7 +147,8 @@ def layers_of(module: object) -> Iterator[tuple[str, Any]]:
     waiting, count = [("", module)], 1
     while waiting:
         path, layer = waiting.pop()
-        if not isinstance(children := getattr(layer, "_modules", None), dict):
+        children = getattr(layer, "_modules", None)
+        if not isinstance(children, dict):
             continue
         count += len(children)
         if count > MOST_LAYERS or path.count(".") > MOST_LEVELS:
@@ -165,10 +173,16 @@ def weights_of(module: object) -> dict[str, Tensor]:
     }
 
 
-def _classes_in(path: Path) -> list[str]:
+def _classes_in(path: Path, libraries: Collection[str]) -> list[str]:
+    """Give the dotted names of the classes and functions in a pickle that need a stand-in."""
+
+    def is_harmless(name: str) -> bool:
+        return bool(_HARMLESS.fullmatch(name)) or name.partition(".")[0] in libraries
+
     if zipfile.is_zipfile(path):
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        if refused := sorted(name for name in names if not _HARMLESS.fullmatch(name)):
+        refused = sorted(name for name in names if not is_harmless(name))
+        if refused:
             raise pickle.UnpicklingError(f"it would run {first_few(refused)}")
         return names
     with path.open("rb") as file:
@@ -178,7 +192,7 @@ def _classes_in(path: Path) -> list[str]:
             for operation, argument, _position in pickletools.genops(file)
             if operation.name == "GLOBAL"
         ]
-    return [name for name in names if _HARMLESS.fullmatch(name)]  # torch refuses the others
+    return [name for name in names if is_harmless(name)]  # torch refuses the others
 
 
 def _stand_in(name: str) -> Any:
