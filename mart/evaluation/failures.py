@@ -2,8 +2,6 @@
 
 from typing import TypeAlias
 
-import msgspec
-
 from mart.evaluation.parts import mean_array, pooled
 from mart.evaluation.scoreboard import Scoreboard
 from mart.evaluation.store.folder import RunFolder
@@ -16,10 +14,6 @@ from mart.types import CLEAN
 
 # A confusion whose counts may be means over the parts of an attack.
 _MeanConfusion: TypeAlias = dict[str, dict[str, float]]
-
-
-def describe_failures(folder: RunFolder, board: Scoreboard) -> object:
-    return msgspec.to_builtins(count_failures(folder, board))
 
 
 def count_failures(folder: RunFolder, board: Scoreboard) -> FailureCounts:

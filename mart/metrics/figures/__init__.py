@@ -1,8 +1,8 @@
 """Every figure of a test, each described once.
 
-The scoreboard computes the figures of `FIGURES` and stores their descriptions in `results.json`,
-from where the closing table, the report, comparisons and the gate take them. To add a figure,
-describe it in a new file of this package, and put it into the list below.
+The scoreboard computes the figures of `FIGURES`. Their descriptions go into `results.json`, from
+where the closing table, the report, comparisons and the gate take them. To add a figure, describe
+it in a new file of this package, and put it into the list below.
 """
 
 from mart.metrics.figures import armory, coco, errors, harm
