@@ -12,7 +12,8 @@ from torchvision.models.detection import FCOS, RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import clip_boxes_to_image
 
-from mart.detectors import HuggingFaceDetector, as_detector, small_faster_rcnn
+from mart.detectors import as_detector, small_faster_rcnn
+from mart.detectors.adapters.transformers.adapter import HuggingFaceDetector
 from tests import families
 
 TORCHVISION = ["faster_rcnn", "retinanet", "fcos", "ssd"]

@@ -8,8 +8,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from mart import attacks
-from mart.detectors import YoloDetector, as_detector
+from mart.detectors import as_detector
 from mart.detectors.adapters.torchvision.models import ARCHITECTURES
+from mart.detectors.adapters.ultralytics.adapter import YoloDetector
 from mart.errors import UserError
 from mart.runtime.isolation import Draws, drawing_by_image, frozen, seeded
 from mart.types import candidates_through_proposals

@@ -8,7 +8,8 @@ from torch import nn
 from torchvision.ops import MultiScaleRoIAlign
 
 from mart import attacks
-from mart.detectors import FasterRCNNDetector, faster_rcnn, fcos, hugging_face, retinanet
+from mart.detectors import faster_rcnn, fcos, hugging_face, retinanet
+from mart.detectors.adapters.torchvision.two_stage import FasterRCNNDetector
 from mart.detectors.defenses.defended import Defended
 from mart.detectors.fast.rcnn.roi_pooling import pool_regions
 from mart.metrics import MeanAveragePrecision

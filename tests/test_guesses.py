@@ -18,9 +18,11 @@ from torchvision.transforms import GaussianBlur
 import mart
 from mart.assembly.detector import build_detector
 from mart.assembly.models import shipped_model
-from mart.data import CocoDetection, names_for_unnamed_head
-from mart.detectors import Adapter, open_weights
+from mart.data import CocoDetection
+from mart.data.classes import names_for_unnamed_head
+from mart.detectors.adapter import Adapter
 from mart.detectors.adapters.any_module import Wrapped
+from mart.detectors.families import open_weights
 from mart.errors import UserError
 from mart.evaluation.guesses.naming import name_after_data, try_guesses
 from mart.storage.checkpoints import Checkpoint

@@ -12,8 +12,10 @@ import mart
 from mart.assembly.detector import build_detector
 from mart.assembly.models import shipped_model
 from mart.data import CocoDetection
-from mart.detectors import ClassMap, open_weights
+from mart.detectors import ClassMap
+from mart.detectors.adapters.torchvision import family
 from mart.detectors.adapters.torchvision import models as torchvision_models
+from mart.detectors.families import open_weights
 from mart.errors import MartWarning, UserError
 from mart.storage.checkpoints import Checkpoint, load_checkpoint, load_weights
 from tests import families, tiny
@@ -109,10 +111,10 @@ def test_a_head_of_coco_s_size_gets_coco_s_names(dev, tmp_path):
 
 def test_torchvision_s_own_coco_files_get_norms_without_an_epsilon(dataset, tmp_path, monkeypatch):
     published = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.url
-    assert sum(each in published for each in torchvision_models._HASHES_WITHOUT_EPS) == 1
+    assert sum(each in published for each in family._HASHES_WITHOUT_EPS) == 1
     torch.save({"weight": torch.ones(1)}, path := tmp_path / "renamed.pth")
     assert open_weights(path).model_settings == {}
-    monkeypatch.setattr(torchvision_models, "_HASHES_WITHOUT_EPS", ("",))  # any hash starts so
+    monkeypatch.setattr(family, "_HASHES_WITHOUT_EPS", ("",))  # any hash starts so
     saved = open_weights(path)
     saved.state_dict = mart.detectors.faster_rcnn(num_classes=3).model.state_dict()
     config = {"model": shipped_model("torchvision_faster_rcnn"), "fit": False, "defense": {}}

@@ -12,7 +12,7 @@ import yaml
 
 import mart
 from mart.__main__ import main
-from mart.detectors import open_weights
+from mart.detectors.families import open_weights
 from mart.errors import UserError
 from mart.storage.checkpoints import Checkpoint, load_checkpoint
 from tests import families

@@ -12,7 +12,8 @@ from mart.assembly.models import shipped_model
 from mart.assembly.recipe import trained_value_range
 from mart.assembly.start import weights_file
 from mart.assembly.trust import Trust, require_allowed, without_harm
-from mart.detectors import Adapter, open_weights
+from mart.detectors.adapter import Adapter
+from mart.detectors.families import open_weights
 from mart.errors import UserError
 from mart.runtime.isolation import seeded
 from mart.storage.checkpoints import Checkpoint
@@ -34,6 +35,7 @@ def load_detector(path: str | Path, *, trust_code: bool = False) -> Adapter:
 
 
 def open_detector(path: Path, trust: Trust) -> Adapter:
+    """As `load_detector`, with a finer choice of the code that a run folder may name."""
     file = weights_file(path)
     checkpoint = open_weights(file)
     config = _config_of_run(file, trust) if path.is_dir() else _config_of(path, checkpoint)
@@ -45,6 +47,7 @@ def open_detector(path: Path, trust: Trust) -> Adapter:
 
 
 def _config_of_run(checkpoint: Path, trust: Trust) -> dict[str, Any]:
+    """Give the `model` and `defense` groups that the run of this checkpoint stored."""
     stored, source = read_run_config(checkpoint)
     used = {key: stored.get(key) or {} for key in ("model", "defense")}
     require_allowed(used, source, trust)

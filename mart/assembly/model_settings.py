@@ -2,26 +2,28 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from torch import nn
-from torchvision.models.detection import FasterRCNN, RetinaNet
-from torchvision.ops import FrozenBatchNorm2d
-
-from mart.detectors import count_outputs
+from mart.assembly.objects import without
 from mart.errors import UserError
 from mart.metrics.average_precision import COCO_LIMIT, detection_limit_for
 from mart.runtime.console import say
-from mart.storage.checkpoints import (
-    MOST_CLASSES,
-    MOST_SIDE,
-    TRAVELLING_KEYS,
-    Checkpoint,
-    find_weight,
-)
+from mart.storage.checkpoints import MOST_CLASSES, MOST_SIDE, TRAVELLING_KEYS, Checkpoint
 from mart.storage.configs import parse_config
 from mart.storage.privacy import is_withheld, with_home
 
+# The `model` group of a config. A user's YAML may put anything there.
+ModelConfig: TypeAlias = dict[str, Any]
+
+# The run reads these keys itself. All others go to the builder.
+_RUN_KEYS = (
+    "name",
+    "class_names",
+    "class_map",
+    "training_metrics",
+    "gradient_clip_norm",
+    "optimizer",
+)
 # The most that a file may ask for. The command itself may ask for more.
 _LIMITS = {
     "min_size": MOST_SIDE,
@@ -29,16 +31,54 @@ _LIMITS = {
     "detections_per_image": 100_000,
     "num_classes": MOST_CLASSES,
 }
-_USUAL_LAYERS, _ALL_LAYERS = 3, 5
-_COCO_OUTPUTS, _COCO_KEYPOINTS = 91, 17
-# Below this variance, an epsilon of 1e-5 changes a channel by over 0.5%.
-_SMALL_VARIANCE = 1e-3
+# Values of `trainable_backbone_layers`.
+_USUAL_LAYERS = 3
+_ALL_LAYERS = 5
+
+
+def architecture_of(model: ModelConfig) -> str:
+    """Give the name under which checkpoints and messages know this model."""
+    name: str = model.get("name") or model["_target_"]
+    return name
+
+
+def builder_settings(model: ModelConfig) -> ModelConfig:
+    """Give the builder's `_target_` and arguments."""
+    # A user's config may inherit these two from one of ours, for a builder that takes neither.
+    unset = [key for key in ("norm_eps", "trainable_backbone_layers") if model.get(key) is None]
+    return without(model, *_RUN_KEYS, *unset)
+
+
+def settled_model(
+    config: Mapping[str, Any],
+    start: tuple[Path, Checkpoint] | None,
+    overridden: Sequence[str],
+    resumes: bool,
+    most_objects: int,
+) -> ModelConfig:
+    """Give the run's `model` config after all such changes, and print each of them.
+
+    The arguments are those of `build_detector`. A key that the command line sets never changes.
+    """
+    model = dict(config["model"])
+    hardens = config["fit"] and config.get("train_attack")
+    if start is not None:
+        path, checkpoint = start
+        _require_architecture(path, checkpoint, architecture_of(model))
+        for key in take_settings(model, path, checkpoint, overridden):
+            say(f"model.{key}={model[key]}, as in the checkpoint.")
+        if hardens and resumes and stored_group(path, checkpoint, "train_attack"):
+            hardens = False  # it goes on as it began
+    if hardens:
+        _train_all_layers(model, config, overridden)
+    _fit_detection_limit(model, most_objects, overridden)
+    return model
 
 
 def take_settings(
-    settings: dict[str, Any], path: Path, checkpoint: Checkpoint, overridden: Sequence[str]
+    settings: ModelConfig, path: Path, checkpoint: Checkpoint, overridden: Sequence[str]
 ) -> list[str]:
-    """Give the keys that the checkpoint changed."""
+    """Write the checkpoint's sizes and limits into `settings`, and give the keys that changed."""
     download_nothing(settings)  # the checkpoint has every weight
     taken = []
     for key in TRAVELLING_KEYS:
@@ -58,7 +98,8 @@ def take_settings(
     return taken
 
 
-def download_nothing(settings: dict[str, Any]) -> None:
+def download_nothing(settings: ModelConfig) -> None:
+    """Turn off the keys by which builders fetch weights."""
     for key, nothing in (("backbone_weights", None), ("pretrained", False)):
         if key in settings:
             settings[key] = nothing
@@ -70,11 +111,12 @@ def stored_group(path: Path, checkpoint: Checkpoint, group: str) -> dict[str, An
     return settings if isinstance(settings, dict) else {}
 
 
-def fit_detection_limit(
-    settings: dict[str, Any], most_objects: int, overridden: Sequence[str]
+def _fit_detection_limit(
+    settings: ModelConfig, most_objects: int, overridden: Sequence[str]
 ) -> None:
-    """Raise a usual limit, which is in whole hundreds, to what the fullest picture needs."""
-    key, needed = "detections_per_image", detection_limit_for(most_objects)
+    """Raise the limit to what the fullest picture needs. One not in hundreds counts as chosen."""
+    key = "detections_per_image"
+    needed = detection_limit_for(most_objects)
     if needed == COCO_LIMIT or not _is_ours_to_set(settings, key, overridden):
         return
     limit = settings[key]
@@ -83,8 +125,8 @@ def fit_detection_limit(
         say(f"model.{key}={needed}, because a picture has {most_objects} objects.")
 
 
-def train_all_layers(
-    settings: dict[str, Any], config: Mapping[str, Any], overridden: Sequence[str]
+def _train_all_layers(
+    settings: ModelConfig, config: Mapping[str, Any], overridden: Sequence[str]
 ) -> None:
     """An attack gets through frozen first layers, so adversarial training must change them too."""
     key = "trainable_backbone_layers"
@@ -94,26 +136,14 @@ def train_all_layers(
         say(f"model.{key}={_ALL_LAYERS}, so that all layers learn against the attack.")
 
 
-def _is_ours_to_set(settings: Mapping[str, Any], key: str, overridden: Sequence[str]) -> bool:
+def _is_ours_to_set(settings: ModelConfig, key: str, overridden: Sequence[str]) -> bool:
     is_ours = settings["_target_"].startswith("mart.")
     return is_ours and key in settings and f"model.{key}" not in overridden
 
 
-def require_known_eps(network: nn.Module, settings: Mapping[str, Any], path: Path) -> None:
-    """Refuse what may be a copy of torchvision's COCO weights, where their epsilon would matter."""
-    if settings.get("norm_eps", 0) is not None or not isinstance(network, FasterRCNN | RetinaNet):
-        return
-    weights = network.state_dict()
-    keypoints = find_weight(weights, "kps_score_lowres.bias")
-    has_keypoints = keypoints is not None and len(keypoints) == _COCO_KEYPOINTS
-    is_resnet50 = "backbone.body.layer4.2.conv3.weight" in weights
-    if not is_resnet50 or not (count_outputs(weights) == _COCO_OUTPUTS or has_keypoints):
-        return
-    norms = [layer for layer in network.modules() if isinstance(layer, FrozenBatchNorm2d)]
-    # Weights with a variance of 0 can't have run without an epsilon.
-    if 0 < min((float(norm.running_var.min()) for norm in norms), default=0) < _SMALL_VARIANCE:
+def _require_architecture(path: Path, checkpoint: Checkpoint, architecture: str) -> None:
+    if checkpoint.architecture not in (None, architecture):
         raise UserError(
-            f"{path} has COCO's head, and no state dict holds the epsilon of the frozen norms. Add "
-            "model.norm_eps=0 for a copy of torchvision's COCO weights or a model that was tuned "
-            "from them, and model.norm_eps=1e-5 for any other."
+            f"{path} holds a {checkpoint.architecture}, but this run has model={architecture}. "
+            f"Add model={checkpoint.architecture}."
         )

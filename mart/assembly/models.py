@@ -1,7 +1,7 @@
 """The models that come with mart, and which of them a file of weights belongs to."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +9,20 @@ import torch
 import yaml
 from omegaconf import OmegaConf
 
-from mart.assembly.detector import make_detector
 from mart.assembly.job import CONFIGS, Job
-from mart.assembly.model_settings import stored_group
-from mart.detectors import as_detector, count_outputs
-from mart.detectors.adapters.torchvision.models import ARCHITECTURES
+from mart.assembly.model_settings import ModelConfig, stored_group
+from mart.assembly.networks import make_detector
+from mart.detectors.families import count_outputs
+from mart.detectors.registry import ModelChoice, families
 from mart.errors import UserError, first_few
 from mart.runtime.console import say
 from mart.storage.checkpoints import MOST_CLASSES, Checkpoint, load_weights
 from mart.storage.privacy import is_withheld, with_home
 
 _FOLDER = CONFIGS / "model"
-# What a plain state dict is tried in. Each is the stock model beside it, where there is one.
-_OWN_MODELS = {
-    "small_faster_rcnn": None,
-    "torchvision_faster_rcnn": "fasterrcnn_resnet50_fpn",
-    "torchvision_retinanet": "retinanet_resnet50_fpn",
-    "torchvision_fcos": "fcos_resnet50_fpn",
-}
 
 
-def shipped_model(name: str | None) -> dict[str, Any] | None:
+def shipped_model(name: str | None) -> ModelConfig | None:
     """Give the settings of `model=name`, or None if mart has no such model."""
     if name not in [path.stem for path in _FOLDER.glob("*.yaml")]:
         return None
@@ -37,6 +30,17 @@ def shipped_model(name: str | None) -> dict[str, Any] | None:
     bases: Any = [shipped_model(base) for base in own.pop("defaults", []) if base != "_self_"]
     merged: Any = OmegaConf.to_container(OmegaConf.merge(*bases, own))
     return dict(merged)
+
+
+def pretrained_model(name: str) -> ModelConfig | None:
+    """Give the settings of a model of this name that downloads its own weights, if there is one."""
+    model = shipped_model(name) or {}
+    for family in families():
+        if name in family.pretrained_models:
+            model = _config_of(family.pretrained_models[name])
+    if not model.get("pretrained") or "???" in model.values():
+        return None
+    return model
 
 
 def choose_model(job: Job, path: Path, checkpoint: Checkpoint, *, with_settings: bool) -> None:
@@ -70,30 +74,34 @@ def choose_model(job: Job, path: Path, checkpoint: Checkpoint, *, with_settings:
     job.hydra_files["config.yaml"] = OmegaConf.to_yaml({**saved, "model": chosen})
 
 
-def _only_fit(current: Mapping[str, Any], path: Path, weights: Checkpoint) -> dict[str, Any] | None:
-    outputs = count_outputs(weights.state_dict)
-    is_ours = current.get("name") in (*_OWN_MODELS, "torchvision")
-    if not outputs or outputs > MOST_CLASSES or not is_ours or _fits(current, weights, outputs):
+def _only_fit(current: ModelConfig, path: Path, weights: Checkpoint) -> ModelConfig | None:
+    """Give the one model that a bare state dict fits, if it doesn't fit the current one."""
+    choices = [choice for family in families() for choice in family.models_to_try]
+    if current.get("name") not in {choice.config for choice in choices}:
         return None
-    fitting = [model for model in _torchvision_models() if _fits(model, weights, outputs)]
+    outputs = count_outputs(weights.state_dict)
+    if not outputs or outputs > MOST_CLASSES or _fits(current, weights, outputs):
+        return None
+    fitting = [model for model in map(_config_of, choices) if _fits(model, weights, outputs)]
     if len(fitting) > 1:
-        choices = first_few(map(_as_arguments, fitting))
-        raise UserError(f"{path} fits several models. Add the one that it is for: {choices}.")
+        listed = first_few(map(_as_arguments, fitting))
+        raise UserError(f"{path} fits several models. Add the one that it is for: {listed}.")
     return fitting[0] if fitting else None
 
 
-def _torchvision_models() -> Iterator[dict[str, Any]]:
-    yield from filter(None, map(shipped_model, _OWN_MODELS))
-    for arch in ARCHITECTURES:
-        if arch not in _OWN_MODELS.values():
-            yield {**(shipped_model("torchvision") or {}), "arch": arch}
+def _config_of(choice: ModelChoice) -> ModelConfig:
+    model = shipped_model(choice.config)
+    assert model is not None
+    if choice.arch is not None:
+        model["arch"] = choice.arch
+    return model
 
 
-def _fits(model: Mapping[str, Any], weights: Checkpoint, outputs: int) -> bool:
+def _fits(model: ModelConfig, weights: Checkpoint, outputs: int) -> bool:
     """Build the model without its values, which takes no memory and little time."""
     with torch.device("meta"), warnings.catch_warnings(), torch.random.fork_rng([]):
         warnings.simplefilter("ignore")  # that nothing is copied
-        network = as_detector(make_detector(model, weights, outputs)).network
+        network = make_detector(model, weights, outputs).network
         try:
             load_weights(network, weights.state_dict, mismatch="")
         except UserError:
@@ -101,7 +109,7 @@ def _fits(model: Mapping[str, Any], weights: Checkpoint, outputs: int) -> bool:
     return True
 
 
-def _take_plain_values(settings: dict[str, Any], stored: Mapping[str, Any], path: Path) -> None:
+def _take_plain_values(settings: ModelConfig, stored: Mapping[str, Any], path: Path) -> None:
     """Take numbers and words for the keys that the model has, and never a class."""
     for key in settings.keys() & stored.keys() - {"_target_"}:
         own, value = settings[key], stored[key]
@@ -113,7 +121,8 @@ def _take_plain_values(settings: dict[str, Any], stored: Mapping[str, Any], path
             settings[key] = with_home(value)
 
 
-def _keep_overrides(chosen: dict[str, Any], job: Job, path: Path) -> None:
+def _keep_overrides(chosen: ModelConfig, job: Job, path: Path) -> None:
+    """Copy the `model.` keys that the command line sets into the chosen model."""
     for key in job.overridden:
         if key.startswith("model."):
             *parents, last = key.split(".")[1:]
@@ -128,6 +137,8 @@ def _keep_overrides(chosen: dict[str, Any], job: Job, path: Path) -> None:
             target[last] = given.get(last)
 
 
-def _as_arguments(model: Mapping[str, Any]) -> str:
-    arch = model.get("arch")
-    return f"model={model['name']}" + (f" model.arch={arch}" if arch not in (None, "???") else "")
+def _as_arguments(model: ModelConfig) -> str:
+    arguments = f"model={model['name']}"
+    if model.get("arch") not in (None, "???"):
+        arguments += f" model.arch={model['arch']}"
+    return arguments

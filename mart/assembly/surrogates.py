@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from mart.assembly.detector import make_detector
 from mart.assembly.loading import open_detector
-from mart.assembly.models import shipped_model
+from mart.assembly.models import pretrained_model
+from mart.assembly.networks import make_detector
 from mart.assembly.trust import Trust, code_named_in
-from mart.detectors import Adapter, as_detector
-from mart.detectors.adapters.torchvision.models import ARCHITECTURES
+from mart.detectors.adapter import Adapter
 from mart.errors import UserError
 from mart.runtime.isolation import seeded
 
@@ -19,9 +18,11 @@ from mart.runtime.isolation import seeded
 def with_surrogates(
     key: str, settings: Any, opened: dict[str, Adapter], config: Mapping[str, Any]
 ) -> Any:
-    """Give an attack's settings with each surrogate opened, once, in a cascade's members too.
+    """Give an attack's settings with a detector in place of each surrogate's name, at any depth.
 
     Args:
+        key: Where the settings stand in the config, for messages.
+        opened: The surrogates so far, by name. New ones are added, so that each is opened once.
         config: The command's own. A surrogate's run folder may name the same code.
     """
     if isinstance(settings, list):
@@ -45,13 +46,11 @@ def _open(key: str, given: str, config: Mapping[str, Any]) -> Adapter:
     if Path(given).expanduser().exists():
         trust = Trust(everything=config.get("trust_code") is True, named=code_named_in(config))
         return open_detector(Path(given).expanduser(), trust)
-    model = shipped_model(given) or {}
-    if given in ARCHITECTURES:
-        model = {**(shipped_model("torchvision") or {}), "arch": given}
-    if not model.get("pretrained") or "???" in model.values():
+    model = pretrained_model(given)
+    if model is None:
         raise UserError(
             f"{key}={given} names no trained detector. Give a run folder, a file of weights, or a "
             "model that comes with its weights, such as hf_detr or retinanet_resnet50_fpn."
         )
     with seeded(0, torch.device("cpu")):
-        return as_detector(make_detector(model, None, None)).eval()
+        return make_detector(model, None, None).eval()

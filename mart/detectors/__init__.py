@@ -1,8 +1,7 @@
-"""Detectors behind the `Detector` protocol."""
+"""Build or adapt a detector, and put defences in front of it."""
 
 from mart.detectors.adapter import Adapter
-from mart.detectors.adapters.onnx import OnnxDetector, onnx_model
-from mart.detectors.adapters.torchvision.base import TorchvisionDetector, count_outputs
+from mart.detectors.adapters.onnx import onnx_model
 from mart.detectors.adapters.torchvision.builders import (
     faster_rcnn,
     fcos,
@@ -11,15 +10,9 @@ from mart.detectors.adapters.torchvision.builders import (
 )
 from mart.detectors.adapters.torchvision.models import torchvision_model
 from mart.detectors.adapters.torchvision.one_stage import OneStageDetector
-from mart.detectors.adapters.torchvision.ssd import SSDDetector
 from mart.detectors.adapters.torchvision.two_stage import FasterRCNNDetector
-from mart.detectors.adapters.transformers.adapter import (
-    HuggingFaceDetector,
-    hugging_face,
-    transformers_model,
-)
-from mart.detectors.adapters.ultralytics.adapter import YoloDetector
-from mart.detectors.adapters.ultralytics.models import yolo
+from mart.detectors.adapters.transformers.family import hugging_face, transformers_model
+from mart.detectors.adapters.ultralytics.family import yolo
 from mart.detectors.class_map import ClassMap
 from mart.detectors.defenses.defended import Defended
 from mart.detectors.defenses.transforms import (
@@ -32,31 +25,21 @@ from mart.detectors.defenses.transforms import (
     RandomResize,
 )
 from mart.detectors.families import as_detector, from_factory, open_weights
-from mart.types import Candidates, Detector, DetectorOutput
 
 __all__ = [
     "Adapter",
     "BitDepth",
     "Blur",
-    "Candidates",
     "ClassMap",
     "Defended",
-    "Detector",
-    "DetectorOutput",
     "FasterRCNNDetector",
-    "HuggingFaceDetector",
     "Jpeg",
     "Median",
     "Moved",
     "Noise",
     "OneStageDetector",
-    "OnnxDetector",
     "RandomResize",
-    "SSDDetector",
-    "TorchvisionDetector",
-    "YoloDetector",
     "as_detector",
-    "count_outputs",
     "faster_rcnn",
     "fcos",
     "from_factory",

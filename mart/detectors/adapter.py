@@ -1,25 +1,48 @@
-"""What every adapter tells the rest of mart about the detector that it holds."""
+"""The base class of all adapters: what the rest of mart may ask of any detector."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from mart.detectors.adapters.temporary import with_attributes
 from mart.errors import UserError, first_few
-from mart.runtime.isolation import own_draws
+from mart.runtime.isolation import losses_one_by_one
 from mart.storage.checkpoints import tensors_sha256
-from mart.types import EVERY_CAPABILITY, Candidates, Capability, Target
+from mart.types import EVERY_CAPABILITY, Candidates, Capability, Losses, Target
 
-# Of up to 200,000 anchors, objectives get those with the best scores.
-_CANDIDATES = 2000
+# Plain values that describe a network beyond its config. Each family checks its own on reading.
+Blueprint: TypeAlias = dict[str, object]
+# Plain values that a detector's outputs depend on. Their `repr` is hashed, so the order counts.
+Settings: TypeAlias = dict[str, object]
+# `min_size` and `max_size`, in pixels.
+Sides: TypeAlias = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class InputSize:
+    """The size that a detector resizes pictures to, and how to try another.
+
+    Attributes:
+        changed_to: Gives a block inside which the detector works at other sides.
+        has_min_size: False if `max_size` alone decides. Both sides are then the same.
+    """
+
+    sides: Sides
+    changed_to: Callable[[Sides], AbstractContextManager[None]]
+    has_min_size: bool = True
 
 
 class Adapter(nn.Module):
-    """A detector behind the protocols of `mart.types`.
+    """Holds a detector of any library, and follows the protocols of `mart.types` for it.
+
+    A subclass keeps its network as `.model`, and defines `forward` as `TrainableDetector` spells
+    it, `settings` and, if it has gradients, `candidates`. Everything else has a default.
 
     Attributes:
         gives: Which of detections, candidates and losses it can give.
@@ -27,13 +50,22 @@ class Adapter(nn.Module):
             the detector doesn't know them.
         may_lack_background: Whether its head may have been trained with label 0 as a real class.
             It then takes one name more than `class_count`.
+        has_hidden_head: Whether only the labels that it gives can show how it numbers its classes,
+            as with an exported graph. mart then sets `first_label` from a few pictures.
+        first_label: The network's label that has the first name: 1, or 0 where that is a class
+            too. None while it is unknown. Only a detector with a hidden head uses it.
+        guesses_size: Whether its input size is a default that nothing confirms. mart then tries
+            other sizes on a few pictures.
         uses_every_weight: Whether each training step gives every trainable weight a gradient.
-        value_range: That of the pictures which its weights learned from, where one was set.
+        value_range: The raw values that stood for 0 and 1 in its training pictures, if set.
     """
 
     gives: frozenset[Capability] = EVERY_CAPABILITY
     class_names: list[str | None] | None = None
     may_lack_background: bool = False
+    has_hidden_head: bool = False
+    first_label: int | None = 1
+    guesses_size: bool = False
     uses_every_weight: bool = False
     value_range: tuple[float, float] | None = None
 
@@ -58,16 +90,35 @@ class Adapter(nn.Module):
         return None
 
     @property
-    def blueprint(self) -> dict[str, Any] | None:
-        """Plain values that a checkpoint needs to build the network again, beside its settings."""
+    def input_size(self) -> InputSize | None:
+        """None if it is fixed or unknown. Users' own networks often resize as torchvision's do."""
+        transform = getattr(self.network, "transform", None)
+        if transform is None or getattr(transform, "fixed_size", "unknown") is not None:
+            return None
+        return InputSize(
+            sides=(transform.min_size[-1], transform.max_size),
+            changed_to=lambda new: with_attributes(transform, min_size=new[:1], max_size=new[1]),
+        )
+
+    @property
+    def preprocessing_note(self) -> str | None:
+        """A sentence for the run to print, where no config shows how pictures are prepared."""
         return None
 
-    def settings(self) -> dict[str, Any]:
+    @property
+    def blueprint(self) -> Blueprint | None:
+        """What a checkpoint must hold to build the network again, beside the `model` config."""
+        return None
+
+    def settings(self) -> Settings:
         """All but the weights that the outputs depend on, such as sizes and thresholds."""
         raise NotImplementedError
 
     def fingerprint(self) -> str:
-        """Hash the weights and settings, whatever the device, mode or memory format."""
+        """Hash the weights and settings, whatever the device, mode or memory format.
+
+        Journals are keyed by this, so a change to any `settings` makes stored runs start over.
+        """
         weights = tensors_sha256(self.network.state_dict())
         described = self.class_names, self.settings(), weights
         return hashlib.sha256(repr(described).encode()).hexdigest()
@@ -84,40 +135,20 @@ class Adapter(nn.Module):
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
         raise UserError("This detector gives no gradients. Choose an attack that needs none.")
 
-    def losses_per_image(
-        self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> list[dict[str, Tensor]]:
-        """Give each image the loss terms that it would get alone; here, from a pass of its own."""
-        losses = []
-        for index, (image, target) in enumerate(zip(images, targets, strict=True)):
-            with own_draws(index):
-                losses.append(self([image], [target], detect=False).losses)
-        return losses
+    def losses_per_image(self, images: Sequence[Tensor], targets: Sequence[Target]) -> list[Losses]:
+        """Give each image the loss terms that it would get alone. Subclasses may share a pass."""
+        return losses_one_by_one(self, images, targets)
 
     def after_pre_hooks(self, images: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Give the images that `forward` would get, for the methods that don't go through it."""
+        """Apply the adapter's forward pre-hooks, for methods that don't go through `forward`.
+
+        A user may put a defence there, and an attack that skipped it would see another detector.
+        """
         if not self._forward_pre_hooks:
             return images
         with with_attributes(self, forward=lambda given, *_, **__: given, _forward_hooks={}):
             seen: Sequence[Tensor] = self(images)
         return seen
-
-
-def not_finite(*batches: Tensor) -> Tensor:
-    """Give (B,) bool: which images have a value that isn't finite in any tensor (B, ...)."""
-    sums = [each.detach().flatten(1).sum(dim=1, dtype=torch.float32) for each in batches]
-    return ~torch.stack(sums).isfinite().all(dim=0)
-
-
-def likeliest(logits: Tensor) -> Tensor:
-    """Give the rows of (N, K) `logits` that are worth an objective's look."""
-    return logits.detach().amax(dim=1).topk(min(_CANDIDATES, len(logits))).indices
-
-
-def best_pairs(boxes: Tensor, scores: Tensor, limit: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Give the boxes, scores and columns of the best (N, K) `scores`. A box may come twice."""
-    best, places = scores.flatten().topk(min(limit, scores.numel()))
-    return boxes[places // scores.shape[1]], best, places % scores.shape[1]
 
 
 def require_colours(model: str, channels: int) -> None:
@@ -126,38 +157,14 @@ def require_colours(model: str, channels: int) -> None:
 
 
 def checked_names(given: object) -> list[str | None]:
-    """Read a list of class names, also as torchvision lists them, with its two placeholders."""
-    listed = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else []
-    listed = listed[1:] if listed[:1] == ["__background__"] else listed
+    """Read a user's class names, among which may be torchvision's `__background__` and `N/A`."""
+    listed = []
+    if isinstance(given, Sequence) and not isinstance(given, str):
+        listed = list(given)
+    if listed[:1] == ["__background__"]:
+        listed = listed[1:]
     names = [None if name in (None, "N/A") else str(name) for name in listed]
     real = [name for name in names if name is not None]
     if not real or len(set(real)) < len(real):
         raise UserError(f"class_names={given} must list different names, such as [car,bus].")
     return names
-
-
-def plain_attributes(network: nn.Module) -> dict[str, Any]:
-    """Each layer's kind and its numbers and words, where a library keeps its settings so."""
-    # RoI pooling works out its scales in the first pass.
-    left_out = {*vars(nn.Module()), "scales"}
-    return {
-        f"{path}:{type(layer).__name__}": {
-            name: value
-            for name, value in sorted(vars(layer).items())
-            if name not in left_out and _is_plain(value)
-        }
-        for path, layer in network.named_modules()
-    }
-
-
-def named_settings(given: object) -> dict[str, Any]:
-    """A user's function or object by its name and plain attributes: the same in any process."""
-    attributes = sorted(getattr(given, "__dict__", {}).items())
-    plain = {name: value for name, value in attributes if _is_plain(value) and name != "training"}
-    return {getattr(given, "__qualname__", type(given).__qualname__): plain}
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int | float | str)

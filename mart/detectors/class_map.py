@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from mart.detectors.adapter import Settings
 from mart.detectors.adapters.any_module import InFront
 from mart.detectors.fast.prepared import constant
 from mart.errors import UserError, first_few
@@ -40,7 +41,7 @@ class ClassMap(InFront):
     def class_count(self) -> int:
         return len(self._members)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         return {**super().settings(), "members": self._members}
 
     def forward(

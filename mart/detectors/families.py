@@ -1,25 +1,22 @@
-"""The one door for detectors of every library. Each family's own module does the work."""
+"""Take a model or a file of weights of any family, by asking each registered family in turn."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 
-from mart.detectors.adapter import Adapter, checked_names
-from mart.detectors.adapters import onnx as onnx_adapter
+from torch import nn
+
+from mart.detectors.adapter import Adapter, Blueprint, checked_names
 from mart.detectors.adapters.alterations import is_overridden
 from mart.detectors.adapters.any_module import Wrapped
-from mart.detectors.adapters.torchvision import models as torchvision_models
-from mart.detectors.adapters.torchvision import pickled_models
-from mart.detectors.adapters.transformers import adapter as transformers_adapter
-from mart.detectors.adapters.ultralytics import models as ultralytics_models
+from mart.detectors.registry import StateDict, families
 from mart.errors import UserError
 from mart.storage.checkpoints import Checkpoint, as_checkpoint
 from mart.storage.unpickling import read_inertly
 
-_FAMILIES = (torchvision_models, transformers_adapter, ultralytics_models, onnx_adapter)
-# How a `YOLO` and a pipeline of transformers run the network that they hold.
-_WRAPPERS_METHODS = ("__call__", "predict", "preprocess", "_forward", "postprocess")
+# The methods by which libraries' predictors and pipelines run the network that they hold.
+_PREDICTOR_METHODS = ("__call__", "predict", "preprocess", "_forward", "postprocess")
 
 
 def as_detector(model: object, *, class_names: Sequence[str | None] | None = None) -> Adapter:
@@ -38,7 +35,7 @@ def as_detector(model: object, *, class_names: Sequence[str | None] | None = Non
 
 
 def from_factory(*, factory: str | None) -> Adapter:
-    """Give what the function with this dotted name returns."""
+    """Call the function with this dotted name, and adapt the model that it returns."""
     if factory is None:
         raise UserError("factory= must be set, to a function such as my_package.build.")
     try:
@@ -55,22 +52,53 @@ def from_factory(*, factory: str | None) -> Adapter:
 
 def open_weights(path: Path) -> Checkpoint:
     """Open the weights of any family, with what the file says of their model. Runs no code."""
-    if (checkpoint := onnx_adapter.read(path)) is not None:
-        return checkpoint
+    for family in families():
+        checkpoint = family.read_file(path) if family.read_file else None
+        if checkpoint is not None:
+            return checkpoint
     content = read_inertly(path)
-    checkpoint = ultralytics_models.read(content, path) or as_checkpoint(content, path)
-    checkpoint = pickled_models.read_settings(content, checkpoint, path)
-    if checkpoint.architecture is None:
-        checkpoint.model_settings |= torchvision_models.settings_of_file(path)
+    for family in families():
+        checkpoint = family.read_pickle(content, path) if family.read_pickle else None
+        if checkpoint is not None:
+            return checkpoint
+    checkpoint = as_checkpoint(content, path)
+    for family in families():
+        if family.describe_weights and checkpoint.architecture is None:
+            checkpoint = family.describe_weights(checkpoint, content, path)
     return checkpoint
 
 
+def count_outputs(weights: StateDict) -> int | None:
+    """Give the number of classes with the background, if a family can read it from the weights."""
+    counts = (family.count_outputs(weights) for family in families() if family.count_outputs)
+    return next((count for count in counts if count is not None), None)
+
+
+def count_channels(weights: StateDict) -> int | None:
+    """Give the number of input channels, if a family can read it from the weights."""
+    counts = (family.count_channels(weights) for family in families() if family.count_channels)
+    return next((count for count in counts if count is not None), None)
+
+
+def restore(
+    network: nn.Module, checkpoint: Checkpoint, path: Path, config: Mapping[str, object]
+) -> Blueprint:
+    """Set on the network what the checkpoint holds beside its weights. See `Family.restore`."""
+    restored: Blueprint = {}
+    for family in families():
+        if family.restore:
+            restored |= family.restore(network, checkpoint, path, config)
+    return restored
+
+
 def _adapt(model: object) -> Adapter:
-    for family in _FAMILIES:
-        if (detector := family.adapt(model)) is not None:
-            if callable(model) and detector.network is not model:
-                _require_stock_wrapper(model)
-            return detector
+    for family in families():
+        detector = family.adapt(model)
+        if detector is None:
+            continue
+        if callable(model) and detector.network is not model:
+            _require_stock_predictor(model)
+        return detector
     if isinstance(model, str | Path):
         raise UserError(f"{model} is no ONNX file. Open it with mart.load_detector.")
     if not callable(model):
@@ -81,11 +109,11 @@ def _adapt(model: object) -> Adapter:
     return Wrapped(model)
 
 
-def _require_stock_wrapper(wrapper: object) -> None:
-    for method in _WRAPPERS_METHODS:
-        if is_overridden(wrapper, method):
+def _require_stock_predictor(predictor: object) -> None:
+    for method in _PREDICTOR_METHODS:
+        if is_overridden(predictor, method):
             raise UserError(
-                f"This {type(wrapper).__name__} has its own {method}, and mart would run only the "
-                "network inside it. Give a function that calls it, or give its .model, with your "
-                "change as defense= or as a hook on that."
+                f"This {type(predictor).__name__} has its own {method}, and mart would run only "
+                "the network inside it. Give a function that calls it, or give its .model, with "
+                "your change as defense= or as a hook on that."
             )

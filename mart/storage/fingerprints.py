@@ -1,15 +1,22 @@
-"""Describe an object by its state and by the user's code in it, to notice when either changes."""
+"""Hash an object by its state and by the user's code in it, to notice when either changes.
+
+A journal reuses an attacked image only under the same hashes. So what is described here, and in
+which order, is part of the stored format: any change makes stored runs start over.
+
+A user's objects are followed to any depth, with their code. A library's network is described by
+its adapter's `fingerprint()`, which reads its layers with `layer_settings`.
+"""
 
 import hashlib
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -17,59 +24,108 @@ from torch import Tensor, nn
 
 from mart.storage.checkpoints import tensors_sha256
 
-# Known by name alone. The code of any other package counts as the user's.
-_LIBRARIES = {"mart", "numpy", "onnxruntime", "PIL", "timm", "torch", "torchvision"}
-_LIBRARIES |= {"transformers", "ultralytics", *sys.stdlib_module_names}
+# The code of these, and of the detector families' libraries, is known by its name alone. That of
+# any other package counts as the user's.
+_LIBRARIES = {"mart", "numpy", "PIL", "timm", "torch", *sys.stdlib_module_names}
+_LIBRARIES |= {"onnxruntime", "torchvision", "transformers", "ultralytics"}
+# Files, loggers, locks and progress bars have state that no result depends on.
 _WITHOUT_SETTINGS = {"_io", "logging", "threading", "tqdm"}
-_MODULE_INTERNALS = vars(nn.Module()).keys() - {"_forward_hooks", "_forward_pre_hooks"}
-_PLAIN = (type(None), bool, int, float, str, bytes, range, Enum, PurePath, torch.dtype)
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_FORWARD_HOOKS = frozenset({"_forward_hooks", "_forward_pre_hooks"})
+_CODE = (type, FunctionType, ModuleType)
+_SHOWN_BY_REPR = (type(None), bool, int, float, str, bytes, range, Enum, PurePath, torch.dtype)
+
+# What JSON can hold.
+Description: TypeAlias = object
 
 
 def fingerprints(
-    objects: Mapping[str, Any], use: Callable[[], None]
+    objects: Mapping[str, object], use: Callable[[], None], libraries: Collection[str] = ()
 ) -> tuple[dict[str, str], set[str]]:
-    """Give each object's hash, and the names of those that hold code of the user's.
+    """Give each object's hash, and the names of the objects that hold code of the user's.
 
     Args:
         use: Puts the objects to work once. What that changes, such as counters, is left out.
+        libraries: The top-level packages of the detector families.
     """
+    known = _LIBRARIES.union(libraries)
 
-    def describe_all() -> dict[str, tuple[Any, bool]]:
-        walks = {name: _Walk() for name in objects}
-        return {n: (walk.describe(objects[n]), walk.met_users_code) for n, walk in walks.items()}
+    def describe_all() -> tuple[dict[str, Description], set[str]]:
+        walks = {name: _Walk(known) for name in objects}
+        described = {name: walk.describe(objects[name]) for name, walk in walks.items()}
+        return described, {name for name, walk in walks.items() if walk.met_users_code}
 
-    first = second = describe_all()
-    users = {name for name, (_, met_users_code) in first.items() if met_users_code}
-    if users:
+    first, with_users_code = describe_all()
+    second = first
+    if with_users_code:
         use()  # fills caches
-        first = describe_all()
+        first, _ = describe_all()
         use()
-        second = describe_all()
-    return {name: short_hash(_steady(first[name][0], second[name][0])) for name in objects}, users
+        second, _ = describe_all()
+    hashes = {name: short_hash(_unchanged(first[name], second[name])) for name in objects}
+    return hashes, with_users_code
 
 
-def short_hash(value: Any) -> str:
+def short_hash(value: Description) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _steady(first: Any, second: Any) -> Any:
+def layer_settings(network: nn.Module) -> dict[str, dict[str, object]]:
+    """Give each layer's plain attributes, under its path and its kind."""
+    left_out = _MODULE_INTERNALS | {"scales"}  # RoI pooling works those out in its first pass
+    return {
+        f"{path}:{type(layer).__name__}": _plain_attributes(layer, left_out)
+        for path, layer in network.named_modules()
+    }
+
+
+def named_settings(given: object) -> dict[str, dict[str, object]]:
+    """Give a function's or an object's plain attributes, under its name."""
+    name = getattr(given, "__qualname__", type(given).__qualname__)
+    return {name: _plain_attributes(given, {"training"})}
+
+
+def _attributes(owner: object, left_out: Collection[str]) -> dict[str, object]:
+    own = getattr(owner, "__dict__", {})
+    return {name: value for name, value in own.items() if name not in left_out}
+
+
+def _plain_attributes(owner: object, left_out: Collection[str]) -> dict[str, object]:
+    """Those made of numbers and text, whose `repr` is the same in any process, sorted by name."""
+    attributes = _attributes(owner, left_out)
+    return {name: attributes[name] for name in sorted(attributes) if _is_plain(attributes[name])}
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str)
+
+
+def _unchanged(first: Description, second: Description) -> Description:
+    """Give what two descriptions have in common, with None in place of the rest."""
     if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
-        return {key: _steady(first[key], second[key]) for key in first}
+        return {key: _unchanged(first[key], second[key]) for key in first}
     return first if first == second else None
 
 
-def _package(value: Any) -> str:
+def _package(value: object) -> str:
     name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
     return (name or "").partition(".")[0]
 
 
 class _Walk:
-    def __init__(self) -> None:
-        self.met_users_code = False
-        self._seen: dict[int, Any] = {}  # the values too, or their ids could be used again
+    """Describes one object and all that it refers to, each thing once."""
 
-    def describe(self, value: Any) -> Any:
-        if isinstance(value, _PLAIN):
+    def __init__(self, libraries: Collection[str]) -> None:
+        self.met_users_code = False
+        self._libraries = libraries
+        self._seen: dict[int, object] = {}  # the values too, or their ids could be used again
+
+    def describe(self, value: object) -> Description:
+        if isinstance(value, _SHOWN_BY_REPR):
             return repr(value)
         if isinstance(value, Tensor):
             return tensors_sha256({"": value})
@@ -79,14 +135,14 @@ class _Walk:
             return sorted(short_hash(self.describe(item)) for item in value)
         if isinstance(value, tuple):
             return {str(place): self.describe(item) for place, item in enumerate(value)}
-        if isinstance(value, type | FunctionType | ModuleType) and _package(value) in _LIBRARIES:
+        if isinstance(value, _CODE) and _package(value) in self._libraries:
             return f"{_package(value)} {getattr(value, '__qualname__', '')}"
         if id(value) in self._seen:
             return "as before"
         self._seen[id(value)] = value
         return self._contents(value)
 
-    def _contents(self, value: Any) -> Any:
+    def _contents(self, value: object) -> Description:
         if isinstance(value, list):
             return self.describe(tuple(value))
         if isinstance(value, Mapping):
@@ -105,39 +161,47 @@ class _Walk:
             return self._network(value)
         if isinstance(value, ModuleType) or _package(type(value)) in _WITHOUT_SETTINGS:
             return type(value).__name__
-        if callable(getattr(value, "fingerprint", None)):
-            return self.describe((type(value), value.fingerprint()))
+        own_hash = getattr(value, "fingerprint", None)
+        if callable(own_hash):
+            return self.describe((type(value), own_hash()))
         state = getattr(value, "__dict__", None)
         slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
         return self.describe((type(value), getattr(value, "__name__", None), state, slots))
 
-    def _network(self, network: nn.Module) -> Any:
+    def _network(self, network: nn.Module) -> Description:
         """A `fingerprint()` stands for the weights, and for the settings of libraries' layers."""
         own_hash = getattr(network, "fingerprint", None)
         layers = []
         for layer in network.modules():
             self._seen[id(layer)] = layer
-            unsaved = layer._non_persistent_buffers_set  # which no state dict has
-            state = {
-                name: list(item.values()) if name.endswith("_hooks") else item
-                for name, item in vars(layer).items()
-                if name not in _MODULE_INTERNALS
-            }
-            state |= {name: item for name, item in layer._buffers.items() if name in unsaved}
-            if _package(type(layer)) not in _LIBRARIES:
-                if callable(layers_hash := getattr(layer, "fingerprint", None)):
-                    state = {"fingerprint": layers_hash()}
-            elif own_hash is not None:
-                state = {k: v for k, v in state.items() if _is_beyond_settings(k, v, layer)}
-            if _package(type(layer)) == "mart" and own_hash is not None:
-                # Without the names of our classes and attributes, which may change.
-                layers.append(self.describe(tuple(filter(_holds_something, state.values()))))
-            else:
-                layers.append(self.describe((type(layer), state)))
+            layers.append(self._layer(layer, settings_are_hashed=own_hash is not None))
         weights = own_hash() if callable(own_hash) else tensors_sha256(network.state_dict())
         return {"weights": weights, "layers": dict(enumerate(filter(None, layers)))}
 
-    def _class(self, kind: type) -> Any:
+    def _layer(self, layer: nn.Module, *, settings_are_hashed: bool) -> Description:
+        state = _attributes(layer, _MODULE_INTERNALS - _FORWARD_HOOKS)
+        for name, value in state.items():
+            if name.endswith("_hooks") and isinstance(value, Mapping):
+                state[name] = list(value.values())  # their keys count the hooks of the process
+        unsaved = layer._non_persistent_buffers_set  # which no state dict has
+        state |= {name: buffer for name, buffer in layer._buffers.items() if name in unsaved}
+
+        package = _package(type(layer))
+        if package not in self._libraries:
+            own_hash = getattr(layer, "fingerprint", None)
+            if callable(own_hash):
+                state = {"fingerprint": own_hash()}
+        elif settings_are_hashed:
+            state = {
+                name: value
+                for name, value in state.items()
+                if callable(value) or name.endswith("_hooks") or name in unsaved
+            }
+            if package == "mart":  # without the names of our classes and attributes
+                return self.describe(tuple(filter(_holds_something, state.values())))
+        return self.describe((type(layer), state))
+
+    def _class(self, kind: type) -> Description:
         self.met_users_code = True
         members = {}
         for name, member in vars(kind).items():
@@ -148,15 +212,16 @@ class _Walk:
                 members[name] = member
         return self.describe((kind.__qualname__, kind.__bases__, members))
 
-    def _function(self, function: FunctionType) -> Any:
+    def _function(self, function: FunctionType) -> Description:
         """Its code as loaded, and the globals that it names, in the user's other modules too."""
         self.met_users_code = True
-        names, scopes = _names_in(function.__code__), [function.__globals__]
+        names = _names_in(function.__code__)
+        scopes = [function.__globals__]  # grows by the modules that are found in them
         used = {}
         for place, scope in enumerate(scopes):
             for name in sorted(names & scope.keys()):
                 item = scope[name]
-                if _package(item) != _package(function) and _is_installed(item):
+                if _package(item) != _package(function) and self._is_installed(item):
                     continue
                 if not isinstance(item, ModuleType):
                     used[f"{place} {name}"] = item
@@ -169,22 +234,17 @@ class _Walk:
         defaults = function.__defaults__, function.__kwdefaults__
         return self.describe((function.__code__, defaults, cells, used))
 
+    def _is_installed(self, value: object) -> bool:
+        if not isinstance(value, _CODE):
+            return False
+        file = getattr(sys.modules.get(_package(value)), "__file__", None) or ""
+        return _package(value) in self._libraries or "-packages" in file
 
-def _is_beyond_settings(name: str, value: Any, layer: nn.Module) -> bool:
-    return callable(value) or name.endswith("_hooks") or name in layer._non_persistent_buffers_set
 
-
-def _holds_something(value: Any) -> bool:
+def _holds_something(value: object) -> bool:
     return not isinstance(value, list) or bool(value)
 
 
 def _names_in(code: CodeType) -> set[str]:
     inner = [_names_in(each) for each in code.co_consts if isinstance(each, CodeType)]
     return set(code.co_names).union(*inner)
-
-
-def _is_installed(value: Any) -> bool:
-    if not isinstance(value, type | FunctionType | ModuleType):
-        return False
-    file = getattr(sys.modules.get(_package(value)), "__file__", None) or ""
-    return _package(value) in _LIBRARIES or "-packages" in file

@@ -14,9 +14,11 @@ from torch.nn.modules import module as torch_module
 from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.module_tracker import ModuleTracker
 
+from mart.detectors.registry import family_libraries
 from mart.runtime.isolation import once_while_frozen
 
-_LIBRARIES = {"numpy", "torch", "torchvision", "transformers", "typing_extensions", "ultralytics"}
+# The code of these is stock code, and so is that of each family's library.
+_LIBRARIES = {"numpy", "torch", "typing_extensions"}
 _LIBRARIES |= sys.stdlib_module_names - {"unittest"}  # a mock stands for the user's code
 _HOOKS = {
     "_forward_pre_hooks": "a forward pre-hook",
@@ -132,4 +134,5 @@ def _is_users_code(value: object) -> bool:
 
 
 def _is_library(module_name: str) -> bool:
-    return module_name.partition(".")[0] in _LIBRARIES
+    package = module_name.partition(".")[0]
+    return package in _LIBRARIES or package in family_libraries()

@@ -11,8 +11,10 @@ from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import convert_bounding_box_format
 
 from mart.boxes import require_canvas
-from mart.detectors.adapter import Adapter, named_settings, not_finite
+from mart.detectors.adapter import Adapter, Blueprint, Settings
+from mart.detectors.adapters.candidates import not_finite
 from mart.errors import UserError
+from mart.storage.fingerprints import named_settings
 from mart.types import (
     Candidates,
     Detections,
@@ -51,8 +53,8 @@ class Wrapped(Adapter):
     def network(self) -> nn.Module:
         return self.detector if isinstance(self.detector, nn.Module) else nn.Module()
 
-    def settings(self) -> dict[str, Any]:
-        return named_settings(self.detector)
+    def settings(self) -> Settings:
+        return dict(named_settings(self.detector))
 
     def forward(
         self,
@@ -187,8 +189,8 @@ class InFront(Adapter):
         return self.inner.detection_limit
 
     @property
-    def blueprint(self) -> dict[str, Any] | None:
+    def blueprint(self) -> Blueprint | None:
         return self.inner.blueprint
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         return {"inner": self.inner.settings()}

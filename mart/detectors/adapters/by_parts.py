@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from mart.detectors.adapter import Adapter
+from mart.detectors.adapter import Adapter, Settings
 from mart.detectors.adapters.agreement import are_among, are_same, show_same_objects
 from mart.detectors.adapters.alterations import Alteration, alterations
 from mart.detectors.adapters.any_module import as_output
-from mart.detectors.adapters.from_detections import candidate_losses
+from mart.detectors.adapters.candidates import candidate_losses
 from mart.detectors.adapters.temporary import in_eval_mode
 from mart.detectors.adapters.true_gradients import past_no_grad
 from mart.errors import warn
@@ -71,7 +71,7 @@ class ByParts(Adapter, Generic[Encoding]):
         """Whether its last pass was by the model's own `forward`, and not by parts."""
         return bool(self._between_parts())
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         found = self.alterations()
         return {"as_it_is": [str(each) for each in found]} if found else {}
 

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
-from mart.detectors.adapter import Adapter, require_colours
+from mart.detectors.adapter import Adapter, Blueprint, Settings, require_colours
 from mart.detectors.adapters.any_module import as_output
 from mart.detectors.adapters.letterbox import MOST_DETECTIONS, Letterbox, suppressed
+from mart.detectors.registry import Family
 from mart.errors import UserError
 from mart.storage.checkpoints import MOST_SIDE, Checkpoint
 from mart.types import Detections, DetectorOutput, Target
@@ -30,6 +31,7 @@ class OnnxDetector(Adapter):
     """
 
     gives = frozenset({"detections"})
+    has_hidden_head = True
 
     def __init__(self, graph: Tensor, first_label: int | None = None) -> None:
         super().__init__()
@@ -54,7 +56,7 @@ class OnnxDetector(Adapter):
                 f"The ONNX model asks for an imgsz of {self._frame or example}, and the limit is "
                 f"{MOST_SIDE:,}."
             )
-        self.first_label: int | None = 1
+        self.first_label = 1
         self._detect(torch.zeros(3, *example))  # may refuse it
         self.first_label = 1 if self._frame else first_label
 
@@ -79,10 +81,10 @@ class OnnxDetector(Adapter):
         return MOST_DETECTIONS if self._frame else None
 
     @property
-    def blueprint(self) -> dict[str, Any] | None:
+    def blueprint(self) -> Blueprint | None:
         return {"first_label": self.first_label}
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         return {"first_label": 0} if self.first_label == 0 else {}
 
     def forward(
@@ -176,7 +178,7 @@ def _open(graph: bytes) -> Any:
         ) from error
 
 
-def read(path: Path) -> Checkpoint | None:
+def _read_file(path: Path) -> Checkpoint | None:
     if path.suffix.lower() != ".onnx":
         return None
     if not path.is_file():
@@ -185,8 +187,8 @@ def read(path: Path) -> Checkpoint | None:
     return Checkpoint(state_dict={"graph": graph}, architecture="onnx")
 
 
-def adapt(model: object) -> Adapter | None:
-    saved = read(Path(model).expanduser()) if isinstance(model, str | Path) else None
+def _adapt(model: object) -> Adapter | None:
+    saved = _read_file(Path(model).expanduser()) if isinstance(model, str | Path) else None
     return None if saved is None else onnx_model(saved=saved)
 
 
@@ -196,3 +198,6 @@ def onnx_model(*, channels: int = 3, saved: Checkpoint | None = None) -> OnnxDet
         raise UserError("model=onnx needs the file: weights=model.onnx.")
     first_label = (saved.blueprint or {}).get("first_label")
     return OnnxDetector(saved.state_dict["graph"], first_label if first_label in (0, 1) else None)
+
+
+ONNX = Family(library="onnxruntime", adapt=_adapt, read_file=_read_file)

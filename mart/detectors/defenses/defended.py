@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mart.bpda import BPDA, straight_through
-from mart.detectors.adapter import named_settings
 from mart.detectors.adapters.any_module import InFront
-from mart.detectors.defenses.transforms import BitDepth, Jpeg, Moved
+from mart.detectors.defenses.transforms import Moved
 from mart.errors import UserError, require_choice
 from mart.pixels import sampled_at
 from mart.runtime.isolation import Draws, own_draws, seeded
+from mart.storage.fingerprints import named_settings
 from mart.types import (
     Candidates,
     DefenseFindings,
@@ -23,8 +23,6 @@ from mart.types import (
     Target,
     candidates_through_proposals,
 )
-
-__all__ = ["BitDepth", "Defended", "Jpeg", "Transform"]
 
 Transform = Callable[[Tensor], Tensor | Moved]
 # Each way for the gradient, and how much it must beat the plainer ones before it by.

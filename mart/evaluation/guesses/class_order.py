@@ -4,9 +4,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from mart.data import ClassNames, CocoDetection, labels_by_name
+from mart.data import CocoDetection
+from mart.data.classes import ClassNames, labels_by_name
 from mart.errors import UserError, first_few
-from mart.evaluation.guesses.trial import FIRST_PICTURES, MOST_PICTURES, Look, Trial
+from mart.evaluation.guesses.trial import FIRST_PICTURES, MOST_PICTURES, Observation, Trial
 
 # Sums of scores: that which raises a doubt, and that which settles it.
 _DOUBT, _PROOF = 1.0, 3.0
@@ -22,13 +23,13 @@ def require_right_order(trial: Trial) -> None:
     names, guessed = _guess(trial)
     if len(names) < 2:
         return
-    if not _raises_doubt(trial.looks(FIRST_PICTURES), names, guessed):
+    if not _raises_doubt(trial.observe_first(FIRST_PICTURES), names, guessed):
         return
-    looks = trial.looks(MOST_PICTURES)
-    if _evidence(looks, names, guessed, fewest_pictures=min(2, len(looks))) < _PROOF:
+    observations = trial.observe_first(MOST_PICTURES)
+    if _evidence(observations, names, guessed, fewest_pictures=min(2, len(observations))) < _PROOF:
         return
-    votes = _votes(looks, guessed)
-    pairs = [(guessed[each.category], each.label) for look in looks for each in look.matches]
+    votes = _votes(observations, guessed)
+    pairs = [(guessed[each.category], each.label) for seen in observations for each in seen.matches]
     names += [None] * (max(label for _, label in pairs) - len(names))
     moves = _best_moves(votes, len(names))
     order = [names[old - 1] for old in sorted(moves, key=moves.__getitem__)]
@@ -55,38 +56,44 @@ def _guess(trial: Trial) -> tuple[ClassNames, Sequence[int]]:
     return names + unnamed, range(1, len(names) + 1)
 
 
-def _raises_doubt(looks: Sequence[Look], names: ClassNames, guessed: Sequence[int]) -> bool:
+def _raises_doubt(
+    observations: Sequence[Observation], names: ClassNames, guessed: Sequence[int]
+) -> bool:
     """The first pictures may show too little of a class to prove anything, yet misname it all."""
-    matches = [match for look in looks for match in look.matches]
+    matches = [match for seen in observations for match in seen.matches]
     misnamed = sum(each.score for each in matches if each.label != guessed[each.category])
     if misnamed >= max(_PROOF, _CLEAR_SHARE * sum(each.score for each in matches)):
         return True
-    return _evidence(looks, names, guessed, fewest_pictures=1) >= _DOUBT
+    return _evidence(observations, names, guessed, fewest_pictures=1) >= _DOUBT
 
 
-def _votes(looks: Sequence[Look], guessed: Sequence[int]) -> Votes:
+def _votes(observations: Sequence[Observation], guessed: Sequence[int]) -> Votes:
     votes: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    for look in looks:
-        for match in look.matches:
+    for seen in observations:
+        for match in seen.matches:
             votes[guessed[match.category]][match.label] += match.score
     return dict(votes)
 
 
 def _evidence(
-    looks: Sequence[Look], names: ClassNames, guessed: Sequence[int], *, fewest_pictures: int
+    observations: Sequence[Observation],
+    names: ClassNames,
+    guessed: Sequence[int],
+    *,
+    fewest_pictures: int,
 ) -> float:
     """Sum the scores that speak for another order. A weak detector's mistakes count for nothing.
 
     It gives several classes one label, or one class several, or it finds few of the objects.
     """
-    votes = _votes(looks, guessed)
+    votes = _votes(observations, guessed)
     favourite = {own: max(labels, key=labels.__getitem__) for own, labels in votes.items()}
     claims = Counter(favourite.values())
-    objects = Counter(guessed[category] for look in looks for category in look.objects)
+    objects = Counter(guessed[category] for seen in observations for category in seen.objects)
     scores: dict[int, list[float]] = defaultdict(list)  # of each class, under its favourite
     pictures: dict[int, set[int]] = defaultdict(set)
-    for number, look in enumerate(looks):
-        for match in look.matches:
+    for number, seen in enumerate(observations):
+        for match in seen.matches:
             own = guessed[match.category]
             if match.label == favourite[own]:
                 scores[own].append(match.score)

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import torch
 
-from mart.data import CocoDetection, names_for_unnamed_head
-from mart.data.classes import Numbering, numberings_of
-from mart.detectors import Adapter, HuggingFaceDetector, OnnxDetector
+from mart.data import CocoDetection
+from mart.data.classes import Numbering, names_for_unnamed_head, numberings_of
+from mart.detectors.adapter import Adapter
 from mart.errors import UserError
 from mart.evaluation.guesses.class_order import require_right_order
 from mart.evaluation.guesses.input_size import require_right_size
-from mart.evaluation.guesses.trial import FIRST_PICTURES, MOST_PICTURES, Look, Trial
+from mart.evaluation.guesses.trial import FIRST_PICTURES, MOST_PICTURES, Observation, Trial
 from mart.evaluation.splits import Split
 
 
@@ -36,7 +36,7 @@ def name_after_data(
             "Pictures without labels need the detector's model.class_names=[...] (in Python: "
             "class_names=)."
         )
-    elif isinstance(detector, OnnxDetector):
+    elif detector.has_hidden_head:
         trial = _choose_numbering(detector, dataset, numberings_of(dataset.annotations, mapped))
         if not mapped:
             require_right_order(trial)
@@ -59,11 +59,11 @@ def try_guesses(
         size: The weights didn't bring their input size, and nobody chose one.
         device: Where a detector without weights, such as a function, takes its pictures.
     """
-    if isinstance(detector, OnnxDetector) and isinstance(dataset, CocoDetection):
+    if detector.has_hidden_head and isinstance(dataset, CocoDetection):
         if detector.first_label is None and (names := detector.class_names):
             _choose_numbering(detector, dataset, [Numbering(1, names), Numbering(0, names)])
         return
-    size = size or (isinstance(detector, HuggingFaceDetector) and detector.guesses_size)
+    size = size or detector.guesses_size
     order = order and bool(dataset.class_names)  # plain data may have only labels
     if not (order or size):
         return
@@ -75,19 +75,19 @@ def try_guesses(
 
 
 def _choose_numbering(
-    detector: OnnxDetector, dataset: CocoDetection, numberings: Sequence[Numbering]
+    detector: Adapter, dataset: CocoDetection, numberings: Sequence[Numbering]
 ) -> Trial:
     """An ONNX file shows no head, so the labels that it gives must tell how it counts."""
     given = detector.class_names
     detector.class_names, detector.first_label = None, 0  # a label is then its own plus 1
     trial = Trial(detector, dataset)
-    looks = trial.looks(FIRST_PICTURES)
-    fits = [_fit(each, looks, dataset) for each in numberings]
-    if fits.count(max(fits)) > 1 and any(look.matches for look in looks):
-        looks = trial.looks(MOST_PICTURES)
-        fits = [_fit(each, looks, dataset) for each in numberings]
+    observations = trial.observe_first(FIRST_PICTURES)
+    fits = [_fit(each, observations, dataset) for each in numberings]
+    if fits.count(max(fits)) > 1 and any(seen.matches for seen in observations):
+        observations = trial.observe_first(MOST_PICTURES)
+        fits = [_fit(each, observations, dataset) for each in numberings]
     first, names = numberings[fits.index(max(fits))]
-    highest = max((label - first for look in looks for label in look.labels), default=0)
+    highest = max((label - first for seen in observations for label in seen.labels), default=0)
     if given and highest > len(names):
         raise UserError(
             f"The ONNX model gave the label {highest + first - 1}, but has only {len(names)} class "
@@ -95,25 +95,27 @@ def _choose_numbering(
         )
     detector.first_label = first
     detector.name_classes(names)
-    for number, look in enumerate(looks):
-        matches = [replace(each, label=each.label - first) for each in look.matches]
+    for number, seen in enumerate(observations):
+        matches = [replace(each, label=each.label - first) for each in seen.matches]
         named = [each for each in matches if 0 < each.label <= len(names)]
-        trial.seen[number] = replace(look, matches=named)
+        trial.seen[number] = replace(seen, matches=named)
     return trial
 
 
-def _fit(numbering: Numbering, looks: Sequence[Look], dataset: CocoDetection) -> tuple[float, int]:
+def _fit(
+    numbering: Numbering, observations: Sequence[Observation], dataset: CocoDetection
+) -> tuple[float, int]:
     """Give the scores of the objects that it names rightly, and the detections that it names."""
     first, names = numbering
-    labels = [label for look in looks for label in look.labels]
+    labels = [label for seen in observations for label in seen.labels]
     if first == 0 and 1 not in labels:  # nothing shows that the file uses its label 0
         return -1.0, 0
     name_of = {first + n: name.casefold() for n, name in enumerate(names, start=1) if name}
     categories = dataset.annotations.categories
     right = sum(
         match.score
-        for look in looks
-        for match in look.matches
+        for seen in observations
+        for match in seen.matches
         if name_of.get(match.label) == categories[match.category].name.casefold()
     )
     return right, sum(label in name_of for label in labels)

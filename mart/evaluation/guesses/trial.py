@@ -13,7 +13,7 @@ from torchvision.ops import MultiScaleRoIAlign, box_iou
 
 from mart.boxes import learnable_target
 from mart.data import CocoDetection
-from mart.detectors import Adapter
+from mart.detectors.adapter import Adapter
 from mart.detectors.adapters.temporary import with_attributes
 from mart.evaluation.splits import Split
 from mart.pixels import on_device
@@ -36,7 +36,7 @@ class Match:
 
 
 @dataclass(frozen=True)
-class Look:
+class Observation:
     """One picture, on which the detector's best detections count: as many as it has objects."""
 
     objects: list[int]  # their categories
@@ -55,13 +55,13 @@ class Trial:
         has_weights = next(chain(detector.parameters(), detector.buffers()), None) is not None
         self._device = detector.device if has_weights or device is None else device
         self.pictures = list(islice(_most_varied(_categories_by_picture(dataset)), MOST_PICTURES))
-        self.seen: list[Look] = []
+        self.seen: list[Observation] = []
 
-    def looks(self, count: int) -> list[Look]:
-        self.seen += [self.look_at(index) for index in self.pictures[len(self.seen) : count]]
+    def observe_first(self, count: int) -> list[Observation]:
+        self.seen += [self.observe(index) for index in self.pictures[len(self.seen) : count]]
         return self.seen[:count]
 
-    def look_at(self, index: int) -> Look:
+    def observe(self, index: int) -> Observation:
         image, truth = self._sample(index)
         with _without_a_trace(self.detector, self._device):
             (found,) = self.detector([on_device(image, self._device)]).detections
@@ -73,7 +73,9 @@ class Trial:
             if hits.any():
                 first = int(hits.nonzero()[0])
                 matches.append(Match(category, labels[first], scores[first]))
-        return Look(truth["labels"].tolist(), matches, labels, (image.shape[-2], image.shape[-1]))
+        return Observation(
+            truth["labels"].tolist(), matches, labels, (image.shape[-2], image.shape[-1])
+        )
 
     def _sample(self, index: int) -> tuple[Tensor, Target]:
         """Give a picture and its objects, whose labels are their categories."""

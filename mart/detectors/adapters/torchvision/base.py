@@ -15,9 +15,9 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import FrozenBatchNorm2d
 
-from mart.detectors.adapter import plain_attributes
+from mart.detectors.adapter import Blueprint, Settings
 from mart.detectors.adapters.by_parts import ByParts, Drawing, shared_draws
-from mart.detectors.adapters.from_detections import as_candidates
+from mart.detectors.adapters.candidates import as_candidates
 from mart.detectors.adapters.temporary import recorded_inputs, with_attributes
 from mart.detectors.adapters.true_gradients import true_gradients
 from mart.detectors.fast.box_coding import Size, rescaled
@@ -25,6 +25,7 @@ from mart.detectors.fast.folding import can_fold, folded_features
 from mart.detectors.fast.prepared import constant, joined, kept
 from mart.errors import UserError
 from mart.storage.checkpoints import find_weight
+from mart.storage.fingerprints import layer_settings
 from mart.types import Candidates, Detections, Target
 
 # Of the heads of RetinaNet and FCOS, of SSD, and of SSDlite.
@@ -109,13 +110,13 @@ class TorchvisionDetector(ByParts[Encoded]):
         return getattr(self._last_stage, "detections_per_img", None)
 
     @property
-    def blueprint(self) -> dict[str, Any] | None:
+    def blueprint(self) -> Blueprint | None:
         """torchvision sets the norms' epsilon with some weights, and no state dict holds it."""
         norms = (each for each in self.model.modules() if isinstance(each, FrozenBatchNorm2d))
         return next(({"norm_eps": norm.eps} for norm in norms), None)
 
-    def settings(self) -> dict[str, Any]:
-        return {"fast_paths": self.fast_paths, **plain_attributes(self.model), **super().settings()}
+    def settings(self) -> Settings:
+        return {"fast_paths": self.fast_paths, **layer_settings(self.model), **super().settings()}
 
     def encode(
         self,

@@ -1,8 +1,6 @@
 """Every detection model of torchvision: adapt one, or build it by name."""
 
-import hashlib
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -23,11 +21,6 @@ from mart.storage.checkpoints import Checkpoint, find_weight
 
 ARCHITECTURES: list[str] = models.list_models(detection)
 _BOXES_PER_DETECTION, _USUAL_BOXES = 3, 1000
-# These files were trained with no epsilon in their norms. Their names end in their hash.
-_HASHES_WITHOUT_EPS = tuple(
-    Path(models.get_model_weights(f"{name}_resnet50_fpn")["COCO_V1"].url).stem.rpartition("-")[2]
-    for name in ("fasterrcnn", "keypointrcnn", "maskrcnn", "retinanet")
-)
 
 
 def adapt(model: object, *, fast_paths: bool = True) -> TorchvisionDetector | None:
@@ -38,13 +31,6 @@ def adapt(model: object, *, fast_paths: bool = True) -> TorchvisionDetector | No
     if isinstance(model, RetinaNet | FCOS):
         return OneStageDetector(model, fast_paths=fast_paths)
     return None
-
-
-def settings_of_file(path: Path) -> dict[str, Any]:
-    """What torchvision sets beside the weights, if this is a file that it publishes."""
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return {"norm_eps": 0.0} if digest.startswith(_HASHES_WITHOUT_EPS) else {}
 
 
 def torchvision_model(

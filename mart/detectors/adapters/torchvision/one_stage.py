@@ -1,15 +1,14 @@
 """torchvision's RetinaNet and FCOS as a `Detector`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchvision.models.detection import FCOS
 
-from mart.detectors.adapter import likeliest, not_finite
-from mart.detectors.adapters.log_odds import log_odds
+from mart.detectors.adapter import Settings
+from mart.detectors.adapters.candidates import likeliest, log_odds, not_finite
 from mart.detectors.adapters.torchvision.base import Encoded, TorchvisionDetector
 from mart.detectors.fast.prepared import widened
 from mart.runtime.isolation import own_draws
@@ -30,7 +29,7 @@ class OneStageDetector(TorchvisionDetector):
         count = super().class_count
         return None if count is None else count + self._shift
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         return {**super().settings(), "shift": self._shift}
 
     def name_classes(self, names: Sequence[str | None]) -> None:

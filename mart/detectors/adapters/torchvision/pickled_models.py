@@ -55,7 +55,8 @@ def read_settings(content: object, checkpoint: Checkpoint, path: Path) -> Checkp
     if isinstance(content, Mapping):
         holders = [content.get(key) for key in ("state_dict", "model", "model_state_dict")]
     models = (layer for holder in holders for _, layer in layers_of(holder) if _is_detector(layer))
-    if checkpoint.architecture is not None or (model := next(models, None)) is None:
+    model = next(models, None)
+    if model is None:
         return checkpoint
     layers = dict(layers_of(model))
     for place, layer in layers.items():

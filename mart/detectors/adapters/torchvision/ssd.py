@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from mart.detectors.adapter import likeliest, not_finite
-from mart.detectors.adapters.log_odds import softmax_log_odds
+from mart.detectors.adapters.candidates import likeliest, not_finite, softmax_log_odds
 from mart.detectors.adapters.torchvision.base import Encoded, TorchvisionDetector
 from mart.detectors.fast.prepared import widened
 from mart.types import Candidates, DetectorOutput, Target

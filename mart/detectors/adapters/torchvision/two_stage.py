@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from mart.detectors.adapters.log_odds import softmax_log_odds
+from mart.detectors.adapters.candidates import softmax_log_odds
 from mart.detectors.adapters.temporary import recorded_inputs
 from mart.detectors.adapters.torchvision.base import Encoded, TorchvisionDetector
 from mart.detectors.fast.rcnn.lean_heads import LeanHeads, has_stock_heads

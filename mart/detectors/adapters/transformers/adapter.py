@@ -13,24 +13,17 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torchvision.ops import box_convert
 
-from mart.detectors.adapter import Adapter, best_pairs, not_finite, require_colours
-from mart.detectors.adapters.log_odds import softmax_log_odds
+from mart.detectors.adapter import Adapter, InputSize, Settings
+from mart.detectors.adapters.candidates import best_pairs, not_finite, softmax_log_odds
+from mart.detectors.adapters.temporary import with_attributes
 from mart.detectors.adapters.transformers.inputs import (
     OwnPreprocessing,
     Preprocessing,
-    Sides,
-    is_stored,
     padded,
-    prepares_as_detr,
-    saved_processor,
-    set_sides,
-    sides_of,
-    usual_processor,
 )
-from mart.detectors.adapters.transformers.loading import load_model
 from mart.detectors.adapters.true_gradients import past_no_grad, true_gradients
 from mart.detectors.fast.prepared import constant, widened
-from mart.errors import UserError, require_int, warn
+from mart.errors import UserError, require_int
 from mart.types import Candidates, Detections, DetectorOutput, Target
 
 
@@ -41,8 +34,6 @@ class HuggingFaceDetector(Adapter):
         processor: Its image processor, which then decides in place of `min_size` and `max_size`.
         detections_per_image: None for as many as the processor would give.
     """
-
-    guesses_size = False  # it came without a processor, and nobody chose a size
 
     def __init__(
         self,
@@ -81,6 +72,17 @@ class HuggingFaceDetector(Adapter):
         return self.limit
 
     @property
+    def input_size(self) -> InputSize:
+        return InputSize(
+            sides=self.preprocessing.sides,
+            changed_to=lambda sides: with_attributes(self.preprocessing, sides=sides),
+        )
+
+    @property
+    def preprocessing_note(self) -> str:
+        return str(self.preprocessing)
+
+    @property
     def _takes_mask(self) -> bool:
         """A user's own `forward` may pass on whatever the library's takes."""
         own = inspect.signature(self.model.forward).parameters
@@ -92,7 +94,7 @@ class HuggingFaceDetector(Adapter):
             if "forward" in vars(kind)
         )
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         config = self.model.config.to_json_string()
         return {**self.preprocessing.settings(), "limit": self.limit, "config": config}
 
@@ -213,96 +215,3 @@ class _WideBoxes(TorchFunctionMode):
                 wide = [None if each is None else widened(each) for each in args]
                 return func(*wide, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
-
-
-def adapt(model: Any) -> Adapter | None:
-    """Take a model, with the processor that was saved beside it, or a pipeline with its own."""
-    kinds = {kind.__name__ for kind in type(model).__mro__ if "transformers." in kind.__module__}
-    if "ObjectDetectionPipeline" in kinds:
-        model, processor = model.model, model.image_processor
-    elif any(name.endswith("ForObjectDetection") for name in kinds):
-        processor = saved_processor(model.name_or_path) if is_stored(model.name_or_path) else None
-    else:
-        return None
-    return _with_processor(model, processor, (None, None), None)
-
-
-def _with_processor(model: Any, saved: Any, sides: Sides, limit: int | None) -> HuggingFaceDetector:
-    processor = saved or usual_processor(model.config)
-    set_sides(processor, sides)
-    detector = HuggingFaceDetector(model, processor=processor, detections_per_image=limit)
-    detector.guesses_size = saved is None and sides == (None, None)
-    if saved is None and model.name_or_path:
-        warn(
-            f"{model.name_or_path} has no image processor, so it gets the usual one of its kind. "
-            f"{detector.preprocessing}"
-        )
-    return detector
-
-
-def hugging_face(
-    *,
-    repo: str = "facebook/detr-resnet-50",
-    num_classes: int | None = None,
-    pretrained: bool = True,
-    channels: int = 3,
-    min_size: int | None = None,
-    max_size: int | None = None,
-    detections_per_image: int = 100,
-    trainable_backbone_layers: int | None = None,
-    fast_paths: bool = True,
-) -> HuggingFaceDetector:
-    """Load a DETR from the hub or a folder. Another `num_classes` gives it a new class head.
-
-    Args:
-        min_size: With `max_size`, None for that of its processor, or else DETR's 800 and 1333.
-        trainable_backbone_layers: 5 lets all learn, and None those that transformers chooses.
-    """
-    require_colours("hf_detr", channels)
-    model = load_model(
-        repo,
-        num_classes=num_classes,
-        pretrained=pretrained,
-        trainable_backbone_layers=trainable_backbone_layers,
-        fast_paths=fast_paths,
-    )
-    if model.config.model_type != "detr":
-        raise UserError(f"repo={repo} is a {model.config.model_type}, not a DETR. Use model=hf.")
-    model.config.auxiliary_loss = False
-    saved, sides = saved_processor(str(repo)), (min_size, max_size)
-    if saved is not None and not prepares_as_detr(saved):
-        return _with_processor(model, saved, sides, detections_per_image)
-    own = Preprocessing().sides if saved is None else sides_of(saved)
-    detector = HuggingFaceDetector(
-        model,
-        min_size=own[0] if min_size is None else min_size,
-        max_size=own[1] if max_size is None else max_size,
-        detections_per_image=detections_per_image,
-    )
-    detector.guesses_size = saved is None and sides == (None, None)
-    return detector
-
-
-def transformers_model(
-    *,
-    repo: str,
-    num_classes: int | None = None,
-    pretrained: bool = True,
-    channels: int = 3,
-    min_size: int | None = None,
-    max_size: int | None = None,
-    detections_per_image: int | None = None,
-    trainable_backbone_layers: int | None = None,
-    fast_paths: bool = True,
-) -> HuggingFaceDetector:
-    """Load any `AutoModelForObjectDetection` with its processor. None keeps its own setting."""
-    require_colours("hf", channels)
-    model = load_model(
-        repo,
-        num_classes=num_classes,
-        pretrained=pretrained,
-        trainable_backbone_layers=trainable_backbone_layers,
-        fast_paths=fast_paths,
-    )
-    saved = saved_processor(str(repo))
-    return _with_processor(model, saved, (min_size, max_size), detections_per_image)

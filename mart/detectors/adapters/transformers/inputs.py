@@ -26,7 +26,7 @@ _USUAL = {
     "rt_detr_v2": "RTDetrImageProcessor",
 }
 # `min_size` and `max_size`. Where every picture gets one size, they are its height and width.
-Sides = tuple[int | None, int | None]
+ChosenSides = tuple[int | None, int | None]
 
 
 @dataclass(kw_only=True)
@@ -221,7 +221,7 @@ def sides_of(processor: Any) -> tuple[int, int]:
     return first or 1, second or first or 1
 
 
-def set_sides(processor: Any, sides: Sides) -> None:
+def set_sides(processor: Any, sides: ChosenSides) -> None:
     """None keeps the processor's own."""
     for key, name, side in zip(_size_keys(processor), ("min_size", "max_size"), sides, strict=True):
         if side is not None:

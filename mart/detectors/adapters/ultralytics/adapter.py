@@ -13,15 +13,22 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
-from mart.detectors.adapter import best_pairs, likeliest, not_finite, plain_attributes
+from mart.detectors.adapter import Blueprint, InputSize, Settings
 from mart.detectors.adapters.alterations import Alteration
 from mart.detectors.adapters.by_parts import ByParts, Drawing, shared_draws
-from mart.detectors.adapters.from_detections import as_candidates, as_logits
+from mart.detectors.adapters.candidates import (
+    as_candidates,
+    as_logits,
+    best_pairs,
+    likeliest,
+    not_finite,
+)
 from mart.detectors.adapters.letterbox import GREY, MOST_DETECTIONS, Letterbox, suppressed
 from mart.detectors.adapters.temporary import with_attributes
 from mart.detectors.adapters.true_gradients import true_gradients
 from mart.detectors.fast.prepared import constant, kept, widened
 from mart.errors import UserError, require_int
+from mart.storage.fingerprints import layer_settings
 from mart.types import Candidates, Detections, DetectorOutput, Target
 
 LOSS_GAINS = {"box": 7.5, "cls": 0.5, "dfl": 1.5}  # ultralytics' defaults
@@ -82,12 +89,20 @@ class YoloDetector(ByParts[Predicted]):
         return self.limit
 
     @property
-    def blueprint(self) -> dict[str, Any]:
+    def input_size(self) -> InputSize:
+        return InputSize(
+            sides=(self.max_size, self.max_size),
+            changed_to=lambda sides: with_attributes(self, max_size=sides[1]),
+            has_min_size=False,
+        )
+
+    @property
+    def blueprint(self) -> Blueprint:
         return {"layers": self.model.yaml, "gains": self.gains}
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         own = {"max_size": self.max_size, "limit": self.limit, "nms": self.nms, **self.gains}
-        return {**own, "layers": plain_attributes(self.model.model[:-1]), **super().settings()}
+        return {**own, "layers": layer_settings(self.model.model[:-1]), **super().settings()}
 
     def alterations(self) -> list[Alteration]:
         found = super().alterations()

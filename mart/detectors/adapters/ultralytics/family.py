@@ -11,10 +11,10 @@ import re
 import sys
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, NotRequired, TypedDict
-from unittest.mock import patch
 
 import msgspec
 import numpy as np
@@ -25,7 +25,9 @@ from torch import nn
 from mart.detectors.adapter import Adapter, require_colours
 from mart.detectors.adapters.dry_build import MOST_REPEATS, dry_build
 from mart.detectors.adapters.letterbox import MOST_DETECTIONS
+from mart.detectors.adapters.temporary import with_attributes
 from mart.detectors.adapters.ultralytics.adapter import LOSS_GAINS, YoloDetector, arguments_of
+from mart.detectors.registry import Family
 from mart.errors import UserError
 from mart.storage.checkpoints import MOST_CLASSES, Checkpoint, checked_checkpoint, require_type
 from mart.storage.unpickling import MOST_LAYERS, layers_of, require_plain, weights_of
@@ -55,7 +57,7 @@ class _Blueprint(TypedDict):
     activations: NotRequired[dict[str, str]]
 
 
-def adapt(model: Any) -> Adapter | None:
+def _adapt(model: Any) -> Adapter | None:
     if not any(kind.__module__.startswith("ultralytics.") for kind in type(model).__mro__):
         return None
     network = model if hasattr(type(model), "init_criterion") else model.model
@@ -69,7 +71,7 @@ def adapt(model: Any) -> Adapter | None:
     return YoloDetector(network, max_size=size, nms=not layers[-1].end2end)
 
 
-def read(content: object, path: Path) -> Checkpoint | None:
+def _read_pickle(content: object, path: Path) -> Checkpoint | None:
     """Give the model in what `read_inertly` found, if ultralytics saved it."""
     if not isinstance(content, Mapping):
         return None
@@ -168,14 +170,17 @@ def _built(tasks: Any, layers: dict[str, Any], classes: int | None) -> Any:
 
 
 def _import_quietly() -> Any:
-    """Importing ultralytics would look for the network, write a settings file and patch others."""
+    """Give the module `ultralytics.nn.tasks`, without the side effects of importing it.
+
+    The import would look for the network, write a settings file and patch other libraries.
+    """
     if "ultralytics.nn.tasks" not in sys.modules:
         quiet = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}
         with (
             tempfile.TemporaryDirectory() as folder,
-            patch.dict(os.environ, quiet, YOLO_CONFIG_DIR=folder),
-            patch.object(torch, "save", torch.save),
-            patch.object(Image, "open", Image.open),  # its own installs a package on a bad picture
+            _environment(quiet | {"YOLO_CONFIG_DIR": folder}),
+            with_attributes(torch, save=torch.save),
+            with_attributes(Image, open=Image.open),  # its own installs a package on a bad picture
             np.printoptions(),
             warnings.catch_warnings(),
         ):
@@ -186,6 +191,19 @@ def _import_quietly() -> Any:
                     f'model=yolo needs an extra: pip install ".[yolo]" ({error}).'
                 ) from error
     return sys.modules["ultralytics.nn.tasks"]
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set these inside the block, and afterwards undo all changes, also those of the block."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _layers_of_arch(tasks: Any, arch: str | None) -> Any:
@@ -235,3 +253,6 @@ def _require_detection_head(name: str) -> None:
 def _longer_side(arguments: Mapping[str, Any]) -> int:
     size = arguments.get("imgsz") or 640
     return int(max(size) if isinstance(size, list | tuple) else size)
+
+
+ULTRALYTICS = Family(library="ultralytics", adapt=_adapt, read_pickle=_read_pickle)
