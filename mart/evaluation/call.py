@@ -21,7 +21,7 @@ from mart.attacks.footprint import require_room
 from mart.attacks.methods.transfer import Transfer
 from mart.data import CocoDetection
 from mart.detectors import Defended, as_detector
-from mart.detectors.adapter import Adapter, named_settings
+from mart.detectors.adapter import Adapter
 from mart.detectors.verification import precision_used
 from mart.distributed import is_distributed
 from mart.errors import UserError, require_int, warn
@@ -63,6 +63,7 @@ from mart.runtime.memory import explaining_lack_of_memory
 from mart.runtime.stopwatch import Stopwatch
 from mart.storage.checkpoints import tensors_sha256
 from mart.storage.files import locked_folder, remove_partial_files
+from mart.storage.fingerprints import named_settings
 from mart.storage.results import WeightsDescription
 
 Transform = Callable[[Tensor], Tensor]
