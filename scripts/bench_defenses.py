@@ -19,9 +19,9 @@ from torch import Tensor, nn
 
 import mart
 from mart import attacks
-from mart.attacks.base import AttackStats, SharedAttack
+from mart.attacks.base import Attack, AttackStats, Needs
 from mart.attacks.scene import Scene
-from mart.attacks.search.requests import Search, measuring_on
+from mart.attacks.search.requests import Search, gradients_from
 from mart.data import CocoDetection
 from mart.detectors import BitDepth, Blur, Defended, Jpeg, Median, Noise, RandomResize
 from mart.storage.files import write_json
@@ -37,7 +37,7 @@ class Case:
     random: bool = False
 
 
-class Written(SharedAttack):
+class Written(Attack):
     def __init__(self, case: Case, eps: float) -> None:
         self._case = case
         self._attack = attacks.pgd(
@@ -52,12 +52,12 @@ class Written(SharedAttack):
         self.threat = self._attack.threat
 
     @property
-    def gradient_budget(self) -> int:
-        return self._attack.gradient_budget
+    def needs(self) -> Needs:
+        return Needs(gradients=self._attack.needs.gradients)
 
-    def requests(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
         scene.is_random = self._case.random
-        return measuring_on(self._case.twin, self._attack.requests(detector, scene, stats))
+        return gradients_from(self._case.twin, self._attack.search(detector, scene, stats))
 
 
 class BeforeBackbone(nn.Module):

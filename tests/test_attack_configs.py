@@ -7,6 +7,8 @@ import pytest
 import yaml
 from matplotlib.path import Path as Polygon
 
+from mart.report.checks import self_checks
+from mart.report.results import parse_results
 from tests.helpers import CHECKOUT, checkpoint_of, logged, pixels, results_of, run
 
 CONFIGS = {
@@ -138,13 +140,11 @@ def test_self_checks_warn_of_a_weak_attack(evaluate, tmp_path):
 
 
 def test_a_larger_budget_that_does_less_harm_is_flagged(evaluate, tmp_path):
-    from mart.report.checks import self_checks
-
     results = run(tmp_path, *evaluate, "attack=fgsm", "attack.fgsm.eps=[1,32]")
-    assert not list(self_checks(results))
+    assert not list(self_checks(parse_results(results)))
     results["metrics"]["test_metrics/fgsm_eps32/map"] = 1.0
     results["attacks"]["fgsm_eps1"]["checks"]["dead_gradient_images"] = [7]
-    dead, larger = self_checks(results)
+    dead, larger = self_checks(parse_results(results))
     assert "zero or not finite on 1 of 3 images (7)" in dead
     assert "fgsm_eps32 does less harm than fgsm_eps1" in larger
 

@@ -146,8 +146,8 @@ def test_an_ordinary_detector_changes_no_attack():
     ordinary = ProbeResult(random=False, gradient="sound")
     for attack in (attacks.pgd(), attacks.standard(max_gradients=10), attacks.universal_patch()):
         assert attack.adapted(ordinary) is attack
-    old = attacks.standard(version=2)
-    assert old.adapted(ProbeResult(random=True, gradient="hidden")) is old
+    fixed = attacks.Cascade([attacks.pgd(draws=1, gradient="true")])
+    assert fixed.adapted(ProbeResult(random=True, gradient="hidden")) is fixed
 
 
 def test_a_users_objective_reads_the_unmasked_detector_as_its_own():
@@ -194,7 +194,7 @@ def budgets(**given):
         name: each.attack.describe()
         for name, each in build_attacks("attack", {"attack": config}).items()
     }
-    return {name: (own["kind"], own["eps"]) for name, own in described.items() if own["control"]}
+    return {name: (own.kind, own.eps) for name, own in described.items() if own.control}
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,11 @@ from torch import nn
 
 from mart import attacks
 from mart.attacks.objectives.classic import OBJECTIVES
-from mart.attacks.search.damage import judge_boxes, measure_damage
+from mart.attacks.search.damage import measure_damage
+from mart.attacks.search.requests import detections_of
 from mart.attacks.steppers import STEPPERS
 from mart.errors import UserError
+from mart.metrics.diagnosis import judge_boxes
 from mart.pixels import from_levels, to_levels
 from mart.types import Candidates, DetectorOutput
 from tests.test_average_precision import B, found, truth
@@ -55,7 +57,7 @@ THREATS = {
 
 @pytest.mark.parametrize("stepper", STEPPERS)
 @pytest.mark.parametrize("threat", THREATS)
-def test_every_stepper_climbs_in_every_threat_model(threat, stepper):
+def test_every_stepper_ascends_in_every_threat_model(threat, stepper):
     torch.manual_seed(0)
     toy, (image, target) = Toy().eval(), sample()
 
@@ -65,19 +67,21 @@ def test_every_stepper_climbs_in_every_threat_model(threat, stepper):
 
     # Against one plain step along the true gradient's sign, with the whole budget.
     pixels = image.clone().requires_grad_()
-    (slope,) = torch.autograd.grad(toy([pixels]).losses["loss"], pixels)
+    (gradient,) = torch.autograd.grad(toy([pixels]).losses["loss"], pixels)
     attack, scene = THREATS[threat](), attacks.Scene(image, target)
-    slope = slope * attack.threat.region(scene)
+    gradient = gradient * attack.threat.region(scene)
     if threat in ("linf", "masked l2"):
-        change = attack.threat.radius * (slope.sign() if threat == "linf" else slope / slope.norm())
+        change = attack.threat.radius * (
+            gradient.sign() if threat == "linf" else gradient / gradient.norm()
+        )
     else:
-        change = slope.sign()
+        change = gradient.sign()
     plain = toy([(image + change).clamp(0, 1)]).losses["loss"] - toy([image]).losses["loss"]
     assert gain(stepper=stepper, steps=8) > 0.6 * plain.item() > 0
 
 
 @pytest.mark.parametrize("objective", [*OBJECTIVES, ["loss_classifier"], attacks.Mislabel(label=1)])
-def test_every_objective_climbs_and_does_its_kind_of_harm(objective, detector, dataset):
+def test_every_objective_ascends_and_does_its_kind_of_harm(objective, detector, dataset):
     image, target = dataset[0]
     result = attacks.pgd(eps=32, steps=10, objective=objective, stepper="annealed").run(
         detector, image, target
@@ -240,7 +244,7 @@ def test_a_warm_up_scales_the_perturbation():
 
 def test_standard_stops_on_a_defeated_image_and_keeps_a_cap(detector, dataset):
     attack = attacks.standard(eps=64)
-    assert attack.run(detector, *dataset[0]).checks["gradients"] < attack.gradient_budget / 2
+    assert attack.run(detector, *dataset[0]).checks["gradients"] < attack.needs.gradients / 2
     assert (
         attacks.standard(eps=1, max_gradients=7).run(detector, *dataset[0]).checks["gradients"] == 7
     )
@@ -267,6 +271,9 @@ class Fixed:
         self.boxes, self.logits = (
             torch.tensor(column)[:, None] for column in zip(*pairs, strict=True)
         )
+
+    def __call__(self, images):
+        raise AssertionError("These objectives read only the candidates.")
 
     def candidates(self, images):
         return [Candidates(boxes=self.boxes, logits=self.logits)]
@@ -323,26 +330,51 @@ def test_patch_serves_a_detector_without_candidates():
     assert max(result.progress[1:]) > result.progress[0]
 
 
-def test_each_version_of_standard_keeps_its_members():
-    def members(**version):
-        return [
-            (type(each.objective).__name__, each.steps, each.negligible)
-            for each in attacks.standard(**version).members
-        ]
+def test_standard_has_four_rounds_on_an_ordinary_detector():
+    members = attacks.standard().describe().members
+    assert [(each.objective, each.gradients) for each in members] == [
+        ("SetAPLoss", steps) for steps in (10, 10, 20, 20)
+    ]
 
-    first = (
-        ("TrainingLoss", 5),
-        ("Outrank", 5),
-        ("Outrank", 10),
-        ("TrainingLoss", 20),
-        ("Outrank", 20),
-    )
-    second = ("Erode", 10), ("Outrank", 10), ("Erode", 20), ("TrainingLoss", 20)
-    assert members(version=1) == [(*member, 0.02) for member in first]
-    assert members(version=2) == [(*member, 0.001) for member in second]
-    assert [member[:2] for member in members()] == [("SetAPLoss", n) for n in (10, 10, 20, 20)]
-    with pytest.raises(UserError, match="version=4 is unknown"):
-        attacks.standard(version=4)
+
+def test_an_attack_of_ones_own_is_a_search_and_gets_the_checks():
+    class Brighten(attacks.Attack):
+        def __init__(self, levels):
+            self.threat, self.levels = attacks.LinfBall(8 / 255), levels
+
+        def search(self, detector, scene, stats):
+            yield from detections_of(scene.image)
+            return from_levels((scene.levels.long() + self.levels).clamp(max=255))
+
+    assert Brighten(8).run(Toy(), *sample()).checks["linf_levels"] == 8
+    with pytest.raises(attacks.BudgetError, match="moved by 9 levels"):
+        Brighten(9).run(Toy(), *sample())
+
+
+def test_a_shared_objective_whose_call_a_shared_pass_would_skip_is_refused():
+    with pytest.raises(UserError, match="define `of`"):
+
+        class Negated(attacks.Erode):
+            def __call__(self, detector, image, target):
+                return -super().__call__(detector, image, target)
+
+
+@pytest.mark.parametrize("in_a_cascade", [False, True])
+def test_each_image_gets_the_depth_budget_of_its_data(in_a_cascade):
+    class SeesDepth(Toy):
+        def forward(self, images, targets=None, *, detect=True):
+            return super().forward([image[:3] + image[3:] for image in images])
+
+    attack = attacks.pgd(eps=0, steps=2, depth_eps_m="data")
+    if in_a_cascade:
+        attack = attacks.Cascade([attack])
+    colours, target = sample()
+    image = torch.cat([colours, torch.full((1, 20, 24), 0.5)])
+    for metres in (3, 0.5):
+        checks = attack.run(SeesDepth(), image, target | {"depth_eps_m": metres}).checks
+        assert checks["depth_m"] == pytest.approx(metres, abs=0.001)
+    with pytest.raises(UserError, match="Give metres instead"):
+        attack.run(SeesDepth(), image, target)
 
 
 def test_boxes_are_judged():

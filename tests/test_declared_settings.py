@@ -55,11 +55,11 @@ def test_objects_stay_as_they_are():
 
 
 def test_a_changed_or_hand_made_attack_declares_nothing():
-    longer, wider, cascade = attacks.pgd(), attacks.pgd(), attacks.standard(version=2)
-    assert declared_settings(copy.deepcopy(cascade)) == declared_settings(cascade)
+    longer, wider, softer = attacks.pgd(), attacks.pgd(), attacks.pgd(objective="outrank")
+    assert declared_settings(copy.deepcopy(softer)) == declared_settings(softer)
     longer.steps = 11
     wider.threat.radius *= 2
-    cascade.members[1].objective.softness = 1
+    softer.objective.softness = 1
     hand_made = attacks.Cascade([attacks.pgd()])
-    for attack in (longer, wider, cascade, hand_made, replace(attacks.pgd(), steps=2)):
+    for attack in (longer, wider, softer, hand_made, replace(attacks.pgd(), steps=2)):
         assert declared_settings(attack) is None

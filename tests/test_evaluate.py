@@ -309,7 +309,7 @@ def test_a_cascade_in_yaml_honours_labels_and_restarts():
     """)
     cascade, (image, target) = create("attack.mine", settings), picture(1)
     result = cascade.run(Tiny(), image, target)
-    assert result.checks["gradients"] == cascade.gradient_budget == 6
+    assert result.checks["gradients"] == cascade.needs.gradients == 6
     wrong = {**target, "labels": 3 - target["labels"]}
     assert torch.equal(cascade.run(Tiny(), image, wrong).image, result.image)
 

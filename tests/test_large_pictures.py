@@ -13,7 +13,6 @@ from PIL import Image
 
 import mart
 from mart import attacks
-from mart.attacks.footprint import held_copies
 from mart.detectors import small_faster_rcnn
 from mart.errors import UserError
 from mart.runtime import memory
@@ -48,20 +47,21 @@ def test_24_megapixels_take_under_3_gib(evaluate, tmp_path):
 
 @pytest.mark.parametrize("stepper", ["sign", "momentum", "adam", "apgd"])
 def test_the_copies_that_an_attack_holds(stepper, monkeypatch):
-    monkeypatch.setattr("mart.attacks.threats.base._PIXELS_IN_A_BAND", 1000)
+    monkeypatch.setattr("mart.attacks.threats.balls._PIXELS_IN_A_BAND", 1000)
     detector = small_faster_rcnn(num_classes=3, min_size=32, max_size=32).eval()
     (image, target), attack = picture(1, 328, 328), attacks.pgd(steps=4, stepper=stepper)
     with torch.profiler.profile(profile_memory=True) as profile:
         attack.run(detector, image, target)
     events = sorted(profile.profiler.kineto_results.events(), key=lambda each: each.start_ns())
     sizes = [each.nbytes() for each in events if each.nbytes() % 328**2 == 0]
-    assert 1 + max(accumulate(sizes)) / image.nbytes == pytest.approx(held_copies(attack), abs=1)
+    peak = 1 + max(accumulate(sizes)) / image.nbytes
+    assert peak == pytest.approx(attack.needs.image_copies, abs=1)
 
 
 @pytest.mark.parametrize("attack", [attacks.pgd(eps=200), attacks.pgd_l2(eps=9000)])
 def test_bands_change_nothing(attack, monkeypatch):
     whole = attack.run(Tiny(), *picture(1)).image
-    monkeypatch.setattr("mart.attacks.threats.base._PIXELS_IN_A_BAND", 5 * 32)
+    monkeypatch.setattr("mart.attacks.threats.balls._PIXELS_IN_A_BAND", 5 * 32)
     assert torch.equal(attack.run(Tiny(), *picture(1)).image, whole)
 
 

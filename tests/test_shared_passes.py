@@ -11,7 +11,9 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead, FastRCNNPredictor
 from torchvision.models.detection.rpn import RPNHead
 
-from mart.detectors import FasterRCNNDetector, OneStageDetector, small_faster_rcnn
+from mart.detectors import small_faster_rcnn
+from mart.detectors.adapters.torchvision.one_stage import OneStageDetector
+from mart.detectors.adapters.torchvision.two_stage import FasterRCNNDetector
 from mart.detectors.fast.rcnn.suppression import Unsuppressed
 from mart.runtime.isolation import Draws, drawing_by_image, frozen, seeded
 

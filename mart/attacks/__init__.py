@@ -4,7 +4,7 @@ The builders (`pgd`, `mask`, ...) take budgets in 8-bit levels, as the configs d
 them on the images' own scale of 0 to 1.
 """
 
-from mart.attacks.base import Attack, AttackedImage
+from mart.attacks.base import Attack
 from mart.attacks.builders import (
     apgd,
     armory_patch,
@@ -16,7 +16,6 @@ from mart.attacks.builders import (
     pgd_l2,
     random_patch,
     square,
-    standard,
     transfer,
     universal_patch,
     universal_perturbation,
@@ -24,32 +23,22 @@ from mart.attacks.builders import (
 from mart.attacks.methods.cascade import Cascade
 from mart.attacks.methods.corruptions import corruptions
 from mart.attacks.methods.gradient import GradientAttack
+from mart.attacks.methods.standard.builder import standard
 from mart.attacks.methods.universal import UniversalAttack
-from mart.attacks.objectives.base import SharedObjective
-from mart.attacks.objectives.classic import (
-    Fabricate,
-    Mislabel,
-    Objective,
-    TrainingLoss,
-    Vanish,
-)
+from mart.attacks.objectives.base import Objective, SharedObjective
+from mart.attacks.objectives.classic import Fabricate, Mislabel, TrainingLoss, Vanish
 from mart.attacks.objectives.smooth_ap import Erode, Flood, Outrank
 from mart.attacks.scene import Scene
 from mart.attacks.steppers import SignStep, Stepper
-from mart.attacks.threats.base import (
-    BudgetError,
-    DepthBall,
-    FreeInMask,
-    L2Ball,
-    LinfBall,
-    ThreatModel,
-)
+from mart.attacks.threats.balls import L2Ball, LinfBall
+from mart.attacks.threats.base import BudgetError, ThreatModel
+from mart.attacks.threats.depth import DepthBall
+from mart.attacks.threats.mask import FreeInMask
 from mart.attacks.threats.patches import Patch
 from mart.attacks.training import TrainingAttack
 
 __all__ = [
     "Attack",
-    "AttackedImage",
     "BudgetError",
     "Cascade",
     "DepthBall",

@@ -1,9 +1,9 @@
-"""What every attack does around its search: isolate, seed, verify and measure."""
+"""`Attack`: a search for one image, and the seeding and checking that every search gets."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self, final
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,13 @@ from mart.attacks.probe.probing import examine_defenses
 from mart.attacks.probe.result import ProbeResult
 from mart.attacks.scene import Scene
 from mart.attacks.search.batching import Batcher
-from mart.attacks.search.best_iterate import BestIterate
 from mart.attacks.search.requests import Search, drawing_from
 from mart.attacks.threats.base import BudgetError, ThreatModel, squared_length
 from mart.errors import UserError
 from mart.pixels import DEPTH_RANGE_M, from_levels, require_image, to_levels
 from mart.runtime.isolation import Draws, derive_seed, frozen, image_number, seeded
+from mart.storage.attack_records import ImageChecks
+from mart.storage.results import AttackDescription
 from mart.types import Capability, Detector, Target, capabilities
 
 _WHAT_WORKS: dict[Capability, str] = {
@@ -28,18 +29,43 @@ _WHAT_WORKS: dict[Capability, str] = {
 }
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What an attack asks of the detector, and of the machine.
+
+    Attributes:
+        objectives: Those that it will evaluate. The detector must give what they read.
+        probe: Whether it adapts to a detector that is random or hides its gradient.
+        gradients: The most that it computes for one image.
+        image_copies: The float copies of an image that it holds at its peak, at the least.
+    """
+
+    objectives: Sequence[Objective] = ()
+    probe: bool = False
+    gradients: int = 0
+    image_copies: float = 4
+
+
 @dataclass
 class AttackedImage:
     """The result for one image, and the self-checks measured on it."""
 
-    image: Tensor  # float CHW whose colours are exact 8-bit levels
-    checks: dict[str, float]
-    progress: list[float]  # the objective before each step
+    image: Tensor  # float (C, H, W), whose colours are exact 8-bit levels
+    checks: ImageChecks
+    progress: list[float]  # the objective's value at each gradient
 
 
 @dataclass
 class AttackStats:
-    """Counts one image's gradient evaluations, and those that gave nothing to follow."""
+    """Counts the work that a search spends on one image.
+
+    Attributes:
+        on_step: Called after each gradient, as for a progress bar.
+        values: The objective's value at each gradient.
+        dead_gradients: Those that were all zero, or not finite.
+        float32_retries: The passes that failed in half precision.
+        queries: The detection passes of a search without gradients.
+    """
 
     on_step: Callable[[], None] | None = None
     values: list[float] = field(default_factory=list)
@@ -48,6 +74,7 @@ class AttackStats:
     queries: int = 0
 
     def count(self, value: float, *, dead: bool) -> None:
+        """Count one gradient, at which the objective had this value."""
         self.values.append(value)
         self.dead_gradients += dead
         if self.on_step is not None:
@@ -56,54 +83,36 @@ class AttackStats:
     def count_query(self, count: int = 1) -> None:
         self.queries += count
 
+    def count_retry(self) -> None:
+        self.float32_retries += 1
+
     def add(self, other: "AttackStats") -> None:
         self.values += other.values
         self.dead_gradients += other.dead_gradients
         self.queries += other.queries
 
-    def count_retry(self) -> None:
-        self.float32_retries += 1
-
 
 class Attack(ABC):
-    """Searches each image on its own, so that batching and sharding can't change a result."""
+    """Changes images within a threat model, so that a detector does worse on them.
+
+    To use an attack, call it on a list of images, or `run` it on one. To write one, set `threat`
+    and implement `search`; the other methods have defaults. Each image is searched on its own and
+    with its own seed, so that neither batches nor ranks can change a result.
+
+    Attributes:
+        threat: What may change in the colours.
+        depth_threat: What may change in the depth channel, if anything.
+        open_settings: Of a control, the settings that the user left out. A test takes them from
+            the attacks beside it.
+    """
 
     threat: ThreatModel
     depth_threat: ThreatModel | None = None
-    # Of a control: the settings that the user left out, which a test takes from its attacks.
     open_settings: tuple[str, ...] = ()
 
-    @property
-    @abstractmethod
-    def gradient_budget(self) -> int:
-        """The most gradient evaluations that one image gets."""
+    # For those who use an attack.
 
-    @abstractmethod
-    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Tensor:
-        """Give the attacked image. The detector is frozen, and the generators are seeded."""
-
-    @property
-    def objectives(self) -> list[Objective]:
-        """Those that the search will evaluate."""
-        objective = getattr(self, "objective", None)
-        return [] if objective is None else [objective]
-
-    @property
-    def is_control(self) -> bool:
-        """Whether it changes images blindly, to show what an attack adds."""
-        return False
-
-    @property
-    def needs_probe(self) -> bool:
-        """Whether the detector should be probed before this attack."""
-        return bool(self.objectives)
-
-    def describe(self) -> dict[str, Any]:
-        """The threat model, as `results.json` has it."""
-        kinds = [each.kind for each in (self.threat, self.depth_threat) if each is not None]
-        kind = ", ".join(filter(None, kinds))
-        return {"kind": kind, "eps": self.threat.eps, "control": self.is_control}
-
+    @final
     def __call__(
         self,
         detector: Detector,
@@ -113,10 +122,11 @@ class Attack(ABC):
         seed: int = 0,
         batch_size: int | None = None,
     ) -> list[Tensor]:
-        """Give the attacked images: float CHW, with colours that are exact 8-bit levels.
+        """Give the attacked images: float (C, H, W), with colours that are exact 8-bit levels.
 
         Args:
-            batch_size: The images that share a detector pass; see `Batcher`.
+            batch_size: The images that share a detector pass. By default it is 1 on a CPU, and
+                elsewhere as many as fit, up to 8.
         """
         self.require_suitable(detector)
         searches = [
@@ -128,6 +138,7 @@ class Attack(ABC):
         batcher = Batcher[AttackedImage](detector, images[0].device, batch_size)
         return [result.image for result in batcher.run(searches)]
 
+    @final
     def run(
         self,
         detector: Detector,
@@ -139,13 +150,17 @@ class Attack(ABC):
     ) -> AttackedImage:
         """Attack one image, with random draws that follow from `seed` and its `image_id`.
 
+        Returns:
+            The attacked `image`, its self-`checks`, and the objective's `progress`.
+
         Raises:
             BudgetError: If the result is outside the threat model.
         """
         self.require_suitable(detector)
-        search = self._checked(detector, image, target, seed, on_step)
+        search = self.begin(detector, image, target, seed=seed, on_step=on_step)
         return Batcher[AttackedImage](detector, image.device).run([search])[0]
 
+    @final
     def begin(
         self,
         detector: Detector,
@@ -156,46 +171,75 @@ class Attack(ABC):
         on_step: Callable[[], None] | None = None,
         probe_result: ProbeResult | None = None,
     ) -> Search[AttackedImage]:
-        """`run`, as a search that a `Batcher` can serve beside others."""
-        if type(self).run is not Attack.run:
-            return self.run(detector, image, target, seed=seed, on_step=on_step)
-        return (yield from self._checked(detector, image, target, seed, on_step, probe_result))
+        """Seed `search` and check its result, for a `Batcher` to run beside other images."""
+        require_image(image)
+        scene = Scene(image, target, probe_result=probe_result)
+        stats = AttackStats(on_step)
+        depth_threat = self.depth_threat and self.depth_threat.for_image(target)
 
-    def searching(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
-        """`search`, with whatever passes it can leave to a driver."""
-        yield from ()
-        return self.search(detector, scene, stats)
+        if probe_result is None and self.needs.probe:
+            # Without a probe, the declared defences still tell whether they are random.
+            is_random = any(each["random"] for each in examine_defenses(detector, image))
+            probe_result = ProbeResult(random=is_random, gradient="sound")
+        attack = self
+        if probe_result is not None:
+            attack = self.adapted(probe_result)
+            scene.is_random = probe_result.random
 
-    def compete(
-        self, detector: Detector, scene: Scene, stats: AttackStats, best_iterate: BestIterate
-    ) -> Search[None]:
-        """As a member of a cascade, try to beat the most damaging image so far."""
-        yield from best_iterate.enter((yield from self.searching(detector, scene, stats)))
+        has_room = bool(attack.threat.region(scene).any())
+        if has_room:
+            draws = Draws(derive_seed(seed, image_number(target)), image.device)
+            search = attack.search(detector, scene, stats)
+            attacked = yield from drawing_from(draws, search, stats.count_retry)
+        else:
+            attacked = torch.cat([scene.colours, scene.depth])
 
-    def parts(self) -> dict[str, "Attack"]:
-        """By name, the attacks that a test scores one by one in place of this one, if any."""
-        return {}
+        _verify(attacked, scene, attack.threat, depth_threat)
+        return AttackedImage(attacked, _checks(attacked, scene, stats, has_room), stats.values)
+
+    # For those who write one.
+
+    @abstractmethod
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
+        """Find the attacked image (C, H, W), whose colours must be exact 8-bit levels.
+
+        This is a generator. It yields a request for each detector pass and is sent the answer, so
+        that several images can share that pass. The detector is frozen meanwhile, and the random
+        generators are seeded for this image.
+        """
+
+    @property
+    def needs(self) -> Needs:
+        return Needs()
+
+    def describe(self) -> AttackDescription:
+        """Give the threat model, as `results.json` has it."""
+        threats = [each for each in (self.threat, self.depth_threat) if each is not None]
+        kind = ", ".join(each.kind for each in threats if each.kind)
+        return AttackDescription(kind=kind, eps=self.threat.eps, control=False)
 
     def adapted(self, probe_result: ProbeResult) -> Self:
-        """This attack as it runs on such a detector: the very same object, if that is no change."""
+        """Give this attack as it runs on such a detector: the very same object if unchanged."""
         return self
 
-    def for_image(self, target: Target) -> "Attack":
-        """This attack, with the budgets that the data sets for one image."""
-        return self
+    def parts(self) -> dict[str, "Attack"]:
+        """Give by name the attacks that a test scores one by one in place of this one, if any."""
+        return {}
 
     def require_suitable(self, detector: Detector) -> None:
-        """Refuse, at no cost, a detector that lacks what the objectives need."""
-        gives = capabilities(detector)
-        for objective in self.objectives:
-            if lacks := needs_of(objective, detector) - gives:
+        """Refuse, without running it, a detector that lacks what the objectives read."""
+        objectives, gives = self.needs.objectives, capabilities(detector)
+        for objective in objectives:
+            lacks = needs_of(objective, detector) - gives
+            if lacks:
                 works = "; ".join(text for name, text in _WHAT_WORKS.items() if name in gives)
                 raise UserError(
                     f"The objective {type(objective).__name__} needs a detector that gives "
                     f"{min(lacks)}, and this one doesn't. These work with it: {works}."
                 )
-        weights = detector.parameters() if isinstance(detector, nn.Module) else ()
-        if self.objectives and any(weight.is_inference() for weight in weights):
+        if not objectives or not isinstance(detector, nn.Module):
+            return
+        if any(weight.is_inference() for weight in detector.parameters()):
             raise UserError(
                 "The detector was made under torch.inference_mode(), so no gradient can pass "
                 "through it. Make it outside that block."
@@ -204,83 +248,44 @@ class Attack(ABC):
     def dry_run(self, detector: Detector, image: Tensor, target: Target) -> None:
         """Raise now, at the cost of a few passes, what would otherwise end the run later."""
         self.require_suitable(detector)
-        scene, attack = Scene(image, target), self.for_image(target)
+        scene = Scene(image, target)
+        depth_threat = self.depth_threat and self.depth_threat.for_image(target)
+        distinct_objectives = {repr(each): each for each in self.needs.objectives}
         with frozen(detector), seeded(0, image.device), torch.no_grad():
-            if attack.threat.region(scene).any() and attack.depth_threat is not None:
-                attack.depth_threat.initialize(scene, random=False)
-            for objective in {repr(each): each for each in self.objectives}.values():
+            if self.threat.region(scene).any() and depth_threat is not None:
+                depth_threat.initialize(scene, random=False)
+            for objective in distinct_objectives.values():
                 objective(detector, image, scene.target)
 
-    def _checked(
-        self,
-        detector: Detector,
-        image: Tensor,
-        target: Target,
-        seed: int,
-        on_step: Callable[[], None] | None,
-        probe_result: ProbeResult | None = None,
-    ) -> Search[AttackedImage]:
-        require_image(image)
-        scene, stats = Scene(image, target, probe_result=probe_result), AttackStats(on_step)
-        attack = self.for_image(target)
-        if probe_result is None and self.needs_probe:
-            # Without a probe, declared defences still tell of themselves at no detector pass.
-            is_random = any(each["random"] for each in examine_defenses(detector, image))
-            probe_result = ProbeResult(random=is_random, gradient="sound")
-        if probe_result is not None:
-            attack, scene.is_random = attack.adapted(probe_result), probe_result.random
-        if has_room := bool(attack.threat.region(scene).any()):
-            draws = Draws(derive_seed(seed, image_number(target)), image.device)
-            search = attack.searching(detector, scene, stats)
-            attacked = yield from drawing_from(draws, search, stats.count_retry)
-        else:
-            attacked = torch.cat([scene.colours, scene.depth])
-        attack._verify(attacked, scene)
-        checks = {
-            **_changes(attacked, scene),
-            "gradients": len(stats.values),
-            "queries": stats.queries,
-            "dead_gradients": stats.dead_gradients,
-            "float32_retries": stats.float32_retries,
-            "empty_mask": int(not has_room),
-        }
-        return AttackedImage(attacked, checks, stats.values)
 
-    def _verify(self, attacked: Tensor, scene: Scene) -> None:
-        colours, depth = attacked[:3], attacked[3:]
-        if not torch.equal(from_levels(to_levels(colours)), colours):
-            raise BudgetError("The attacked image is not made of 8-bit levels.")
-        self.threat.verify(colours, scene)
-        if self.depth_threat is not None:
-            self.depth_threat.verify(depth, scene)
-        elif len(attacked) != len(scene.image) or (len(depth) and not depth.equal(scene.depth)):
-            raise BudgetError("The depth changed, though the attack has no depth budget.")
+def _verify(
+    attacked: Tensor, scene: Scene, threat: ThreatModel, depth_threat: ThreatModel | None
+) -> None:
+    colours, depth = attacked[:3], attacked[3:]
+    if not torch.equal(from_levels(to_levels(colours)), colours):
+        raise BudgetError("The attacked image is not made of 8-bit levels.")
+    threat.verify(colours, scene)
+    if depth_threat is not None:
+        depth_threat.verify(depth, scene)
+    elif len(attacked) != len(scene.image) or (len(depth) and not depth.equal(scene.depth)):
+        raise BudgetError("The depth changed, though the attack has no depth budget.")
 
 
-class SharedAttack(Attack):
-    """An attack whose search is written as `requests`, so that images can share its passes."""
-
-    @abstractmethod
-    def requests(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]: ...
-
-    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Tensor:
-        batcher = Batcher[Tensor](detector, scene.image.device)
-        return batcher.run([self.requests(detector, scene, stats)])[0]
-
-    def searching(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
-        if type(self).search is not SharedAttack.search:
-            return super().searching(detector, scene, stats)
-        return self.requests(detector, scene, stats)
-
-
-def _changes(attacked: Tensor, scene: Scene) -> dict[str, float]:
+def _checks(attacked: Tensor, scene: Scene, stats: AttackStats, has_room: bool) -> ImageChecks:
     change = to_levels(attacked[:3]).short() - scene.levels
     counts = change.abs().max(), squared_length(change), change.any(dim=0).sum()
-    largest, squares, pixels = torch.stack(counts).tolist()
-    depth_change = (attacked[3:] - scene.depth).abs()
+    largest, squares, pixels = torch.stack(counts).tolist()  # one wait for the device
+    depth_m = 0.0
+    if len(scene.depth):
+        depth_m = (attacked[3:] - scene.depth).abs().max().item() * DEPTH_RANGE_M
     return {
         "linf_levels": float(largest),
         "l2_levels": squares**0.5,
         "changed_share": pixels / change[0].numel(),
-        "depth_m": depth_change.max().item() * DEPTH_RANGE_M if len(depth_change) else 0.0,
+        "depth_m": depth_m,
+        "gradients": len(stats.values),
+        "queries": stats.queries,
+        "dead_gradients": stats.dead_gradients,
+        "float32_retries": stats.float32_retries,
+        "empty_mask": int(not has_room),
     }

@@ -1,6 +1,6 @@
 """A builder for each `attack=` name, with its defaults. Budgets and steps count 8-bit levels."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -9,8 +9,6 @@ from mart.attacks.declared import declare, declared_settings
 from mart.attacks.methods.controls import Budget, Noise
 from mart.attacks.methods.gradient import GradientAttack
 from mart.attacks.methods.square import Square
-from mart.attacks.methods.standard.builder import STANDARD_VERSION as STANDARD_VERSION
-from mart.attacks.methods.standard.builder import standard as standard
 from mart.attacks.methods.transfer import Transfer
 from mart.attacks.methods.universal import UniversalAttack, UniversalPatch, UniversalPerturbation
 from mart.attacks.settings import (
@@ -28,8 +26,10 @@ from mart.attacks.settings import (
     ball,
     gradient_attack,
 )
-from mart.attacks.threats.base import FreeInMask, LinfBall
+from mart.attacks.threats.balls import LinfBall
+from mart.attacks.threats.mask import FreeInMask
 from mart.attacks.threats.patches import Patch
+from mart.types import Detector
 
 _FITTING_STEPS, _FITTING_OBJECTIVE, _FITTING_STEPPER = 500, "outrank", "annealed"
 
@@ -54,7 +54,7 @@ def fgsm(**settings: Unpack[BallSettings]) -> GradientAttack:
 
 
 def apgd(**settings: Unpack[BallSettings]) -> GradientAttack:
-    """`pgd` with 50 steps that choose their own size."""
+    """`pgd` with 50 steps that choose their own size, as in Auto-PGD."""
     defaults: BallSettings = {"steps": 50, "stepper": "apgd"}
     return pgd(**defaults | settings)
 
@@ -104,7 +104,7 @@ def random_patch(**settings: Unpack[PatchSettings]) -> GradientAttack:
     A test takes the place and the size from its patches, unless they are given.
     """
     defaults: PatchSettings = {"steps": 0, "objective": "loss", "keep": "last"}
-    given = _set(settings)
+    given = _given(settings)
     control = patch(**defaults | given)
     place = ("placement", "size", "enlarge", "shade")
     control.open_settings = tuple(key for key in place if key not in given)
@@ -127,7 +127,7 @@ def noise(
     A test takes what is left out from its attacks. Alone, it changes each value by 8 levels.
     """
     given = {"eps": eps, "norm": norm, "masked": masked}
-    budget: Budget = {"eps": DEFAULT_EPS, "norm": "linf", "masked": False} | _set(given)
+    budget: Budget = {"eps": DEFAULT_EPS, "norm": "linf", "masked": False} | _given(given)
     control = declare(Noise(ball(**budget)), "noise", **budget)
     control.open_settings = tuple(key for key, value in given.items() if value is None)
     return control
@@ -135,13 +135,15 @@ def noise(
 
 def with_budget(control: Attack, budget: Budget) -> Attack:
     """Build a control again within `budget`. One that was changed by hand stays as it is."""
-    if (settings := declared_settings(control)) is None:
+    settings = declared_settings(control)
+    if settings is None:
         return control
-    builder = noise if settings.pop("builder") == "noise" else patch
-    return builder(**settings | budget)
+    builder: Callable[..., Attack] = noise if settings.pop("builder") == "noise" else patch
+    return builder(**{**settings, **budget})
 
 
-def _set(settings: Mapping[str, Any]) -> Any:
+def _given(settings: Mapping[str, object]) -> Any:
+    """Leave out what is None, as a config spells the settings that the user didn't give."""
     return {key: value for key, value in settings.items() if value is not None}
 
 
@@ -151,7 +153,7 @@ def square(*, eps: float = DEFAULT_EPS, queries: int = 1000) -> Square:
     return declare(attack, "square", eps=eps, queries=queries)
 
 
-def transfer(*, surrogate: Any, eps: float = DEFAULT_EPS, steps: int = 40) -> Transfer:
+def transfer(*, surrogate: Detector, eps: float = DEFAULT_EPS, steps: int = 40) -> Transfer:
     """A change within `eps` levels that is made on `surrogate`, a detector with gradients."""
     attack = Transfer(threat=LinfBall(as_radius(eps)), surrogate=surrogate, steps=steps)
     return declare(attack, "transfer", surrogate=surrogate, eps=eps, steps=steps)

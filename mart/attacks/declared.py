@@ -1,7 +1,11 @@
-"""An attack as its builder's public settings, which outlast any renaming of our own classes."""
+"""The public settings of an attack, by which a journal knows it.
+
+A builder declares the settings that it was called with. They outlast any renaming of mart's own
+classes and attributes, which a fingerprint of the attack itself would not.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from mart.attacks.base import Attack
 
@@ -12,18 +16,18 @@ _NOT_SETTINGS = {"_declaration", "picture", "_copies", "open_settings"}
 
 
 class _Declaration(NamedTuple):
-    settings: dict[str, Any]
-    state: Any  # the attack's attributes as the builder left them
+    settings: dict[str, object]
+    snapshot: object  # of the attack as the builder left it
 
 
-def declare(attack: Built, builder: str, /, **settings: Any) -> Built:
+def declare(attack: Built, builder: str, /, **settings: object) -> Built:
     """Note on `attack` that `builder` made it from these settings, defaults included."""
     plain = {key: _plain(value) for key, value in settings.items()}
-    vars(attack)["_declaration"] = _Declaration({"builder": builder, **plain}, _state(attack))
+    vars(attack)["_declaration"] = _Declaration({"builder": builder, **plain}, _snapshot(attack))
     return attack
 
 
-def declared_settings(attack: Attack) -> dict[str, Any] | None:
+def declared_settings(attack: Attack) -> dict[str, object] | None:
     """Give the name of the attack's `builder` and its settings, with the defaults filled in.
 
     Shorthands take the name of the builder behind them, so `fgsm()` is a `pgd`. Objects, such as
@@ -33,14 +37,15 @@ def declared_settings(attack: Attack) -> dict[str, Any] | None:
         None if no builder made the attack, or if it was changed afterwards.
     """
     declaration = getattr(attack, "_declaration", None)
-    if declaration is None or declaration.state != _state(attack):
+    if declaration is None or declaration.snapshot != _snapshot(attack):
         return None
     if hasattr(attack, "picture"):
         return {**declaration.settings, "picture": attack.picture}
     return dict(declaration.settings)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
+    """Spell equal settings alike: 8.0 as 8, and any sequence as a list."""
     if isinstance(value, float):
         return int(value) if value.is_integer() else float(value)
     if isinstance(value, Sequence) and not isinstance(value, str) and not callable(value):
@@ -48,12 +53,16 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _state(value: Any) -> Any:
-    """A copy of all that the parts of an attack hold. Other objects stand for themselves."""
+def _snapshot(value: object) -> object:
+    """Copy the attributes of an attack and its parts, to notice when the user assigns to one.
+
+    Unlike a fingerprint, this doesn't look into the user's objects. A surrogate may be trained,
+    and an objective may count its calls, while the attack keeps the settings that it declared.
+    """
     if isinstance(value, list):
-        return [_state(item) for item in value]
+        return [_snapshot(item) for item in value]
     is_ours = type(value).__module__.startswith("mart.attacks.")
     if not is_ours or not hasattr(value, "__dict__"):
         return value
     attributes = {name: item for name, item in vars(value).items() if name not in _NOT_SETTINGS}
-    return type(value), {name: _state(item) for name, item in attributes.items()}
+    return type(value), {name: _snapshot(item) for name, item in attributes.items()}

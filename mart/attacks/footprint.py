@@ -1,13 +1,10 @@
 """Refuse at once a picture that is too large to attack, which would get the process killed."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 
 from mart.attacks.base import Attack
-from mart.attacks.methods.cascade import Cascade
-from mart.attacks.methods.gradient import GradientAttack
-from mart.attacks.threats.patches import Patch
 from mart.errors import UserError
 from mart.runtime.memory import memory_limit
 
@@ -18,40 +15,43 @@ _GIB = 2**30
 _RUNTIME = 3 * _GIB // 4  # Python, torch and a small detector
 
 
-def held_copies(attack: Attack) -> float:
-    """The float copies of a picture that the attack holds at its peak, at the least."""
-    if isinstance(attack, Cascade):
-        return max(map(held_copies, attack.members))
-    if (
-        not isinstance(attack, GradientAttack)
-        or not attack.steps
-        or isinstance(attack.threat, Patch)
-    ):
-        return 4
-    # The picture, the iterate, its gradient, the next one and its projection; and the best one.
-    return 5.25 + (attack.steps > 1 and attack.keep != "last") + attack.stepper.held_copies
-
-
 def require_room(
-    attacks: Mapping[str, Attack], width: int, height: int, device: torch.device
+    attacks: Mapping[str, Attack],
+    width: int,
+    height: int,
+    device: torch.device,
+    parts: Container[str] = (),
 ) -> None:
+    """Raise a `UserError` if a picture of this size can't fit under one of the attacks.
+
+    Args:
+        parts: The names of those that are parts of another attack, whose results are not kept.
+    """
     if width * height < LARGE_PICTURE:
         return
-    earlier = 0  # results that are still held; those of an attack's parts are not
-    copies: dict[str, float] = {}
+    if not attacks:
+        _require_copies(_CLEAN_COPIES, "even without an attack", width, height, device)
+    kept_results = 0
     for name, attack in attacks.items():
-        copies[f"under {name}"] = held_copies(attack) + earlier
-        earlier += "/" not in name
-    for work, count in (copies or {"even without an attack": _CLEAN_COPIES}).items():
-        each_pixel = count * _BYTES_A_PIXEL
-        if device.type == "cuda":
-            limit = torch.cuda.get_device_properties(device).total_memory
-        else:
-            limit = memory_limit()
-        if (needed := _RUNTIME + each_pixel * width * height) > limit:
-            fitting = max(limit - _RUNTIME, 0) / each_pixel / 1e6
-            raise UserError(
-                f"A picture of {width}x{height} needs at least {needed / _GIB:.1f} GiB "
-                f"{work}, and this run can have {limit / _GIB:.1f} GiB on {device}. Cut such "
-                f"pictures into tiles or scale them down, to well under {fitting:.0f} megapixels."
-            )
+        copies = attack.needs.image_copies + kept_results
+        _require_copies(copies, f"under {name}", width, height, device)
+        if name not in parts and "/" not in name:  # TEMPORARY: the second half
+            kept_results += 1
+
+
+def _require_copies(
+    copies: float, work: str, width: int, height: int, device: torch.device
+) -> None:
+    if device.type == "cuda":
+        limit = torch.cuda.get_device_properties(device).total_memory
+    else:
+        limit = memory_limit()
+    each_pixel = copies * _BYTES_A_PIXEL
+    needed = _RUNTIME + each_pixel * width * height
+    if needed > limit:
+        megapixels = max(limit - _RUNTIME, 0) / each_pixel / 1e6
+        raise UserError(
+            f"A picture of {width}x{height} needs at least {needed / _GIB:.1f} GiB "
+            f"{work}, and this run can have {limit / _GIB:.1f} GiB on {device}. Cut such "
+            f"pictures into tiles or scale them down, to well under {megapixels:.0f} megapixels."
+        )

@@ -1,5 +1,6 @@
 """One image under attack."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,19 +13,26 @@ from mart.boxes import ignores_some, learnable_target, outside_boxes
 from mart.pixels import from_levels, to_levels
 from mart.types import Target
 
-_RANDOM_LOOKS = 3
+_EVAL_SAMPLES_IF_RANDOM = 3
 
 
 @dataclass
 class Scene:
-    """A clean image (C, H, W) and what is known of it. Channels after the third are depth."""
+    """A clean image and what is known of it.
+
+    Attributes:
+        image: Float (C, H, W). A channel after the third is depth.
+        annotation: Its whole truth, as the data gives it.
+        known: A cache for what threat models and searches work out once for this image.
+        probe_result: None if the detector has not been probed.
+        is_random: Whether the detector is.
+    """
 
     image: Tensor
     annotation: Target
-    # What threat models and searches work out once for this image.
-    known: dict[Any, Any] = field(default_factory=dict, repr=False)
-    probe_result: ProbeResult | None = None  # the probe's, where the detector has been probed
-    is_random: bool = False  # whether the detector is
+    known: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    probe_result: ProbeResult | None = None
+    is_random: bool = False
 
     @cached_property
     def levels(self) -> Tensor:
@@ -33,10 +41,13 @@ class Scene:
 
     @cached_property
     def colours(self) -> Tensor:
+        """Those levels as float32 in [0, 1]."""
         colours, given = from_levels(self.levels), self.image[:3].detach()
-        # Most images are exact already, and a second copy of a large one would cost dearly.
+        # Most images are exact already, and a second copy of a large one would take much memory.
         is_exact = given.is_cpu and given.dtype == colours.dtype and torch.equal(given, colours)
-        return given if is_exact and not given.is_inference() else colours
+        if is_exact and not given.is_inference():
+            return given
+        return colours
 
     @cached_property
     def depth(self) -> Tensor:
@@ -55,8 +66,8 @@ class Scene:
 
     @property
     def eval_samples(self) -> int:
-        """The draws over which an attacked image is judged."""
-        return _RANDOM_LOOKS if self.is_random else 1
+        """The detector passes over which an attacked image is judged."""
+        return _EVAL_SAMPLES_IF_RANDOM if self.is_random else 1
 
     @cached_property
     def mask(self) -> Tensor:
@@ -71,4 +82,5 @@ class Scene:
 
     @property
     def everywhere(self) -> Tensor:
+        """A bool (H, W) area that covers the whole image."""
         return self.image.new_ones(self.image.shape[-2:], dtype=torch.bool)

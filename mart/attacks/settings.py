@@ -1,12 +1,15 @@
-"""Check the builders' settings, and convert budgets and steps from 8-bit levels, once."""
+"""The builders' settings: their types, their checks, and their conversion from 8-bit levels."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict
 
 from mart.attacks.methods.gradient import GradientAttack
-from mart.attacks.objectives.classic import OBJECTIVES, Objective, TrainingLoss
+from mart.attacks.objectives.base import Objective
+from mart.attacks.objectives.classic import OBJECTIVES, TrainingLoss
 from mart.attacks.steppers import STEPPERS, Stepper
-from mart.attacks.threats.base import DepthBall, L2Ball, LinfBall, ThreatModel
+from mart.attacks.threats.balls import L2Ball, LinfBall
+from mart.attacks.threats.base import ThreatModel
+from mart.attacks.threats.depth import DepthBall
 from mart.errors import UserError, require_choice, require_number
 from mart.pixels import DEPTH_RANGE_M
 
@@ -70,19 +73,33 @@ SEARCH_DEFAULTS: SearchSettings = {
 
 
 def gradient_attack(threat: ThreatModel, search: SearchSettings) -> GradientAttack:
-    if unknown := search.keys() - SearchSettings.__annotations__.keys():
+    """Build the attack from settings that are complete, and still in the user's units."""
+    unknown = search.keys() - SearchSettings.__annotations__.keys()
+    if unknown:
         known = ", ".join(SearchSettings.__annotations__)
         raise UserError(f"{min(unknown)} is no setting of this attack. It also takes: {known}.")
-    settings: dict[str, Any] = dict(search)
-    converters = {"step_size": as_step_size, "objective": as_objective, "stepper": as_stepper}
-    for key in converters.keys() & settings.keys():
-        settings[key] = converters[key](settings[key])  # type: ignore[operator]
-    if (metres := settings.pop("depth_eps_m", None)) == "data":
-        settings["depth_threat"] = DepthBall(0, threat, per_image=True)
-    elif metres is not None:
-        radius = require_number("depth_eps_m", metres) / DEPTH_RANGE_M
-        settings["depth_threat"] = DepthBall(radius, threat)
-    return GradientAttack(threat=threat, **settings)
+    return GradientAttack(
+        threat=threat,
+        depth_threat=_depth_ball(search["depth_eps_m"], threat),
+        objective=as_objective(search["objective"]),
+        stepper=as_stepper(search["stepper"]),
+        steps=search["steps"],
+        step_size=as_step_size(search["step_size"]),
+        restarts=search["restarts"],
+        random_start=search["random_start"],
+        draws=search["draws"],
+        gradient=search["gradient"],
+        labels=search["labels"],
+        keep=search["keep"],
+    )
+
+
+def _depth_ball(metres: float | Literal["data"] | None, colours: ThreatModel) -> DepthBall | None:
+    if metres is None:
+        return None
+    if metres == "data":
+        return DepthBall(0, colours, per_image=True)
+    return DepthBall(require_number("depth_eps_m", metres) / DEPTH_RANGE_M, colours)
 
 
 def ball(eps: float, norm: str = "linf", masked: bool = False) -> ThreatModel:
@@ -96,10 +113,13 @@ def as_radius(eps: float) -> float:
 
 
 def as_step_size(step_size: float | None) -> float | None:
-    return None if step_size is None else _levels("step_size", step_size, smallest=_SMALLEST_STEP)
+    if step_size is None:
+        return None
+    return _levels("step_size", step_size, smallest=_SMALLEST_STEP)
 
 
 def _levels(key: str, levels: float, *, smallest: float) -> float:
+    """Convert 8-bit levels to the images' scale of 0 to 1."""
     if 0 < require_number(key, levels) < smallest:
         raise UserError(
             f"{key}={levels} is too small: it counts 8-bit levels (0 to 255), not a scale of "

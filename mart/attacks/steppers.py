@@ -9,12 +9,18 @@ from torch import Tensor
 
 
 class Stepper:
-    """Moves by `size_at` in the direction that follows `heading` best, and projects.
+    """One step of projected gradient ascent: normalise the gradient, step along it, and project.
 
-    Subclasses override those two or `step`, and may keep state between calls.
+    A subclass overrides `heading`, `size_at` or the whole `step`, and may keep state between calls.
+
+    Args:
+        step_size: On the images' scale of 0 to 1.
+        steps: How many will be taken.
+        direction: The threat model's normalisation of a gradient, such as its sign.
+        project: The threat model's projection onto what it allows.
     """
 
-    held_copies = 0  # of the variable, in that state
+    held_copies = 0  # of the variable, in the stepper's state
 
     def __init__(
         self,
@@ -31,18 +37,20 @@ class Stepper:
 
     @staticmethod
     def default_step_size(radius: float, steps: int) -> float:
-        """Enough to cross the whole range, and a bit more."""
+        """Give enough to cross the whole range and a bit more, as Madry et al. (2018) do."""
         return radius * min(2.5 / max(steps, 1), 1.0)
 
     def step(self, variable: Tensor, gradient: Tensor, value: float, index: int) -> Tensor:
         """Give the next variable, from the objective's value and gradient at step `index`."""
         move = self.size_at(index) * self.direction(self.heading(gradient))
-        return self.project(move.add_(variable))
+        return self.project(move.add_(variable))  # in place, to spare a copy of the image
 
     def heading(self, gradient: Tensor) -> Tensor:
+        """Give what the step follows in place of the gradient."""
         return gradient
 
     def size_at(self, index: int) -> float:
+        """Give the size of step `index`, which counts from 0."""
         return self.step_size
 
 
@@ -51,7 +59,7 @@ class SignStep(Stepper):
 
 
 class Momentum(Stepper):
-    """Follows a running sum of the gradients, each scaled to the same mean size."""
+    """Follows a running sum of gradients of equal mean size, as MI-FGSM (Dong et al., 2018)."""
 
     decay = 0.9
     held_copies = 1
@@ -76,7 +84,7 @@ class Annealed(Momentum):
 
 
 class Adam(Stepper):
-    """torch's Adam, with `step_size` as its learning rate."""
+    """Adam (Kingma and Ba, 2015), with `step_size` as its learning rate."""
 
     held_copies = 3
     _optimizer: torch.optim.Adam | None = None
@@ -96,7 +104,11 @@ class Adam(Stepper):
 
 
 class Apgd(Stepper):
-    """Auto-PGD (Croce and Hein, 2020): when progress stalls, halve the step and go back."""
+    """Auto-PGD: when progress stalls, it halves the step and goes back to the best iterate.
+
+    The constants are those of Croce and Hein (2020), "Reliable Evaluation of Adversarial
+    Robustness with an Ensemble of Diverse Parameter-free Attacks".
+    """
 
     held_copies = 3
 
@@ -108,13 +120,13 @@ class Apgd(Stepper):
         if index == 0:
             self._values: list[float] = []
             self._previous, self._best = variable, (value, variable, gradient)
-            self._best_at_review, self._halved_at_review = value, False
+            self._best_at_checkpoint, self._halved_at_checkpoint = value, False
             self._window = max(math.ceil(0.22 * self.steps), 1)
-            self._next_review = self._window
+            self._next_checkpoint = self._window
         self._values.append(value)
         if value > self._best[0]:
             self._best = value, variable, gradient
-        if index == self._next_review and self._review():
+        if index == self._next_checkpoint and self._has_stalled():
             self.step_size /= 2
             _, variable, gradient = self._best
             self._previous = variable
@@ -126,15 +138,15 @@ class Apgd(Stepper):
         self._previous = variable
         return ahead
 
-    def _review(self) -> bool:
-        """Whether the search stalled since the last review. Reviews come ever more often."""
+    def _has_stalled(self) -> bool:
+        """Check the progress since the last checkpoint, and set the next one a little closer."""
         recent = self._values[-self._window - 1 :]
         rises = sum(after > before for before, after in pairwise(recent))
-        no_record = not self._halved_at_review and self._best[0] <= self._best_at_review
+        no_record = not self._halved_at_checkpoint and self._best[0] <= self._best_at_checkpoint
         stalled = rises < 0.75 * self._window or no_record
-        self._best_at_review, self._halved_at_review = self._best[0], stalled
+        self._best_at_checkpoint, self._halved_at_checkpoint = self._best[0], stalled
         self._window = max(self._window - round(0.03 * self.steps), math.ceil(0.06 * self.steps))
-        self._next_review += self._window
+        self._next_checkpoint += self._window
         return stalled
 
 

@@ -1,51 +1,50 @@
-"""One attack's self-checks over many images."""
+"""One attack's self-checks and progress over many images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 
+from mart.storage.attack_records import ImageLog
+from mart.storage.results import AttackChecks
 
-def summarize_attack(logs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Give `checks` and `progress` from each image's `image_id`, `checks` and `progress`.
 
-    The progress is the mean objective at each step; an image that stopped keeps its last value.
+def summarize_checks(logs: Sequence[ImageLog]) -> AttackChecks:
+    checks = [log["checks"] for log in logs]
+    return AttackChecks(
+        images=len(logs),
+        max_linf_levels=max((each["linf_levels"] for each in checks), default=0),
+        max_l2_levels=max((each["l2_levels"] for each in checks), default=0),
+        max_changed_share=max((each["changed_share"] for each in checks), default=0),
+        max_depth_m=max((each["depth_m"] for each in checks), default=0),
+        gradients=sum(each["gradients"] for each in checks),
+        queries=sum(each.get("queries", 0) for each in checks),
+        float32_retries=sum(each.get("float32_retries", 0) for each in checks),
+        dead_gradient_images=[log["image_id"] for log in logs if log["checks"]["dead_gradients"]],
+        empty_mask_images=[log["image_id"] for log in logs if log["checks"]["empty_mask"]],
+    )
+
+
+def mean_progress(logs: Sequence[ImageLog]) -> list[float]:
+    """Give the objective's mean at each gradient. An image that stopped keeps its last value."""
+    return _mean_trace([log["progress"] for log in logs])
+
+
+def progress_by_member(logs: Sequence[ImageLog], steps: Sequence[int]) -> list[list[float]]:
+    """Give the progress of each member of a cascade, over the images that reached it.
+
+    Args:
+        steps: The gradients of each member.
     """
-
-    def column(key: str) -> list[float]:
-        return [log["checks"][key] for log in logs]
-
-    def images_with(key: str) -> list[int]:
-        return [log["image_id"] for log in logs if log["checks"][key]]
-
-    return {
-        "checks": {
-            "images": len(logs),
-            "max_linf_levels": max(column("linf_levels"), default=0),
-            "max_l2_levels": max(column("l2_levels"), default=0),
-            "max_changed_share": max(column("changed_share"), default=0),
-            "max_depth_m": max(column("depth_m"), default=0),
-            "gradients": sum(column("gradients")),
-            "queries": sum(log["checks"].get("queries", 0) for log in logs),
-            "float32_retries": sum(log["checks"].get("float32_retries", 0) for log in logs),
-            "dead_gradient_images": images_with("dead_gradients"),
-            "empty_mask_images": images_with("empty_mask"),
-        },
-        "progress": _mean_trace([log["progress"] for log in logs]),
-    }
-
-
-def progress_by_member(
-    logs: Sequence[Mapping[str, Any]], steps: Sequence[int]
-) -> list[list[float]]:
-    """Give the progress of each member of a cascade, over the images that reached it."""
-    ends = accumulate(steps, initial=0)
-    return [_mean_trace([log["progress"][a:b] for log in logs]) for a, b in pairwise(ends)]
+    spans = pairwise(accumulate(steps, initial=0))
+    return [_mean_trace([log["progress"][start:end] for log in logs]) for start, end in spans]
 
 
 def _mean_trace(traces: Sequence[Sequence[float]]) -> list[float]:
     length = max(map(len, traces), default=0)
     padded = [np.pad(trace, (0, length - len(trace)), mode="edge") for trace in traces if trace]
     finite = [trace for trace in padded if np.isfinite(trace).all()]
-    return np.mean(finite, axis=0).tolist() if finite else []
+    if not finite:
+        return []
+    means: list[float] = np.mean(finite, axis=0).tolist()
+    return means

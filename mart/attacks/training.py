@@ -1,4 +1,4 @@
-"""An attack on training batches."""
+"""Adversarial training, as in Madry et al. (2018): an attack on each training batch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ from mart.types import Detector, Target
 
 @dataclass
 class TrainingAttack:
-    """Adversarial training.
+    """Replaces the images of a training batch by attacked ones.
 
     Attributes:
         clean_share: The chance that an image stays clean.
         warmup_steps: The perturbation grows from nothing to its full size over this many steps.
-        batch_size: The images that share a detector pass; see `Batcher`.
+        batch_size: The images that share a detector pass, as for `Attack`.
     """
 
     attack: Attack
@@ -41,11 +41,15 @@ class TrainingAttack:
         step: int,
         on_step: Callable[[], None] | None = None,
     ) -> list[Tensor]:
-        strength = min(step / self.warmup_steps, 1.0) if self.warmup_steps else 1.0
+        """Give the images to train on. They depend only on the batch, `seed` and `step`."""
+        strength = 1.0
+        if step < self.warmup_steps:
+            strength = step / self.warmup_steps
         searches = {}
         for index, (image, target) in enumerate(zip(images, targets, strict=True)):
             own_seed = derive_seed(seed, step, index, image_number(target))
-            if strength and own_seed % 10_000 >= self.clean_share * 10_000:
+            stays_clean = own_seed % 10_000 < self.clean_share * 10_000
+            if strength and not stays_clean:
                 searches[index] = self.attack.begin(
                     detector, image, target, seed=own_seed, on_step=on_step
                 )
@@ -55,5 +59,5 @@ class TrainingAttack:
             batcher = Batcher[AttackedImage](detector, images[0].device, self.batch_size)
             for index, result in zip(searches, batcher.run(searches.values()), strict=True):
                 mixed[index] = images[index].lerp(result.image, strength)
-            self.batch_size = batcher.batch_size
+            self.batch_size = batcher.batch_size  # lower, if the device ran out of memory
         return mixed

@@ -236,7 +236,7 @@ def _choose(attacks: Mapping[str, Attack] | None, save_images: int) -> dict[str,
 
 def _plain_settings(attack: Attack) -> dict[str, Any]:
     """What its builder was given, as far as `results.json` can hold it."""
-    eps = attack.describe()["eps"]
+    eps = attack.describe().eps
     settings = declared_settings(attack) or ({} if eps is None else {"eps": eps})
     return {key: value for key, value in settings.items() if isinstance(value, int | float | str)}
 

@@ -81,7 +81,7 @@ class Evaluator:
                 require_pixel_boxes(detector, folder.split, self._batcher, device)
         context = None
         with self._stopwatch.during("attack"):
-            if self._split and any(attack.needs_probe for attack in attacks.values()):
+            if self._split and any(attack.needs.probe for attack in attacks.values()):
                 context = SplitContext(detector, self._split, self._batcher, self._load, on_step)
             self._probe_result = scoreboard.probe_result = context.probe_result if context else None
         if folder is not None:

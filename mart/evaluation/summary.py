@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import msgspec
 import numpy as np
 
-from mart.attacks.summary import progress_by_member, summarize_attack
+from mart.attacks.summary import mean_progress, progress_by_member, summarize_checks
 from mart.errors import MartWarning, warn
 from mart.evaluation.failures import count_failures, write_image_table
 from mart.evaluation.intervals import Bootstrap, board_intervals
@@ -23,8 +23,6 @@ from mart.metrics.records import Records
 from mart.report.checks import BROKEN_MAP, self_checks, time_warnings
 from mart.runtime.stopwatch import Stopwatch
 from mart.storage.results import (
-    AttackChecks,
-    AttackDescription,
     AttackResults,
     FalseFigureSign,
     FigureDescription,
@@ -157,21 +155,17 @@ def _describe_attacks(folder: RunFolder, board: Scoreboard) -> dict[str, AttackR
     for row, names in by_whole(folder.attacks).items():
         chosen = folder.attacks[names[0]]
         if chosen.whole:
-            own = chosen.whole.describe()
+            threat = chosen.whole.describe()
         else:  # the board's description is of the attack as it ran, adapted to the probe
-            own = board.descriptions.get(row) or chosen.attack.describe()
-        threat = msgspec.convert(as_plain(own), AttackDescription)
-        if threat.version:
-            threat = msgspec.structs.replace(threat, adaptive=threat.version >= 3)
+            threat = board.descriptions.get(row) or chosen.attack.describe()
         logs = [log for name in names for log in board.attack_logs.get(name, [])]
-        summary = summarize_attack(logs)
         steps = [member.gradients for member in threat.members]
         described[row] = AttackResults(
             family=chosen.family,
             settings=chosen.settings,
             threat=threat,
-            checks=AttackChecks(**summary["checks"]),
-            progress=summary["progress"],
+            checks=summarize_checks(logs),
+            progress=list(mean_progress(logs)),
             progress_by_member=[list(own) for own in progress_by_member(logs, steps)],
         )
     return described

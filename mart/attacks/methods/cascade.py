@@ -1,64 +1,74 @@
-"""Several attacks in a row, each on the images that the earlier ones left standing."""
+"""Several attacks in a row, each on the images that the earlier ones have not defeated.
+
+AutoAttack (Croce and Hein, 2020) combines its attacks on classifiers in this way.
+"""
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self, TypeVar
 
+from msgspec.structs import replace
 from torch import Tensor
 
-from mart.attacks.base import Attack, AttackStats, SharedAttack
-from mart.attacks.objectives.base import Objective
+from mart.attacks.base import Attack, AttackStats, Needs
+from mart.attacks.methods.gradient import GradientAttack
+from mart.attacks.methods.square import Square
 from mart.attacks.probe.result import ProbeResult
 from mart.attacks.scene import Scene
-from mart.attacks.search.best_iterate import BestIterate, aim
+from mart.attacks.search.best_iterate import BestIterate, target_of
 from mart.attacks.search.requests import Search
 from mart.errors import UserError
-from mart.types import Detector, Target
+from mart.storage.results import AttackDescription, Member
+from mart.types import Detector
+
+Setting = TypeVar("Setting", int, float, str)
 
 
-class Cascade(SharedAttack):
+class Cascade(Attack):
     """Keeps each image's most damaging 8-bit result, and stops once the image is defeated.
 
-    The members are any attacks under one threat model. A gradient attack with `keep="damage"` and
-    no `random_start` goes on from the best result so far. Damage is done to the truth, unless
-    every member that has `labels` aims at the detections. `version` is that of `standard`.
+    The members are any attacks under one threat model. `square`, and a gradient attack with
+    `keep="damage"` and no `random_start`, go on from the best result so far. Damage is measured
+    against the truth, unless every gradient attack among the members has `labels="detections"`.
     """
 
-    def __init__(self, members: Sequence[Attack], version: int | None = None) -> None:
+    def __init__(self, members: Sequence[Attack]) -> None:
         if not members or not all(isinstance(member, Attack) for member in members):
             raise UserError(f"members={members} must list attacks, each with its _target_.")
-        threats = {(each["kind"], each["eps"]) for each in (m.describe() for m in members)}
+        descriptions = [member.describe() for member in members]
+        threats = {(each.kind, each.eps) for each in descriptions}
         if len(threats) > 1:
             found = " and ".join(sorted(f"{kind} {eps or ''}".strip() for kind, eps in threats))
             raise UserError(f"A cascade's members need one threat model, and these have {found}.")
-        self.members, self.version = list(members), version
-        self.threat, self.depth_threat = members[0].threat, members[0].depth_threat
+        self.members = list(members)
+        self.threat = members[0].threat
+        self.depth_threat = members[0].depth_threat
 
     @property
-    def gradient_budget(self) -> int:
-        return sum(member.gradient_budget for member in self.members)
+    def needs(self) -> Needs:
+        needs = [member.needs for member in self.members]
+        return Needs(
+            objectives=[objective for each in needs for objective in each.objectives],
+            probe=any(each.probe for each in needs),
+            gradients=sum(each.gradients for each in needs),
+            image_copies=max(each.image_copies for each in needs),
+        )
 
-    @property
-    def objectives(self) -> list[Objective]:
-        return [objective for member in self.members for objective in member.objectives]
-
-    @property
-    def needs_probe(self) -> bool:
-        return any(member.needs_probe for member in self.members)
-
-    def describe(self) -> dict[str, Any]:
-        members = [
-            {"objective": type(objective).__name__, "gradients": member.gradient_budget}
-            for member in self.members
-            for objective in member.objectives[:1]
-        ]
-        described = {**super().describe(), "members": members, "version": self.version}
+    def describe(self) -> AttackDescription:
+        members, own = [], []
+        for member in self.members:
+            needs = member.needs
+            if needs.objectives:
+                members.append(Member(type(needs.objectives[0]).__name__, needs.gradients))
+                own.append(member.describe())
         # It has adapted to a detector as far as its least adapted member has.
-        followers = [member.describe() for member in self.members if member.objectives]
-        for key in ("draws", "gradient", "logit_scale"):
-            if followers and all(key in each for each in followers):
-                described[key] = min(each[key] for each in followers)
-        return described
+        return replace(
+            super().describe(),
+            members=members,
+            draws=_least([each.draws for each in own]),
+            gradient=_least([each.gradient for each in own]),
+            logit_scale=_least([each.logit_scale for each in own]),
+        )
 
     def adapted(self, probe_result: ProbeResult) -> Self:
         members = [member.adapted(probe_result) for member in self.members]
@@ -68,20 +78,32 @@ class Cascade(SharedAttack):
         attack.members = members
         return attack
 
-    def for_image(self, target: Target) -> Attack:
-        members = [member.for_image(target) for member in self.members]
-        unchanged = all(new is old for new, old in zip(members, self.members, strict=True))
-        return self if unchanged else Cascade(members, self.version)
-
-    def requests(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
-        if not (self.threat.radius or (self.depth_threat and self.depth_threat.radius)):
-            return (yield from self.members[0].searching(detector, scene, stats))
-        labels = {getattr(member, "labels", None) for member in self.members} - {None}
-        target = yield from aim("detections" if labels == {"detections"} else "truth", scene)
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
+        if not self._has_budget(scene):
+            return (yield from self.members[0].search(detector, scene, stats))
+        labels = {each.labels for each in self.members if isinstance(each, GradientAttack)}
+        target = yield from target_of(scene, "detections" if labels == {"detections"} else "truth")
         best_iterate = BestIterate(target, eval_samples=scene.eval_samples)
         for member in self.members:
-            yield from member.compete(detector, scene, stats, best_iterate)
+            if isinstance(member, GradientAttack | Square):
+                yield from member.improve(detector, scene, stats, best_iterate)
+            else:
+                image = yield from member.search(detector, scene, stats)
+                yield from best_iterate.evaluate(image)
             if best_iterate.best.defeated:
                 break
         assert best_iterate.best.image is not None
         return best_iterate.best.image
+
+    def _has_budget(self, scene: Scene) -> bool:
+        if self.threat.radius or self.depth_threat is None:
+            return bool(self.threat.radius)
+        return bool(self.depth_threat.for_image(scene.annotation).radius)
+
+
+def _least(settings: Sequence[Setting | None]) -> Setting | None:
+    """Give the smallest, where None counts as smaller than all."""
+    given = [each for each in settings if each is not None]
+    if len(given) < len(settings):
+        return None
+    return min(given, default=None)

@@ -4,30 +4,32 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from mart.attacks.base import Attack, AttackStats
 from mart.attacks.scene import Scene
-from mart.attacks.threats.base import L2Ball, LinfBall, ThreatModel
+from mart.attacks.search.requests import Search
+from mart.attacks.threats.balls import L2Ball, LinfBall
+from mart.attacks.threats.base import ThreatModel
 from mart.attacks.threats.patches import Patch
+from mart.storage.results import AttackDescription
 from mart.types import Detector
 
 Budget = dict[str, Any]  # a threat model, as a builder's settings
 
 
 class Noise(Attack):
+    """A change in a random direction, as large as the threat model allows."""
+
     def __init__(self, threat: ThreatModel) -> None:
         self.threat = threat
 
-    @property
-    def gradient_budget(self) -> int:
-        return 0
+    def describe(self) -> AttackDescription:
+        return replace(super().describe(), control=True)
 
-    @property
-    def is_control(self) -> bool:
-        return True
-
-    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Tensor:
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
+        yield from ()  # it asks nothing of the detector
         heading = torch.randn_like(scene.colours) * self.threat.region(scene)
         change = self.threat.project(self.threat.radius * self.threat.direction(heading), scene)
         return torch.cat([self.threat.quantize(change, scene), scene.depth])
@@ -37,12 +39,12 @@ def budgets_to_match(control: Attack, attacks: Iterable[Attack]) -> list[Budget]
     """Give each budget of `attacks` that fits the control's own settings, once."""
     own = _budget_of(control.threat)
     given = {key: value for key, value in own.items() if key not in control.open_settings}
-    # A size means something else in another norm or place. The other settings only refine.
+    # A size means something else in another norm or place, so these settings must agree.
     deciding = given.keys() & {"eps", "norm", "placement", "size"}
     budgets: list[Budget] = []
     for attack in attacks:
         budget = _budget_of(attack.threat)
-        if attack.is_control or budget.keys() != own.keys():
+        if attack.describe().control or budget.keys() != own.keys():
             continue
         if all(budget[key] == own[key] for key in deciding) and budget | given not in budgets:
             budgets.append(budget | given)

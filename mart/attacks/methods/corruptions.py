@@ -1,20 +1,29 @@
-"""Noise, blur, weather and digital faults: the common corruptions of Michaelis et al. (2019)."""
+"""Noise, blur, weather and digital faults.
+
+These are the common corruptions of Hendrycks and Dietterich (2019), as Michaelis et al. (2019)
+apply them to detectors in "Benchmarking Robustness in Object Detection".
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import TypeVar
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from mart.attacks.base import Attack, AttackStats
 from mart.attacks.declared import declare
 from mart.attacks.scene import Scene
-from mart.attacks.threats.base import FreeInMask
+from mart.attacks.search.best_iterate import draw_seed
+from mart.attacks.search.requests import Search
+from mart.attacks.threats.mask import FreeInMask
 from mart.errors import UserError, require_choice
 from mart.pixels import from_levels, to_array
 from mart.runtime.isolation import derive_seed, image_number
+from mart.storage.results import AttackDescription
 from mart.types import Detector, Target
 
 KINDS = (
@@ -26,6 +35,8 @@ KINDS = (
 SEVERITIES = (1, 2, 3, 4, 5)
 _TAKE_A_SEED = ("impulse_noise", "glass_blur")  # the others draw from NumPy's global generator
 _SHORTEST_SIDE = 32
+
+Item = TypeVar("Item", str, int)
 
 
 def corrupt(levels: Tensor, kind: str, severity: int, seed: int) -> Tensor:
@@ -58,14 +69,6 @@ class Corruptions(Attack):
     def __post_init__(self) -> None:
         self.threat = _Anywhere()
 
-    @property
-    def gradient_budget(self) -> int:
-        return 0
-
-    @property
-    def is_control(self) -> bool:
-        return True
-
     def parts(self) -> dict[str, Attack]:
         return {
             f"{kind}/{severity}": corruptions(kinds=kind, severities=severity)
@@ -73,13 +76,18 @@ class Corruptions(Attack):
             for severity in self.severities
         }
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> AttackDescription:
         kinds = "15 kinds" if len(self.kinds) == len(KINDS) else ", ".join(self.kinds)
         severities = "severity " + ", ".join(map(str, self.severities))
         if len(self.severities) == len(SEVERITIES):
             severities = "5 severities"
-        lists = {"kinds": list(self.kinds), "severities": list(self.severities)}
-        return {**super().describe(), "kind": f"{kinds} at {severities}", **lists}
+        return replace(
+            super().describe(),
+            kind=f"{kinds} at {severities}",
+            control=True,
+            kinds=list(self.kinds),
+            severities=list(self.severities),
+        )
 
     def require_suitable(self, detector: Detector) -> None:
         _library()
@@ -87,9 +95,10 @@ class Corruptions(Attack):
     def dry_run(self, detector: Detector, image: Tensor, target: Target) -> None:
         _require_size(Scene(image, target))
 
-    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Tensor:
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
+        yield from ()  # it asks nothing of the detector
         _require_size(scene)
-        draw = int(torch.randint(2**62, ()))
+        draw = draw_seed()
         kind = self.kinds[derive_seed(draw, "kind") % len(self.kinds)]
         severity = self.severities[derive_seed(draw, "severity") % len(self.severities)]
         corrupted = corrupt(scene.levels, kind, severity, derive_seed(draw, kind, severity) % 2**32)
@@ -110,11 +119,12 @@ def corruptions(
     return declare(attack, "corruptions", kinds=kinds, severities=severities)
 
 
-def _listed(key: str, given: Any) -> list[Any]:
-    items = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-    if not items:
+def _listed(key: str, given: Item | Sequence[Item]) -> list[Item]:
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return [given]
+    if not given:
         raise UserError(f"{key}=[] names nothing to test. Leave it out to get them all.")
-    return items
+    return list(given)
 
 
 def _require_size(scene: Scene) -> None:
@@ -127,11 +137,12 @@ def _require_size(scene: Scene) -> None:
         )
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     try:
         import imagecorruptions
     except ImportError as error:
         raise UserError(
             f'attack=corruptions needs an extra: pip install ".[corruptions]" ({error})'
         ) from error
-    return imagecorruptions
+    library: ModuleType = imagecorruptions
+    return library

@@ -1,45 +1,53 @@
-"""The one loop that every gradient attack runs."""
+"""Projected gradient ascent: the one loop behind `fgsm`, `pgd`, `apgd`, `mask` and `patch`.
+
+PGD is from Madry et al. (2018), "Towards Deep Learning Models Resistant to Adversarial Attacks".
+Its single step is the FGSM of Goodfellow et al. (2015), "Explaining and Harnessing Adversarial
+Examples".
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from mart.attacks.base import Attack, AttackStats, SharedAttack
-from mart.attacks.objectives.classic import Objective, TrainingLoss
+from mart.attacks.base import AttackStats, Needs
+from mart.attacks.objectives.base import Objective
+from mart.attacks.objectives.classic import TrainingLoss
 from mart.attacks.probe.bpda import GradientSource
 from mart.attacks.probe.following import FollowsGradients
 from mart.attacks.scene import Scene
-from mart.attacks.search.batching import Batcher
-from mart.attacks.search.best_iterate import Best, BestIterate, aim, draw_seed
-from mart.attacks.search.damage import NEGLIGIBLE
-from mart.attacks.search.requests import GradientRequest, Search
+from mart.attacks.search.best_iterate import Best, BestIterate, target_of
+from mart.attacks.search.requests import GradientRequest, Point, Search
 from mart.attacks.steppers import SignStep, Stepper
-from mart.attacks.threats.base import DepthBall, ThreatModel
-from mart.errors import UserError, require_choice, require_int
-from mart.pixels import DEPTH_RANGE_M
+from mart.attacks.threats.base import ThreatModel
+from mart.attacks.threats.patches import Patch
+from mart.errors import require_choice, require_int
 from mart.runtime.isolation import Draws
+from mart.storage.results import AttackDescription
 from mart.types import Detector, Target
 
-__all__ = ["Best", "GradientAttack", "draw_seed"]
+# The image, the iterate, its gradient, the next iterate and its projection, and the 8-bit image.
+_COPIES_IN_A_STEP = 5.25
 
 
 @dataclass(kw_only=True)
-class GradientAttack(FollowsGradients, SharedAttack):
-    """Maximise `objective` inside `threat`, moving by `stepper`.
+class GradientAttack(FollowsGradients):
+    """Maximises `objective` inside `threat`, in steps that `stepper` chooses.
 
     Attributes:
-        step_size: On the images' scale; by default it follows the threat's radius and `steps`.
-        random_start: For the first run. Restarts always start at random.
-        labels: Aim at the `truth`, or at the confident clean `detections`.
-        keep: Return the iterate with the highest `objective`; the `last`; or the one whose 8-bit
-            image does the most `damage`, which is measured every `check_every` steps and stops the
-            attack once the image is defeated.
-            On a random detector, values are luck, so `objective` keeps each run's last iterate.
-        negligible: The most that may survive in a defeated image; see `Damage`.
+        step_size: On the images' scale of 0 to 1. By default it follows from the threat's radius
+            and from `steps`.
+        restarts: The number of runs, of which the best one counts.
+        random_start: For the first run. The later ones always start at random.
+        labels: Attack the `truth`, or the confident clean `detections`.
+        keep: Which iterate is the result. `objective` is the one with the highest value, and
+            `last` the last one. `damage` is the one whose 8-bit image harms the detections most.
+            It is measured every `check_every` steps, and ends the attack once the image is
+            defeated. On a random detector a high value may be luck, so there `objective` only
+            compares the last iterates of the runs.
     """
 
     threat: ThreatModel
@@ -53,7 +61,6 @@ class GradientAttack(FollowsGradients, SharedAttack):
     labels: str = "truth"
     keep: str = "objective"
     check_every: int = 5
-    negligible: float = NEGLIGIBLE
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,191 +71,205 @@ class GradientAttack(FollowsGradients, SharedAttack):
         require_choice("keep", self.keep, ("objective", "damage", "last"))
 
     @property
-    def gradient_budget(self) -> int:
-        return self.steps * self.restarts * (self.draws or 1)
+    def needs(self) -> Needs:
+        compares_runs = self.restarts > 1 and self.keep != "damage"
+        if not self.steps and not compares_runs:
+            return Needs()
+        gradients = self.steps * self.restarts * (self.draws or 1)
+        return Needs([self.objective], probe=True, gradients=gradients, image_copies=self._copies())
 
-    @property
-    def threats(self) -> list[ThreatModel]:
-        return [self.threat] if self.depth_threat is None else [self.threat, self.depth_threat]
+    def describe(self) -> AttackDescription:
+        return replace(
+            super().describe(),
+            control=self.steps == 0,
+            draws=self.draws or 1,
+            gradient="unmasked" if self.gradient == "unmasked" else None,
+            logit_scale=None if self.logit_scale == 1 else self.logit_scale,
+        )
 
-    @property
-    def objectives(self) -> list[Objective]:
-        compares = self.restarts > 1 and self.keep != "damage"
-        return [self.objective] if self.steps or compares else []
-
-    @property
-    def is_control(self) -> bool:
-        return self.steps == 0
-
-    def describe(self) -> dict[str, Any]:
-        described = {**super().describe(), "draws": self.draws or 1}
-        if self.gradient == "unmasked":
-            described["gradient"] = self.gradient
-        if self.logit_scale != 1:
-            described["logit_scale"] = self.logit_scale
-        return described
-
-    def for_image(self, target: Target) -> Attack:
-        if not (isinstance(self.depth_threat, DepthBall) and self.depth_threat.per_image):
-            return self
-        if "depth_eps_m" not in target:
-            raise UserError(
-                "depth_eps_m=data needs CARLA's dev or test split. Give metres instead."
-            )
-        radius = target["depth_eps_m"] / DEPTH_RANGE_M
-        return replace(self, depth_threat=DepthBall(radius, self.threat))
-
-    def requests(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
-        if not any(threat.radius for threat in self.threats):
-            return self.render(self.start(scene, random=False), scene)
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
+        space = self._space(scene)
+        if not any(threat.radius for threat in space.threats):
+            return space.quantize(space.initialize(random=False))
         if scene.probe_result is None and (self.draws or 1) > 1:
-            scene.is_random = True  # nothing was probed, and equal draws would average nothing
-        best_iterate = BestIterate(
-            (yield from aim(self.labels, scene)), eval_samples=scene.eval_samples
-        )
-        yield from self._restarting(detector, scene, stats, best_iterate)
+            scene.is_random = True  # nothing was probed, and equal EOT samples would be wasted
+        target = yield from target_of(scene, self.labels)
+        best_iterate = BestIterate(target, eval_samples=scene.eval_samples)
+        yield from self._runs(detector, space, stats, best_iterate)
         best = best_iterate.best
-        return self.render(best.variables, scene) if best.image is None else best.image
+        if best.image is None:
+            return space.quantize(best.variables)
+        return best.image
 
-    def compete(
+    def improve(
         self, detector: Detector, scene: Scene, stats: AttackStats, best_iterate: BestIterate
     ) -> Search[None]:
+        """Try to beat the most damaging image that other attacks have found so far.
+
+        With `keep="damage"` and no `random_start`, the first run starts from that image.
+        """
         if self.keep == "damage":
-            return self._restarting(detector, scene, stats, best_iterate)
-        return super().compete(detector, scene, stats, best_iterate)
+            yield from self._runs(detector, self._space(scene), stats, best_iterate)
+        else:
+            image = yield from self.search(detector, scene, stats)
+            yield from best_iterate.evaluate(image)
 
-    def start(self, scene: Scene, *, random: bool) -> list[Tensor]:
-        return [threat.initialize(scene, random=random) for threat in self.threats]
-
-    def climb(
-        self,
-        detector: Detector,
-        scene: Scene,
-        target: Target,
-        variables: Sequence[Tensor],
-        best: Best,
-        stats: AttackStats,
-        sampling_seed: int,
-    ) -> None:
-        """Take `steps` steps from `variables` at once, offering the iterates to `best`."""
-        best_iterate = BestIterate(target, sampling_seed, best)
-        search = self._climbing(
-            self.source(detector), scene, target, variables, stats, best_iterate
-        )
-        Batcher[None](detector, scene.image.device).run([search])
-
-    def _restarting(
-        self, detector: Detector, scene: Scene, stats: AttackStats, best_iterate: BestIterate
+    def _runs(
+        self, detector: Detector, space: "_Space", stats: AttackStats, best_iterate: BestIterate
     ) -> Search[None]:
-        target = yield from aim(self.labels, scene)
+        target = yield from target_of(space.scene, self.labels)
         source = self.source(detector)
-        for restart in range(self.restarts):
-            random = self.random_start or restart > 0
-            yield from self._climbing(
-                source,
-                scene,
-                target,
-                self._first_point(scene, best_iterate.best, random),
-                stats,
-                best_iterate,
-            )
+        objective = _ObjectiveOnImage(self.objective, source, space, target, stats)
+        for run in range(self.restarts):
+            yield from self._ascend(objective, best_iterate, random=self.random_start or run > 0)
             if best_iterate.best.defeated:
                 break
 
-    def _first_point(self, scene: Scene, best: Best, random: bool) -> Sequence[Tensor]:
-        if not random and best.image is not None:
-            if best.threats == self.threats:  # unrounded, which keeps the part-steps made so far
-                return best.variables
-            pairs = zip(self.threats, (best.image[:3], best.image[3:]), strict=False)
-            variables = [threat.variable_of(channels, scene) for threat, channels in pairs]
-            if all(variable is not None for variable in variables):
-                return [variable for variable in variables if variable is not None]
-        return self.start(scene, random=random)
-
-    def _climbing(
-        self,
-        source: GradientSource,
-        scene: Scene,
-        target: Target,
-        variables: Sequence[Tensor],
-        stats: AttackStats,
-        best_iterate: BestIterate,
+    def _ascend(
+        self, objective: "_ObjectiveOnImage", best_iterate: BestIterate, *, random: bool
     ) -> Search[None]:
-        def show(point: Sequence[Tensor]) -> Tensor:
-            return _stack(
-                [t.apply(v, scene) for t, v in zip(self.threats, point, strict=True)], scene
-            )
+        """Take `steps` steps from one start, and offer the iterates that `keep` asks for."""
+        space, best, seed = objective.space, best_iterate.best, best_iterate.sampling_seed
+        keeps_every_value = self.keep == "objective" and not space.scene.is_random
+        point = space.initialize(random=True) if random else space.resume(best)
+        steppers = [self._stepper(space, threat) for threat in space.threats]
 
-        def measure(seed: int | None, *, with_gradients: bool) -> GradientRequest:
-            draws = None if seed is None else Draws(seed, scene.image.device)
-            shape = scene.image.shape
-            return GradientRequest(
-                self.objective, target, variables, show, shape, with_gradients, draws=draws
-            )
-
-        def slope() -> Search[tuple[float, list[Tensor]]]:
-            # One draw of a random detector would be all that the attack fools.
-            seed = None if scene.is_random else best_iterate.sampling_seed
-            values, total = [], list[Tensor]()
-            for _ in range(self.draws or 1):
-                value, gradients, dead = yield from source.ask(measure(seed, with_gradients=True))
-                stats.count(value, dead=dead)
-                values.append(value)
-                total = list(map(torch.add, total, gradients)) if total else gradients
-            return sum(values) / len(values), total
-
-        def enter() -> Search[None]:
-            image = self.render(variables, scene)
-            return best_iterate.enter(image, variables, self.threats, self.negligible)
-
-        best, steppers = (
-            best_iterate.best,
-            [self._stepper(threat, scene) for threat in self.threats],
-        )
         for index in range(self.steps):
-            value, gradients = yield from slope()
-            if self.keep == "objective" and not scene.is_random:
-                best.offer(variables, value)
-            variables = [
+            value, gradients = yield from objective.gradient(point, seed, self.draws or 1)
+            if keeps_every_value:
+                best.offer(point, value)
+            # A stepper normalises the gradient, steps along it and projects onto the threat model.
+            point = [
                 stepper.step(variable, gradient, value, index)
-                for stepper, variable, gradient in zip(steppers, variables, gradients, strict=True)
+                for stepper, variable, gradient in zip(steppers, point, gradients, strict=True)
             ]
-            del gradients
-            if self.keep == "damage" and (index + 1) % self.check_every == 0:
-                yield from enter()
-                if best.defeated or index + 1 == self.steps:
+            del gradients  # they are as large as the image
+            taken = index + 1
+            if self.keep == "damage" and taken % self.check_every == 0 and taken < self.steps:
+                yield from best_iterate.evaluate(space.quantize(point), point, space.threats)
+                if best.defeated:
                     return
 
         if self.keep == "damage":
-            yield from enter()
-        elif self.restarts > 1 or (self.keep == "objective" and self.steps and not scene.is_random):
-            values = []
-            for look in range(scene.eval_samples):
-                last = measure(best_iterate.sampling_seed + look, with_gradients=False)
-                values.append((yield from source.ask(last)).value)
-            best.offer(variables, sum(values) / len(values))
+            yield from best_iterate.evaluate(space.quantize(point), point, space.threats)
+        elif self.restarts > 1 or (keeps_every_value and self.steps):
+            best.offer(point, (yield from objective.value(point, seed)))
         else:
-            best.variables = variables
+            best.variables = point
 
-    def render(self, variables: Sequence[Tensor], scene: Scene) -> Tensor:
-        """Give the image as a file would store it."""
-        pairs = zip(self.threats, variables, strict=True)
-        return _stack([threat.quantize(variable, scene) for threat, variable in pairs], scene)
+    def _copies(self) -> float:
+        if not self.steps or isinstance(self.threat, Patch):  # whose variable is small
+            return Needs.image_copies
+        keeps_the_best = self.steps > 1 and self.keep != "last"
+        return _COPIES_IN_A_STEP + keeps_the_best + self.stepper.held_copies
 
-    def _stepper(self, threat: ThreatModel, scene: Scene) -> Stepper:
+    def _space(self, scene: Scene) -> "_Space":
+        if self.depth_threat is None:
+            return _Space(scene, [self.threat])
+        return _Space(scene, [self.threat, self.depth_threat.for_image(scene.annotation)])
+
+    def _stepper(self, space: "_Space", threat: ThreatModel) -> Stepper:
         step_size = self.step_size
-        if step_size is None or threat is self.depth_threat:
+        if step_size is None or threat is not self.threat:  # `step_size` is that of the colours
             step_size = self.stepper.default_step_size(threat.radius, self.steps)
         return self.stepper(
             step_size=step_size,
             steps=self.steps,
             direction=threat.direction,
-            project=partial(threat.project, scene=scene),
+            project=partial(threat.project, scene=space.scene),
         )
 
 
-def _stack(parts: Sequence[Tensor], scene: Scene) -> Tensor:
-    """Join the colours and the depth, which is the scene's own unless it is attacked."""
-    if not len(scene.depth):
-        return parts[0]
-    return torch.cat([parts[0], parts[1] if len(parts) > 1 else scene.depth])
+@dataclass
+class _Space:
+    """The allowed changes to one image. A point in it has one variable for each threat model.
+
+    Attributes:
+        threats: That of the colours, and then that of the depth if it is attacked.
+    """
+
+    scene: Scene
+    threats: Sequence[ThreatModel]
+
+    def initialize(self, *, random: bool) -> Point:
+        return [threat.initialize(self.scene, random=random) for threat in self.threats]
+
+    def resume(self, best: Best) -> Point:
+        """Give the point of the best image so far, or the plain start if there is none."""
+        if best.image is None:
+            return self.initialize(random=False)
+        if best.threats == self.threats:  # not rounded, so steps of less than a level are kept
+            return best.variables
+        point = []
+        for threat, channels in zip(self.threats, (best.image[:3], best.image[3:]), strict=False):
+            variable = threat.variable_of(channels, self.scene)
+            if variable is None:
+                return self.initialize(random=False)
+            point.append(variable)
+        return point
+
+    def apply(self, point: Point) -> Tensor:
+        """Give the image (C, H, W), differentiably."""
+        pairs = zip(self.threats, point, strict=True)
+        return self._joined([threat.apply(variable, self.scene) for threat, variable in pairs])
+
+    def quantize(self, point: Point) -> Tensor:
+        """Give the image as a file would store it."""
+        pairs = zip(self.threats, point, strict=True)
+        return self._joined([threat.quantize(variable, self.scene) for threat, variable in pairs])
+
+    def _joined(self, channels: list[Tensor]) -> Tensor:
+        if not len(self.scene.depth):
+            return channels[0]
+        if len(channels) == 1:
+            return torch.cat([channels[0], self.scene.depth])
+        return torch.cat(channels)
+
+
+@dataclass
+class _ObjectiveOnImage:
+    """The objective as a function of a point. `seed` fixes the detector's own random draws."""
+
+    objective: Objective
+    source: GradientSource
+    space: _Space
+    target: Target
+    stats: AttackStats
+
+    def gradient(
+        self, point: Point, seed: int, eot_samples: int
+    ) -> Search[tuple[float, list[Tensor]]]:
+        """Give the mean value, and each variable's gradient summed over the EOT samples."""
+        # A random detector draws afresh each time, or the attack would fool only one of its draws.
+        fixed_seed = None if self.space.scene.is_random else seed
+        values: list[float] = []
+        total: list[Tensor] = []
+        for _ in range(eot_samples):
+            request = self._request(point, fixed_seed, with_gradients=True)
+            value, gradients, dead = yield from self.source.ask(request)
+            self.stats.count(value, dead=dead)
+            values.append(value)
+            total = list(map(torch.add, total, gradients)) if total else gradients
+        return sum(values) / len(values), total
+
+    def value(self, point: Point, seed: int) -> Search[float]:
+        """Give the mean over the evaluation samples, which are the same for every point."""
+        values = []
+        for sample in range(self.space.scene.eval_samples):
+            request = self._request(point, seed + sample, with_gradients=False)
+            answer = yield from self.source.ask(request)
+            values.append(answer.value)
+        return sum(values) / len(values)
+
+    def _request(self, point: Point, seed: int | None, *, with_gradients: bool) -> GradientRequest:
+        image = self.space.scene.image
+        draws = None if seed is None else Draws(seed, image.device)
+        return GradientRequest(
+            self.objective,
+            self.target,
+            point,
+            self.space.apply,
+            image.shape,
+            with_gradients,
+            draws=draws,
+        )

@@ -1,4 +1,8 @@
-"""A random search with squares, which needs nothing but detections."""
+"""A random search with squares, which needs nothing but detections.
+
+It adapts to detectors the method of Andriushchenko et al. (2020), "Square Attack: a
+Query-Efficient Black-Box Adversarial Attack via Random Search".
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,13 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from mart.attacks.base import AttackStats, SharedAttack
+from mart.attacks.base import Attack, AttackStats, Needs
 from mart.attacks.objectives.sensitivity import THRESHOLDS
 from mart.attacks.objectives.set_ap import SetAPLoss
 from mart.attacks.scene import Scene
 from mart.attacks.search.best_iterate import BestIterate, draw_seed
 from mart.attacks.search.requests import DetectionRequest, Search
-from mart.attacks.threats.base import LinfBall
+from mart.attacks.threats.balls import LinfBall
 from mart.errors import require_int
 from mart.runtime.isolation import Draws
 from mart.types import Detections, Detector, Target
@@ -22,93 +26,95 @@ from mart.types import Detections, Detector, Target
 _IOU_SOFTNESS = 0.05
 _MARGIN, _LEAST_MARGIN = 0.2, 4  # around an object: as a share of its sides, and in pixels
 _FIRST_SIDE, _LAST_SIDE = 0.4, 0.08  # of a square, as a share of its object's surroundings
-_ROUND = 25  # queries from one look at the whole result to the next
+_ROUND = 25  # queries between two evaluations of the whole result
 
 
 @dataclass(kw_only=True)
-class Square(SharedAttack):
-    """After the Square attack (Andriushchenko et al., 2020), with a search around each object.
+class Square(Attack):
+    """Paints squares at the limits of the budget around the objects, and keeps those that help.
 
-    A detector's view is local, so one query tries a square at every object that has room, and
-    keeps each square that lowers the score or the overlap of its own object's detections.
+    A detection depends mostly on the pixels near it. So one query tries a square at each of
+    several objects that lie apart, and each square is judged by its own object's detections.
 
     Attributes:
         queries: The most detection passes that one image gets.
-        aim: Values the detections; by default every class and image weighs alike.
+        loss: Weighs the detections. By default every class and image weighs alike.
     """
 
     threat: LinfBall
     queries: int
-    aim: SetAPLoss | None = None
+    loss: SetAPLoss | None = None
 
     def __post_init__(self) -> None:
         require_int("queries", self.queries, minimum=1)
 
     @property
-    def gradient_budget(self) -> int:
-        return 0
+    def needs(self) -> Needs:
+        return Needs(probe=True)
 
-    @property
-    def needs_probe(self) -> bool:
-        return True
-
-    def requests(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
-        best_iterate = BestIterate(
-            scene.target, judge=self._aim(scene).judge, eval_samples=scene.eval_samples
-        )
-        yield from self.compete(detector, scene, stats, best_iterate)
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
+        judge = self._loss(scene).judge
+        best_iterate = BestIterate(scene.target, judge=judge, eval_samples=scene.eval_samples)
+        yield from self.improve(detector, scene, stats, best_iterate)
         assert best_iterate.best.image is not None
         return best_iterate.best.image
 
-    def compete(
+    def improve(
         self, detector: Detector, scene: Scene, stats: AttackStats, best_iterate: BestIterate
     ) -> Search[None]:
-        target = best_iterate.on_the_host()
-        areas, aim = _surroundings(target, *scene.image.shape[1:]), self._aim(scene)
-        change = self._start(scene, best_iterate)
-        touches, spent = box_iou(areas, areas) > 0, 0
+        """Search on from the most damaging image so far, if there is one."""
+        target, eval_samples = best_iterate.on_the_host(), best_iterate.eval_samples
+        areas = _surroundings(target, *scene.image.shape[1:])
+        touches = box_iou(areas, areas) > 0
+        loss = self._loss(scene)
 
-        def look(change: Tensor, seed: int) -> Search[Tensor]:
-            image = torch.cat([self.threat.quantize(change, scene), scene.depth])
-            detections = yield DetectionRequest(image, draws=Draws(seed, image.device))
+        def image_of(change: Tensor) -> Tensor:
+            return torch.cat([self.threat.quantize(change, scene), scene.depth])
+
+        def query(change: Tensor, seed: int) -> Search[Tensor]:
+            """Give what the detections in each area add to the average precision."""
+            detections = yield DetectionRequest(image_of(change), draws=Draws(seed, change.device))
             stats.count_query()
-            return _worth_by_area(aim, detections, target, areas)
+            return _contribution_by_area(loss, detections, target, areas)
 
+        change, spent = self._start(scene, best_iterate), 0
         while True:
-            # What was kept side by side has never been seen together.
-            image = torch.cat([self.threat.quantize(change, scene), scene.depth])
-            yield from best_iterate.enter(image)
-            stats.count_query(best_iterate.eval_samples)
-            spent += best_iterate.eval_samples
-            tries = min(_ROUND, self.queries - spent - best_iterate.eval_samples - 1)
+            # The squares were judged area by area, so the image as a whole is still unknown.
+            yield from best_iterate.evaluate(image_of(change))
+            stats.count_query(eval_samples)
+            spent += eval_samples
+            tries = min(_ROUND, self.queries - spent - eval_samples - 1)
             if best_iterate.best.defeated or tries < 1:
                 return
             seed = draw_seed()  # a random detector's answers only compare under the same draws
-            worth = yield from look(change, seed)
+            left = yield from query(change, seed)
             for number in range(spent, spent + tries):
                 trial, squares = change.clone(), {}
                 for area in _apart(touches):
                     squares[area] = square = _square_in(areas[area], number / self.queries)
                     trial[square] = self._other_colour(change[square])
-                new_worth = yield from look(trial, seed)
+                left_by_trial = yield from query(trial, seed)
                 for area, square in squares.items():
-                    if new_worth[area] <= worth[area]:
-                        change[square], worth[area] = trial[square], new_worth[area]
+                    if left_by_trial[area] <= left[area]:
+                        change[square], left[area] = trial[square], left_by_trial[area]
             spent += 1 + tries
 
-    def _aim(self, scene: Scene) -> SetAPLoss:
-        return self.aim or SetAPLoss(annotation=scene.crowds)
+    def _loss(self, scene: Scene) -> SetAPLoss:
+        return self.loss or SetAPLoss(annotation=scene.crowds)
 
     def _start(self, scene: Scene, best_iterate: BestIterate) -> Tensor:
+        """Give the best change so far, or else the paper's random vertical stripes."""
         if best_iterate.best.image is not None:
             return best_iterate.best.image[:3] - scene.colours
-        stripes = torch.randint(2, (3, 1, scene.image.shape[2])) * 2.0 - 1
-        return (
-            (self.threat.radius * stripes).to(scene.image.device).expand_as(scene.colours).clone()
-        )
+        signs = torch.randint(2, (3, 1, scene.image.shape[2])) * 2.0 - 1
+        stripes = (self.threat.radius * signs).to(scene.image.device)
+        return stripes.expand_as(scene.colours).clone()
 
     def _other_colour(self, old: Tensor) -> Tensor:
-        """A corner of the budget; half of the time the same in all colours, which grey can see."""
+        """Draw a change of the full budget in each channel.
+
+        Half of the time all three have one sign, since a detector may see only the grey value.
+        """
         signs = torch.randint(2, (4, 1, 1)) * 2.0 - 1
         colour = signs[:3] if signs[3] > 0 else signs[:1].expand(3, 1, 1)
         return (self.threat.radius * colour).to(old.device, non_blocking=old.is_cuda)
@@ -134,6 +140,7 @@ def _apart(touches: Tensor) -> list[int]:
 
 
 def _square_in(area: Tensor, progress: float) -> tuple[slice, slice, slice]:
+    """Draw a square inside `area`. It shrinks as `progress` goes from 0 to 1."""
     left, top, right, bottom = area.tolist()
     share = _FIRST_SIDE * (_LAST_SIDE / _FIRST_SIDE) ** math.sqrt(progress)
     side = max(round(share * math.sqrt((right - left) * (bottom - top))), 1)
@@ -143,13 +150,15 @@ def _square_in(area: Tensor, progress: float) -> tuple[slice, slice, slice]:
     return slice(None), slice(y, min(y + side, bottom)), slice(x, min(x + side, right))
 
 
-def _worth_by_area(aim: SetAPLoss, detections: Detections, target: Target, areas: Tensor) -> Tensor:
+def _contribution_by_area(
+    loss: SetAPLoss, detections: Detections, target: Target, areas: Tensor
+) -> Tensor:
     """Count each detection for the area that it overlaps best, if any."""
-    detections, logits, passed = aim.read(detections, target)
+    detections, logits, passed = loss.read(detections, target)
     iou = box_iou(detections["boxes"].float().reshape(-1, 4), target["boxes"])
     iou = F.pad(iou * (detections["labels"][:, None] == target["labels"]), (0, 1))
     fits = iou.amax(dim=1) * passed.any(dim=1)
     passed = torch.sigmoid((fits[:, None] - THRESHOLDS) / _IOU_SOFTNESS)
-    worth = aim.sensitivity.worth(detections["labels"], logits, passed)
+    contribution = loss.sensitivity.worth(detections["labels"], logits, passed)
     overlap, nearest = box_iou(detections["boxes"].float().reshape(-1, 4), areas.float()).max(dim=1)
-    return torch.zeros(len(areas)).index_add_(0, nearest, worth * (overlap > 0))
+    return torch.zeros(len(areas)).index_add_(0, nearest, contribution * (overlap > 0))

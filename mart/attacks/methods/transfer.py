@@ -1,35 +1,41 @@
-"""An attack that is made on one detector, to be scored on another."""
+"""An attack that is made on one detector, to be scored on another.
+
+It joins the momentum of MI-FGSM, from Dong et al. (2018), "Boosting Adversarial Attacks with
+Momentum", with the random views of DI-FGSM, from Xie et al. (2019), "Improving Transferability of
+Adversarial Examples with Input Diversity".
+"""
 
 import copy
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 from torch import Tensor, nn
 from torchvision.ops import box_iou
 
-from mart.attacks.base import AttackStats, SharedAttack
-from mart.attacks.objectives.classic import Objective, TrainingLoss
+from mart.attacks.base import Attack, AttackStats, Needs
+from mart.attacks.objectives.base import Objective
+from mart.attacks.objectives.classic import TrainingLoss
 from mart.attacks.objectives.set_ap import SetAPLoss
 from mart.attacks.probe.bpda import GradientSource
 from mart.attacks.scene import Scene
-from mart.attacks.search.gradients import Point
-from mart.attacks.search.requests import DetectionRequest, GradientRequest, Search
+from mart.attacks.search.requests import DetectionRequest, GradientRequest, Point, Search
 from mart.attacks.steppers import Momentum
-from mart.attacks.threats.base import LinfBall
+from mart.attacks.threats.balls import LinfBall
 from mart.boxes import learnable_target
 from mart.errors import UserError, require_int
+from mart.storage.results import AttackDescription
 from mart.types import Detector, Target, capabilities
 
 _LARGEST_ZOOM, _LARGEST_SHIFT = 1.1, 0.025  # the shift is a share of the image's sides
-_STEP_SHARE = 0.25
+_STEP_SHARE = 0.25  # of the budget
 
 
 @dataclass(kw_only=True)
-class Transfer(SharedAttack):
+class Transfer(Attack):
     """Never asks the detector under test. All its gradients are those of `surrogate`.
 
     What fools one network at one scale seldom fools another. So each step sees the image under a
@@ -38,9 +44,9 @@ class Transfer(SharedAttack):
     """
 
     threat: LinfBall
-    surrogate: Any
+    surrogate: Detector
     steps: int
-    _copies: dict[torch.device, Any] = field(default_factory=dict, init=False, repr=False)
+    _copies: dict[torch.device, Detector] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         require_int("steps", self.steps, minimum=1)
@@ -48,13 +54,14 @@ class Transfer(SharedAttack):
             raise UserError("surrogate=None names no detector. Give the one to make the attack on.")
 
     @property
-    def gradient_budget(self) -> int:
-        return self.steps
+    def needs(self) -> Needs:
+        return Needs(gradients=self.steps)
 
-    def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "blind": True}
+    def describe(self) -> AttackDescription:
+        return replace(super().describe(), blind=True)
 
-    def fingerprint(self) -> Any:
+    def fingerprint(self) -> tuple[LinfBall, Detector, int]:
+        """What a journal knows it by, which leaves out the surrogate's copies."""
         return self.threat, self.surrogate, self.steps
 
     def require_suitable(self, detector: Detector) -> None:
@@ -64,7 +71,7 @@ class Transfer(SharedAttack):
                 "detector that does, from mart.as_detector(model) or mart.load_detector(RUN)."
             )
 
-    def requests(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
         surrogate, threat = self._surrogate_on(scene.image.device), self.threat
         change = threat.initialize(scene, random=False)
         target = yield from _in_its_classes(surrogate, detector, scene)
@@ -87,19 +94,20 @@ class Transfer(SharedAttack):
                 objective, seen, [change], partial(show, view), change.shape, detector=surrogate
             )
             value, (gradient,), dead = yield from source.ask(request)
-            # Only the loss always has something left to gain.
+            # Later on, a gradient of zero may only mean that the objective is exhausted.
             stats.count(value, dead=dead and index == 0)
             change = stepper.step(change, gradient, value, index)
         return torch.cat([threat.quantize(change, scene), scene.depth])
 
     def _objectives(self) -> list[Objective]:
-        needs: dict[str, Objective] = {"losses": TrainingLoss(), "candidates": SetAPLoss()}
-        return [each for need, each in needs.items() if need in capabilities(self.surrogate)]
+        by_output: dict[str, Objective] = {"losses": TrainingLoss(), "candidates": SetAPLoss()}
+        return [each for name, each in by_output.items() if name in capabilities(self.surrogate)]
 
-    def _surrogate_on(self, device: torch.device) -> Any:
-        """A copy, where moving it would change the caller's model."""
-        weights = self.surrogate.parameters() if isinstance(self.surrogate, nn.Module) else ()
-        if all(weight.device == device for weight in weights):
+    def _surrogate_on(self, device: torch.device) -> Detector:
+        """Give a copy if it lies elsewhere, since moving it would change the caller's model."""
+        if not isinstance(self.surrogate, nn.Module):
+            return self.surrogate
+        if all(weight.device == device for weight in self.surrogate.parameters()):
             return self.surrogate
         if device not in self._copies:
             self._copies[device] = copy.deepcopy(self.surrogate).to(device)
@@ -144,13 +152,20 @@ def _resampled(colours: Tensor, origins: Tensor, dim: int) -> Tensor:
     return start.lerp(end, (places - below).reshape(-1, *[1] * (2 - dim)))
 
 
-def _in_its_classes(surrogate: Any, detector: Any, scene: Scene) -> Search[Target]:
-    """Give the truth, on the CPU, in the surrogate's labels: by name, or as it sees an object."""
+def _in_its_classes(surrogate: Detector, detector: Detector, scene: Scene) -> Search[Target]:
+    """Give the truth, on the CPU, in the surrogate's labels.
+
+    Classes match by name. An object of any other class takes the label that the surrogate gives it.
+    """
     boxes, labels = scene.target["boxes"].cpu(), scene.target["labels"].tolist()
     ours, theirs = (getattr(each, "class_names", None) or [] for each in (detector, surrogate))
-    places = {name.casefold(): label for label, name in enumerate(theirs, start=1) if name}
-    by_name = {n: places.get((name or "").casefold(), 0) for n, name in enumerate(ours, start=1)}
-    named = torch.tensor([by_name.get(label, 0) for label in labels], dtype=torch.int64)
+    their_labels = {name.casefold(): label for label, name in enumerate(theirs, start=1) if name}
+    translated = {
+        label: their_labels.get(name.casefold(), 0)
+        for label, name in enumerate(ours, start=1)
+        if name
+    }
+    named = torch.tensor([translated.get(label, 0) for label in labels], dtype=torch.int64)
     if not named.all():
         found = yield DetectionRequest(scene.colours, detector=surrogate)
         fits = box_iou(boxes, found["boxes"].float().reshape(-1, 4)) * found["scores"]

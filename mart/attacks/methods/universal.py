@@ -10,23 +10,25 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from mart.attacks.base import AttackStats
-from mart.attacks.objectives.classic import Objective
+from mart.attacks.base import AttackStats, Needs
 from mart.attacks.probe.following import FollowsGradients
 from mart.attacks.probe.probing import probe
 from mart.attacks.probe.result import ProbeResult
 from mart.attacks.scene import Scene
 from mart.attacks.search.batching import Batcher
-from mart.attacks.search.gradients import value_and_gradients
+from mart.attacks.search.passes import value_and_gradients
+from mart.attacks.search.requests import Search
 from mart.attacks.steppers import Stepper
-from mart.attacks.threats.base import LinfBall
+from mart.attacks.threats.balls import LinfBall
 from mart.attacks.threats.patches import Patch, jitter, paste
 from mart.errors import UserError, require_int, require_number
 from mart.pixels import encode_png, from_levels, on_device, require_image, to_levels
 from mart.runtime.isolation import frozen, seeded
+from mart.storage.results import AttackDescription
 from mart.types import Batch, Detector
 
 _ZERO_LEVEL = 128  # the grey that stands for no change in a perturbation's picture
@@ -57,16 +59,11 @@ class UniversalAttack(FollowsGradients):
         require_int("resolution", self.resolution, minimum=1)
 
     @property
-    def gradient_budget(self) -> int:
-        return 0
+    def needs(self) -> Needs:
+        return Needs([self.objective], probe=True) if self.picture is None else Needs()
 
-    @property
-    def objectives(self) -> list[Objective]:
-        return [self.objective] if self.picture is None else []
-
-    @property
-    def is_control(self) -> bool:
-        return self.steps == 0
+    def describe(self) -> AttackDescription:
+        return replace(super().describe(), control=self.steps == 0)
 
     @abstractmethod
     def bounds(self) -> tuple[float, float]:
@@ -80,7 +77,8 @@ class UniversalAttack(FollowsGradients):
     def show(self, picture: Tensor, scene: Scene) -> Tensor:
         """Give the scene's final colours."""
 
-    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Tensor:
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
+        yield from ()
         if self.picture is None:
             raise NotFitted(
                 "A universal attack has no picture yet. Give it a file=, or first call its fit() "

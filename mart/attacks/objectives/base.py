@@ -1,53 +1,100 @@
-"""What an objective reads of a detector, so that several images can share that pass."""
+"""The interface of an objective, and the pieces that several objectives are made of."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, final
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torchvision.ops import nms
 
 from mart.errors import UserError
-from mart.types import Capability, SeparatesLosses, Target, candidates_through_proposals
+from mart.metrics.matches import MATCH_IOU
+from mart.types import (
+    Candidates,
+    Capability,
+    Detector,
+    Losses,
+    SeparatesLosses,
+    Target,
+    candidates_of,
+    candidates_through_proposals,
+    losses_of,
+)
 
 OutputKind: TypeAlias = Literal["losses", "candidates", "candidates_through_proposals"]
 
+_BEFORE_NMS = 1000
+
 
 class Objective(Protocol):
-    def __call__(self, detector: Any, image: Tensor, target: Target) -> Tensor:
-        """Give a scalar that is differentiable in `image` (C, H, W). Higher is worse harm."""
+    """What an attack maximises. It may list in `needs` the outputs that the detector must give."""
+
+    def __call__(self, detector: Detector, image: Tensor, target: Target) -> Tensor:
+        """Give a scalar that is differentiable in `image` (C, H, W). Higher means more harm."""
 
 
 class SharedObjective(ABC):
-    """An objective that is a function of one pass's output, and leaves the pass to its caller."""
+    """An objective that is given the detector's output, so that several images can share a pass.
 
-    def reads(self, detector: Any) -> OutputKind:
+    A subclass implements `of`, and `reads` if it wants another output than the candidates.
+    """
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "__call__" in vars(cls):  # a shared pass would skip it, and a lone image wouldn't
+            raise UserError(f"{cls.__name__} is a SharedObjective: define `of`, not `__call__`.")
+
+    def reads(self, detector: Detector) -> OutputKind:
+        """Say which output of this detector `of` is to be given."""
         return "candidates"
 
     @abstractmethod
     def of(self, output: Any, target: Target, /) -> Tensor:
         """Give the value from one image's `Candidates`, or from its loss terms."""
 
-    def __call__(self, detector: Any, image: Tensor, target: Target) -> Tensor:
+    @final
+    def __call__(self, detector: Detector, image: Tensor, target: Target) -> Tensor:
         (output,) = read(detector, self.reads(detector), [image], [target])
         return self.of(output, target)
 
 
 def read(
-    detector: Any, reading: OutputKind, images: Sequence[Tensor], targets: Sequence[Target]
-) -> Sequence[Any]:
+    detector: Detector, kind: OutputKind, images: Sequence[Tensor], targets: Sequence[Target]
+) -> Sequence[Candidates | Losses]:
     """Make one pass, and give each image's own output."""
-    if reading == "candidates":
-        return list(detector.candidates(images))
-    if reading == "candidates_through_proposals":
+    if kind == "candidates":
+        return candidates_of(detector, images)
+    if kind == "candidates_through_proposals":
         return candidates_through_proposals(detector, images)
-    if len(images) > 1:
-        return list(detector.losses_per_image(images, targets))
-    return [detector(images, targets, detect=False).losses]
+    if len(images) == 1:
+        return [losses_of(detector, images, targets)]
+    assert isinstance(detector, SeparatesLosses)  # or `shared_output_kind` would have been None
+    return detector.losses_per_image(images, targets)
 
 
-def total_loss(losses: dict[str, Tensor], terms: Sequence[str] | None = None) -> Tensor:
-    """The sum of the named loss terms, or of all."""
+def shared_output_kind(objective: Objective, detector: Detector) -> OutputKind | None:
+    """Give what the objective reads from a shared pass, or None if it needs a pass of its own."""
+    if not isinstance(objective, SharedObjective):
+        return None
+    kind = objective.reads(detector)
+    if kind == "losses" and not isinstance(detector, SeparatesLosses):
+        return None
+    return kind
+
+
+def needs_of(objective: Objective, detector: Detector) -> frozenset[Capability]:
+    """Give the outputs that the detector must have for this objective."""
+    if not isinstance(objective, SharedObjective):
+        return frozenset(getattr(objective, "needs", ()))
+    if objective.reads(detector) == "losses":
+        return frozenset({"losses"})
+    return frozenset({"candidates"})
+
+
+def total_loss(losses: Losses, terms: Sequence[str] | None = None) -> Tensor:
+    """Sum the named loss terms, or all of them."""
     if not losses:
         raise UserError(
             "objective=loss needs training losses, and this detector gave none. If it has "
@@ -61,18 +108,29 @@ def total_loss(losses: dict[str, Tensor], terms: Sequence[str] | None = None) ->
     return torch.stack([losses[term].float() for term in terms or losses]).sum()
 
 
-def shared_reading(objective: Objective, detector: Any) -> OutputKind | None:
-    """Give None if the objective must call the detector itself, one image at a time."""
-    if not isinstance(objective, SharedObjective):
-        return None
-    if type(objective).__call__ is not SharedObjective.__call__:
-        return None
-    reading = objective.reads(detector)
-    return None if reading == "losses" and not isinstance(detector, SeparatesLosses) else reading
+def distinct_logits(candidates: Candidates, label: int, chosen: Tensor) -> Tensor:
+    """Of the `chosen` (N,) candidates, give the logits in `label` that survive NMS, best first."""
+    (rows,) = torch.where(chosen)  # each use of a mask would wait for a GPU, backwards too
+    logits, boxes = candidates.logits[rows, label - 1], candidates.boxes[rows, label - 1]
+    best = logits.topk(min(_BEFORE_NMS, len(logits))).indices
+    return logits[best[nms(boxes[best].detach(), logits[best].detach(), MATCH_IOU)]]
 
 
-def needs_of(objective: Objective, detector: Any) -> frozenset[Capability]:
-    """What the detector must give. Another objective than ours may say so in its `needs`."""
-    if not isinstance(objective, SharedObjective):
-        return frozenset(getattr(objective, "needs", ()))
-    return frozenset({"losses" if objective.reads(detector) == "losses" else "candidates"})
+def confidence(logits: Tensor, count: int) -> Tensor:
+    """Sum the log-probabilities of the `count` highest logits."""
+    return F.logsigmoid(logits.topk(min(count, len(logits))).values).sum()
+
+
+def against_objects(candidates: Candidates, target: Target) -> tuple[Tensor, Tensor]:
+    """Give the logits and IoUs (N, M) of N candidates, read in the class of each of M objects."""
+    columns = target["labels"] - 1
+    logits = candidates.logits[:, columns]
+    return logits, paired_iou(candidates.boxes[:, columns], target["boxes"][None])
+
+
+def paired_iou(first: Tensor, second: Tensor) -> Tensor:
+    """Give the IoU of boxes (..., 4) that broadcast. torchvision's would take every pair."""
+    sides = first[..., 2:].minimum(second[..., 2:]) - first[..., :2].maximum(second[..., :2])
+    overlap = sides.clamp(min=0).prod(dim=-1)
+    areas = sum((boxes[..., 2:] - boxes[..., :2]).prod(dim=-1) for boxes in (first, second))
+    return overlap / (areas - overlap).clamp(min=1e-6)

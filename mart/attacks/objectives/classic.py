@@ -1,19 +1,30 @@
-"""Objectives: what an attack maximises, for one image."""
+"""The training loss, and objectives that each aim at one kind of failure.
+
+`Vanish`, `Fabricate` and `Mislabel` have the three aims of the TOG attacks, from Chow et al.
+(2020), "Adversarial Objectness Gradient Attacks in Real-time Object Detection Systems".
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mart.attacks.objectives.base import Objective, OutputKind, SharedObjective, total_loss
-from mart.attacks.objectives.candidates import MATCH_IOU, against_objects, confidence, paired_iou
+from mart.attacks.objectives.base import (
+    Objective,
+    OutputKind,
+    SharedObjective,
+    against_objects,
+    confidence,
+    paired_iou,
+    total_loss,
+)
 from mart.attacks.objectives.smooth_ap import Erode, Flood, Outrank
 from mart.errors import UserError, require_int
-from mart.types import Candidates, Target
+from mart.metrics.matches import MATCH_IOU
+from mart.types import Candidates, Detector, Losses, Target
 
 # Detectors drop what scores below 0.05, so that is where a candidate stops mattering.
 _DROPPED_LOGIT = math.log(0.05 / 0.95)
@@ -25,10 +36,10 @@ class TrainingLoss(SharedObjective):
 
     terms: Sequence[str] | None = None
 
-    def reads(self, detector: Any) -> OutputKind:
+    def reads(self, detector: Detector) -> OutputKind:
         return "losses"
 
-    def of(self, losses: dict[str, Tensor], target: Target) -> Tensor:
+    def of(self, losses: Losses, target: Target) -> Tensor:
         return total_loss(losses, self.terms)
 
 
@@ -41,7 +52,7 @@ class Vanish(SharedObjective):
 
 @dataclass
 class Fabricate(SharedObjective):
-    """Make the `count` most promising candidates that match no object confident."""
+    """Raise the scores of the `count` best candidates that match no object."""
 
     count: int = 100
 
@@ -70,15 +81,15 @@ class Mislabel(SharedObjective):
                 f"{classes}. Use one of those, or objective=vanish."
             )
         right_logits, iou = against_objects(candidates, target)
-        row, thing = torch.where(iou.detach() > MATCH_IOU)
-        right_class = target["labels"][thing] - 1
+        row, matched = torch.where(iou.detach() > MATCH_IOU)
+        right_class = target["labels"][matched] - 1
         if self.label is None:
             wrong = candidates.logits[row].scatter(1, right_class[:, None], -torch.inf).amax(dim=1)
             to_change = torch.ones_like(right_class)
         else:
             wrong = candidates.logits[row, self.label - 1]
             to_change = right_class != self.label - 1
-        still_right = F.softplus(right_logits[row, thing] - _DROPPED_LOGIT)
+        still_right = F.softplus(right_logits[row, matched] - _DROPPED_LOGIT)
         return ((F.logsigmoid(wrong) - still_right) * to_change).sum()
 
 

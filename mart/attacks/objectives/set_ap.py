@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms
 
-from mart.attacks.objectives.base import OutputKind, SharedObjective
-from mart.attacks.objectives.candidates import MATCH_IOU, against_objects
+from mart.attacks.objectives.base import OutputKind, SharedObjective, against_objects
 from mart.attacks.objectives.sensitivity import THRESHOLDS, APSensitivity
 from mart.attacks.search.damage import measure_damage, outside_crowds, passed_thresholds
 from mart.boxes import inside_crowds
+from mart.metrics.matches import MATCH_IOU
 from mart.types import Candidates, Detections, Target
 
 _NEAR_IOU, _IOU_SOFTNESS = 0.45, 0.04

@@ -1,21 +1,22 @@
 """Objectives that lower a smooth stand-in for average precision."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mart.attacks.objectives.base import OutputKind, SharedObjective, total_loss
-from mart.attacks.objectives.candidates import (
-    MATCH_IOU,
+from mart.attacks.objectives.base import (
+    OutputKind,
+    SharedObjective,
     against_objects,
     confidence,
     distinct_logits,
+    total_loss,
 )
 from mart.errors import warn
-from mart.types import Candidates, Target, capabilities
+from mart.metrics.matches import MATCH_IOU
+from mart.types import Candidates, Detector, Losses, Target, capabilities
 
 _NEAR_IOU = 0.3
 _ALMOST_MATCH_IOU = 0.45
@@ -27,11 +28,11 @@ _FALSE_PER_CLASS, _ABSENT_CLASSES = 20, 2
 
 @dataclass
 class Outrank(SharedObjective):
-    """Lower a smooth stand-in for average precision itself.
+    """Lower a smooth stand-in for the image's own average precision.
 
-    An object is worth the fit of its likely box, times the precision at that box's score. So the
-    box slips, its score falls, and false detections rise above it, whichever is cheapest. Only the
-    classes that the image holds take part, because AP is ranked class by class.
+    Each object adds the overlap of its likely box, times the precision at that box's score. So the
+    attack moves the box, lowers its score or raises false detections above it, whichever is
+    cheapest. Only the classes in the image take part, because AP is computed class by class.
 
     Attributes:
         softness: The gap in log-odds over which one score comes to outrank another.
@@ -55,33 +56,35 @@ class Outrank(SharedObjective):
         return torch.stack(values).sum()
 
     def _of_class(self, true: Tensor, fits: Tensor, false: Tensor) -> Tensor:
+        """Take the logits and overlaps (M,) of one class's objects, and its false logits."""
+
         def above(others: Tensor) -> Tensor:
             return torch.sigmoid((others[None] - true[:, None]) / self.softness)
 
         hits = 0.5 + (above(true) * fits).sum(dim=1).detach()
         precision = hits / (hits + above(false).sum(dim=1))
         # An unsure detection also ranks below those of the other images.
-        worth = fits * precision * torch.sigmoid(true / self.softness)
-        # The small term leads on where the objects are gone, or far ahead of anything false.
-        return 0.002 * F.logsigmoid(false).sum() - worth.sum()
+        contribution = fits * precision * torch.sigmoid(true / self.softness)
+        # The small term keeps a gradient where the objects are gone, or far above all false ones.
+        return 0.002 * F.logsigmoid(false).sum() - contribution.sum()
 
 
 @dataclass
 class Erode(SharedObjective):
     """Lower what `map` counts: each object's score, times the IoU thresholds that its box passes.
 
-    Both saturate, so the budget goes to the objects and thresholds that are about to tip. False
+    Both saturate, so the budget goes to the objects and thresholds that are nearly lost. False
     detections count by their score alone, because they also outrank other images' objects.
 
     Attributes:
-        false_weight: What a confident false detection is worth, where a perfect true one is 1.
+        false_weight: The weight of a confident false detection, where a perfect true one has 1.
         through_proposals: Also move a two-stage detector's proposals, which its losses hold fixed.
     """
 
     false_weight: float = 0.05
     through_proposals: bool = True
 
-    def reads(self, detector: Any) -> OutputKind:
+    def reads(self, detector: Detector) -> OutputKind:
         return "candidates_through_proposals" if self.through_proposals else "candidates"
 
     def of(self, candidates: Candidates, target: Target) -> Tensor:
@@ -102,12 +105,12 @@ class Flood(Erode):
     false_weight: float = 0.5
     through_proposals: bool = False
 
-    def reads(self, detector: Any) -> OutputKind:
+    def reads(self, detector: Detector) -> OutputKind:
         # This is the default of `patch`, which also serves detectors that give only losses.
         only_losses = capabilities(detector) & {"candidates", "losses"} == {"losses"}
         return "losses" if only_losses else super().reads(detector)
 
-    def of(self, candidates: Candidates | dict[str, Tensor], target: Target) -> Tensor:
+    def of(self, candidates: Candidates | Losses, target: Target) -> Tensor:
         if isinstance(candidates, Candidates):
             return super().of(candidates, target)
         warn("This detector has no `candidates` method, so objective=flood follows its loss.")
@@ -122,8 +125,8 @@ def _chance_to_be_kept(logits: Tensor, near: Tensor) -> Tensor:
 def _false_logits(candidates: Candidates, labels: Tensor, matches: Tensor) -> Tensor:
     """Give the best false detections of the image's own classes, and of the likeliest others."""
     present = sorted(set(labels.tolist()))
-    by_promise = (candidates.logits.logsumexp(dim=0).argsort(descending=True) + 1).tolist()
-    absent = [label for label in by_promise if label not in present][:_ABSENT_CLASSES]
+    by_likelihood = (candidates.logits.logsumexp(dim=0).argsort(descending=True) + 1).tolist()
+    absent = [label for label in by_likelihood if label not in present][:_ABSENT_CLASSES]
     per_class = [
         distinct_logits(candidates, label, ~(matches & (labels == label)).any(dim=1))
         for label in present + absent

@@ -1,38 +1,44 @@
-"""A detector as an attack's gradients should see it, whatever it does to hide them."""
+"""The detector as gradient attacks see it: with BPDA, and with saturated scores scaled back."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from mart.attacks.search.gradients import ValueAndGradient
-from mart.attacks.search.requests import GradientRequest, Search
+from mart.attacks.search.requests import GradientRequest, Search, ValueAndGradient
 from mart.bpda import BPDA
-from mart.runtime.isolation import frozen, own_draws
+from mart.runtime.isolation import frozen, losses_one_by_one, own_draws
 from mart.types import (
     Candidates,
     Capability,
+    Detector,
     DetectorOutput,
+    Losses,
     Target,
+    candidates_of,
     candidates_through_proposals,
     capabilities,
 )
 
+Output = TypeVar("Output")
+
 
 @dataclass(eq=False)
 class WithBPDA:
-    """Lets gradients through `detector` if `mends`, and divides its log-odds by `logit_scale`.
+    """Stands in for `detector` in the passes that are differentiated.
 
     Attributes:
-        mended: How many hiding places the passes so far have met.
+        bpda: Whether operations that hide the gradient count as the identity; see `BPDA`.
+        logit_scale: Divides the candidates' log-odds.
+        replaced: How many such operations the passes so far have met.
     """
 
-    detector: Any
-    mends: bool = True
+    detector: Detector
+    bpda: bool = True
     logit_scale: float = 1.0
-    mended: int = 0
+    replaced: int = 0
 
     @property
     def gives(self) -> frozenset[Capability]:
@@ -44,68 +50,67 @@ class WithBPDA:
             raise AttributeError(name)
         return getattr(self.detector, name)
 
-    def __call__(self, images: Sequence[Tensor], *args: Any, **kwargs: Any) -> DetectorOutput:
-        output: DetectorOutput = self._through(self.detector, images, *args, **kwargs)
-        return output
+    def __call__(self, images: Sequence[Tensor], *args: object, **kwargs: object) -> DetectorOutput:
+        call = partial(self.detector, images, *args, **kwargs)
+        return self._with_bpda(call, images[0]) if self.bpda else call()
 
-    def losses_per_image(
-        self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> list[dict[str, Tensor]]:
-        losses = []
-        for index, (image, target) in enumerate(zip(images, targets, strict=True)):
-            with own_draws(index):
-                losses.append(self([image], [target], detect=False).losses)
-        return losses
+    def losses_per_image(self, images: Sequence[Tensor], targets: Sequence[Target]) -> list[Losses]:
+        return losses_one_by_one(self, images, targets)
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
-        return self._read(self.detector.candidates, images)
+        return self._scaled(partial(candidates_of, self.detector), images)
 
     def candidates_through_proposals(self, images: Sequence[Tensor]) -> list[Candidates]:
-        return self._read(partial(candidates_through_proposals, self.detector), images)
+        return self._scaled(partial(candidates_through_proposals, self.detector), images)
 
-    def _read(self, method: Callable[..., Any], images: Sequence[Tensor]) -> list[Candidates]:
-        found = [] if self.mends else method(images)
-        for index, image in enumerate(images if self.mends else ()):
-            with own_draws(index):
-                found += self._through(method, [image])
+    def _scaled(
+        self, read: Callable[[Sequence[Tensor]], list[Candidates]], images: Sequence[Tensor]
+    ) -> list[Candidates]:
+        if self.bpda:  # it follows one image through the detector, so each gets its own pass
+            found = []
+            for index, image in enumerate(images):
+                with own_draws(index):
+                    found += self._with_bpda(partial(read, [image]), image)
+        else:
+            found = read(images)
         return [Candidates(each.boxes, each.logits / self.logit_scale) for each in found]
 
-    def _through(
-        self, method: Callable[..., Any], images: Sequence[Tensor], *args: Any, **kwargs: Any
-    ) -> Any:
-        if not self.mends:
-            return method(images, *args, **kwargs)
-        # A surrogate is frozen by nobody else.
-        with frozen(self.detector), BPDA(images[0]) as mode:
-            output = method(images, *args, **kwargs)
-        self.mended += mode.mended
+    def _with_bpda(self, call: Callable[[], Output], image: Tensor) -> Output:
+        # The `Batcher` freezes this wrapper, which doesn't reach a surrogate inside it.
+        with frozen(self.detector), BPDA(image) as mode:
+            output = call()
+        self.replaced += mode.mended
         return output
 
 
 class GradientSource:
     """Gives one search the gradients of `detector`, as `FollowsGradients` has chosen them.
 
-    Where nothing is chosen, a dead gradient is tried once more, unmasked. That serves training and
-    direct calls, which have no probe, and costs an ordinary detector nothing.
+    If `gradient` is None, the first dead gradient is tried again with BPDA, which is then kept if
+    it helps. That serves training and direct calls, which have no probe, and it costs an ordinary
+    detector nothing.
 
     Attributes:
-        seen: The detector as objectives read it; None for the detector as it is.
+        seen: The detector as the objectives read it, or None for the detector as it is.
     """
 
-    def __init__(self, detector: Any, gradient: str | None, logit_scale: float = 1.0) -> None:
-        mends = gradient == "unmasked"
-        self.seen = WithBPDA(detector, mends, logit_scale) if mends or logit_scale != 1 else None
-        self._untried = WithBPDA(detector, True, logit_scale) if gradient is None else None
+    def __init__(self, detector: Detector, gradient: str | None, logit_scale: float = 1.0) -> None:
+        self.seen: WithBPDA | None = None
+        self._fallback: WithBPDA | None = None
+        if gradient == "unmasked" or logit_scale != 1:
+            self.seen = WithBPDA(detector, gradient == "unmasked", logit_scale)
+        if gradient is None:
+            self._fallback = WithBPDA(detector, bpda=True, logit_scale=logit_scale)
 
     def ask(self, request: GradientRequest) -> Search[ValueAndGradient]:
         if self.seen is not None:
             request.detector = self.seen
-        slope: ValueAndGradient = yield request
-        if not slope.dead or self._untried is None:
-            return slope
-        unmasked, self._untried = self._untried, None
-        second: ValueAndGradient = yield replace(request, detector=unmasked, redone=False)
-        if second.dead or not unmasked.mended:
-            return slope
-        self.seen = unmasked
+        answer: ValueAndGradient = yield request
+        if not answer.dead or self._fallback is None:
+            return answer
+        fallback, self._fallback = self._fallback, None
+        second: ValueAndGradient = yield replace(request, detector=fallback, redone=False)
+        if second.dead or not fallback.replaced:
+            return answer
+        self.seen = fallback
         return second

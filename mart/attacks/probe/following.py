@@ -1,26 +1,32 @@
-"""Which gradient an attack follows, and over how many draws: the user's choice, or the probe's."""
+"""The settings with which a gradient attack gets past a defence, and how the probe fills them in.
+
+EOT (expectation over transformation) and BPDA are the remedies of Athalye et al. (2018),
+"Obfuscated Gradients Give a False Sense of Security".
+"""
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from mart.attacks.base import Attack
-from mart.attacks.objectives.classic import Objective, TrainingLoss
+from mart.attacks.objectives.base import Objective
+from mart.attacks.objectives.classic import TrainingLoss
 from mart.attacks.objectives.smooth_ap import Erode
 from mart.attacks.probe.bpda import GradientSource
 from mart.attacks.probe.result import RANDOM_DRAWS, ProbeResult
 from mart.errors import require_choice, require_int
+from mart.types import Detector
 
 
 @dataclass(kw_only=True)
 class FollowsGradients(Attack):
-    """A setting that is None follows what the probe finds.
+    """An attack that maximises `objective` by its gradient. What is None follows the probe.
 
     Attributes:
-        draws: Each step follows the mean of this many gradients (EOT; Athalye et al., 2018). By
-            default 4 on a random detector, and else 1.
+        draws: The EOT samples: each step follows the mean of this many gradients. By default it is
+            4 on a random detector, and else 1.
         gradient: The detector's `true` one, or `unmasked`, for which its roundings and detaches
-            count as the identity (BPDA; the same paper).
+            count as the identity (BPDA).
         logit_scale: Divides the log-odds of a detector whose scores saturate. The training loss
             can't be scaled back, so there `Erode` takes its place.
     """
@@ -39,7 +45,7 @@ class FollowsGradients(Attack):
             self.gradient = require_choice("gradient", given, ("true", "unmasked"))
 
     def adapted(self, probe_result: ProbeResult) -> Self:
-        changes: dict[str, Any] = {}
+        changes: dict[str, object] = {}
         if self.draws is None and probe_result.random:
             changes["draws"] = RANDOM_DRAWS
         if self.gradient is None and probe_result.needs_bpda:
@@ -49,11 +55,12 @@ class FollowsGradients(Attack):
             if isinstance(self.objective, TrainingLoss):
                 # The loss is flat where scores saturate, and is made inside the detector.
                 changes["objective"] = Erode()
-        if not changes or not self.objectives:
+        if not changes or not self.needs.objectives:
             return self
         attack = copy.copy(self)
         vars(attack).update(changes)
         return attack
 
-    def source(self, detector: Any) -> GradientSource:
+    def source(self, detector: Detector) -> GradientSource:
+        """Give what one search asks for its gradients."""
         return GradientSource(detector, self.gradient, self.logit_scale)

@@ -1,9 +1,14 @@
-"""Look before attacking: is the detector random, and can its gradient be trusted?"""
+"""Find out before an attack whether the detector is random, and whether its gradient is of use.
+
+The probe takes one small step along the gradient, with BPDA and without, and compares the change
+of an objective with what the gradient predicted. Such checks are advised by Carlini et al. (2019),
+"On Evaluating Adversarial Robustness".
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,45 +20,47 @@ from mart.attacks.probe.result import Gradient, ProbeResult
 from mart.attacks.scene import Scene
 from mart.attacks.search.requests import DetectionRequest, GradientRequest, Search
 from mart.runtime.isolation import Draws
-from mart.types import Candidates, DefenseFindings, Examinable, capabilities
+from mart.types import Candidates, DefenseFindings, Detector, Examinable, Target, capabilities
 
 PROBED_IMAGES = 3
-# A jump in the output, as when a proposal drops out, can outweigh all that one level does.
+# The levels of a second try. A jump in the output, as when a proposal drops out, can outweigh all
+# that one level does.
 LONGER_STEP = 4
-# Networks are far from linear even over one level, so much of the promise is always lost.
+# Networks are far from linear even over one level, so even a sound gradient predicts far too much.
 _SOUND_AGREEMENT = 0.05
-_CLEARLY_BETTER = 1.5
-_LEADERS = 20
-# The mean size of the leading candidates' log-odds: its ordinary range, and a typical value.
+_CLEARLY_BETTER = 1.5  # the factor by which BPDA must beat the true gradient
+_TOP_CANDIDATES = 20
+# The mean size of the top candidates' log-odds: its ordinary range, and a typical value.
 _USUAL_SIZES, _TYPICAL_SIZE = (0.25, 12), 3
 
 
 @dataclass
-class _Leaders(SharedObjective):
+class _TopLogits(SharedObjective):
     """The sum of the best log-odds. It needs no labels, and doesn't saturate."""
 
-    logits: Tensor | None = None
+    logits: Tensor | None = None  # those of the first call, on the clean image
 
-    def of(self, candidates: Candidates, target: Any) -> Tensor:
+    def of(self, candidates: Candidates, target: Target) -> Tensor:
         best = candidates.logits.amax(dim=1)
-        best = best.topk(min(_LEADERS, len(best))).values
+        best = best.topk(min(_TOP_CANDIDATES, len(best))).values
         if self.logits is None:
             self.logits = best.detach()
         return best.sum()
 
 
 class _Step(NamedTuple):
-    effect: float = 0.0
-    agreement: float = 0.0  # the effect, as a share of what the gradient promised
+    effect: float = 0.0  # the rise of the objective
+    agreement: float = 0.0  # the effect, as a share of what the gradient predicted
     dead: bool = False
 
 
-def examine_defenses(detector: Any, image: Tensor) -> list[DefenseFindings]:
+def examine_defenses(detector: Detector, image: Tensor) -> list[DefenseFindings]:
+    """Ask each declared defence how it behaves. That takes no pass of the detector."""
     parts = detector.modules() if isinstance(detector, nn.Module) else ()
     return [part.examine(image) for part in parts if isinstance(part, Examinable)]
 
 
-def probe(detector: Any, scene: Scene, step_levels: int = 1) -> Search[ProbeResult]:
+def probe(detector: Detector, scene: Scene, step_levels: int = 1) -> Search[ProbeResult]:
     """Examine the whole model on one image, for about the cost of three gradients."""
     image = torch.cat([scene.colours, scene.depth])
     defenses = examine_defenses(detector, image)
@@ -65,16 +72,16 @@ def probe(detector: Any, scene: Scene, step_levels: int = 1) -> Search[ProbeResu
         for key in ("scores", "boxes")
     )
     probe_result = ProbeResult(random=varies, gradient="absent", defenses=defenses)
-    gives, leaders = capabilities(detector), _Leaders()
+    gives, top_logits = capabilities(detector), _TopLogits()
     if not gives & {"candidates", "losses"}:
         return probe_result
 
-    objective = leaders if "candidates" in gives else TrainingLoss()
-    unmasked = WithBPDA(detector)
-    step = yield from _try_a_step(unmasked, objective, image, scene, step_levels)
+    objective = top_logits if "candidates" in gives else TrainingLoss()
+    with_bpda = WithBPDA(detector)
+    step = yield from _try_a_step(with_bpda, objective, image, scene, step_levels)
     gradient: Gradient = "sound"
     cut_off = False
-    if unmasked.mended:
+    if with_bpda.replaced:
         plain = yield from _try_a_step(None, objective, image, scene, step_levels)
         cut_off = plain.dead and not step.dead
         if step.effect > _CLEARLY_BETTER * max(plain.effect, 0):
@@ -87,20 +94,20 @@ def probe(detector: Any, scene: Scene, step_levels: int = 1) -> Search[ProbeResu
         agreement=step.agreement,
         step_levels=step_levels,
         cut_off=cut_off,
-        logit_scale=_logit_scale(leaders.logits),
+        logit_scale=_logit_scale(top_logits.logits),
     )
 
 
-def agreed(probe_result: Sequence[ProbeResult]) -> ProbeResult:
-    """The findings of the image whose gradient did middling well, and any image's randomness."""
-    middle = sorted(probe_result, key=lambda each: each.agreement or 0)[len(probe_result) // 2]
-    return replace(middle, random=any(each.random for each in probe_result))
+def agreed(results: Sequence[ProbeResult]) -> ProbeResult:
+    """Join several images' results: that with the median agreement, and random if any is."""
+    by_agreement = sorted(results, key=lambda each: each.agreement or 0)
+    return replace(by_agreement[len(results) // 2], random=any(each.random for each in results))
 
 
 def _try_a_step(
-    detector: Any, objective: Objective, image: Tensor, scene: Scene, levels: int
+    detector: Detector | None, objective: Objective, image: Tensor, scene: Scene, levels: int
 ) -> Search[_Step]:
-    """Move each value by `levels` along the gradient."""
+    """Move each value by `levels` along the gradient. None is the detector under test."""
 
     def at(pixels: Tensor, *, with_gradients: bool) -> GradientRequest:
         return GradientRequest(
@@ -114,17 +121,22 @@ def _try_a_step(
             detector=detector,
         )
 
-    before, (slope,), dead = yield at(image, with_gradients=True)
-    stepped = torch.cat([(image + levels / 255 * slope.sign())[:3].clamp(0, 1), image[3:]])
-    promised = (slope * (stepped - image)).sum().item()
-    if dead or not promised:
+    before, (gradient,), dead = yield at(image, with_gradients=True)
+    stepped = torch.cat([(image + levels / 255 * gradient.sign())[:3].clamp(0, 1), image[3:]])
+    predicted = (gradient * (stepped - image)).sum().item()
+    if dead or not predicted:
         return _Step(dead=True)
     effect = (yield at(stepped, with_gradients=False)).value - before
-    return _Step(effect, effect / promised) if math.isfinite(effect) else _Step()
+    if not math.isfinite(effect):
+        return _Step()
+    return _Step(effect, effect / predicted)
 
 
 def _logit_scale(logits: Tensor | None) -> float:
-    size = math.nan if logits is None else logits.abs().mean().item()
+    """Give the power of two that brings log-odds of an unusual size back to a typical one."""
+    if logits is None:
+        return 1.0
+    size = logits.abs().mean().item()
     if not 0 < size < math.inf or _USUAL_SIZES[0] <= size <= _USUAL_SIZES[1]:
         return 1.0
     return float(2 ** round(math.log2(size / _TYPICAL_SIZE)))

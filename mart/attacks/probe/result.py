@@ -6,21 +6,23 @@ from typing import Literal
 from mart.types import DefenseFindings
 
 Gradient = Literal["sound", "hidden", "useless", "absent"]
-RANDOM_DRAWS = 4  # the gradients behind each step on a random detector
+RANDOM_DRAWS = 4  # the EOT samples of each step on a random detector
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeResult:
-    """Attributes:
-    random: Whether the detections of one image vary from call to call, or draws were made.
-    gradient: `sound` if a step along it has the effect that it promises; `hidden` if that holds
-        only once it is let through detaches and roundings; `useless` if not even then; `absent`
-        if the detector offers none.
-    agreement: The effect of that step, as a share of the promised one.
-    step_levels: The size of that step: one level, or more if that showed nothing.
-    cut_off: Whether the gradient is all zero unless it is let through in that way.
-    logit_scale: 1, or by how much the log-odds are larger than a detector's usually are.
-    defenses: What each transform in front of the detector was found to be.
+    """How a detector behaves under an attack's first step.
+
+    Attributes:
+        random: Whether it draws random numbers, or its detections of one image vary.
+        gradient: It is `sound` if a step along it has the effect that it predicts. It is `hidden`
+            if that holds only with BPDA, `useless` if not even then, and `absent` if the detector
+            gives no gradient.
+        agreement: The effect of that step, as a share of the predicted one.
+        step_levels: The size of that step: one level, or more if one showed nothing.
+        cut_off: Whether the gradient is all zero without BPDA, and not with it.
+        logit_scale: 1, or the factor by which the log-odds are larger than is usual.
+        defenses: What each transform in front of the detector was found to be.
     """
 
     random: bool
@@ -41,7 +43,10 @@ class ProbeResult:
         return self.gradient == "hidden" or self.cut_off
 
     def essentials(self) -> list[object]:
-        """All that an attack may act on. The agreement varies with a device's rounding."""
+        """Give all that an attack may act on, for the journal's key.
+
+        The agreement is left out, because it varies with a device's rounding.
+        """
         found: list[object] = [self.random, self.gradient, self.logit_scale, self.defenses]
         if self.cut_off and self.gradient != "hidden":
             found.append("cut off")

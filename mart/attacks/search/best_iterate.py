@@ -1,4 +1,4 @@
-"""The best result so far on one image, which restarts and a cascade's members compete for."""
+"""The best result so far on one image, which restarts and a cascade's members try to beat."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,27 +9,27 @@ import torch
 from torch import Tensor
 
 from mart.attacks.scene import Scene
-from mart.attacks.search.damage import NEGLIGIBLE, measure_damage
-from mart.attacks.search.requests import DetectionRequest, Search
+from mart.attacks.search.damage import measure_damage
+from mart.attacks.search.requests import DetectionRequest, Point, Search
 from mart.attacks.threats.base import ThreatModel
 from mart.boxes import learnable_target
+from mart.metrics.diagnosis import CONFIDENT
 from mart.runtime.isolation import Draws, derive_seed
 from mart.types import Detections, Target
-
-CONFIDENT = 0.5
 
 
 @dataclass
 class Best:
-    """The best iterate so far. A NaN never wins, unless there is nothing else.
+    """The iterate with the highest value so far. A NaN never wins, unless there is nothing else.
 
     Attributes:
-        image: The 8-bit image, if that is what was judged.
         variables: What a gradient attack made it from, under `threats`.
-        looks: The detections that it was judged by.
+        defeated: Whether so little is left of the image's objects that the search may stop.
+        image: The 8-bit image (C, H, W), if the iterate was judged by its detections.
+        eval_samples: Those detections, once for each evaluation sample.
     """
 
-    variables: Sequence[Tensor] = ()
+    variables: Point = ()
     value: float = -math.inf
     defeated: bool = False
     image: Tensor | None = None
@@ -38,7 +38,7 @@ class Best:
 
     def offer(
         self,
-        variables: Sequence[Tensor],
+        variables: Point,
         value: float,
         *,
         defeated: bool = False,
@@ -46,63 +46,68 @@ class Best:
         threats: Sequence[ThreatModel] = (),
         eval_samples: Sequence[Detections] = (),
     ) -> None:
-        if value > self.value or (not self.variables and self.image is None):
-            self.variables, self.defeated = variables, defeated
-            self.image, self.threats, self.eval_samples = image, threats, list(eval_samples)
+        """Keep this iterate if it is the first, or better than the one so far."""
+        is_first = not self.variables and self.image is None
+        if is_first or value > self.value:
+            self.variables = variables
             self.value = -math.inf if math.isnan(value) else value
+            self.defeated = defeated
+            self.image = image
+            self.threats = threats
+            self.eval_samples = list(eval_samples)
 
 
 def draw_seed() -> int:
+    """Draw a seed from the current random stream."""
     return int(torch.randint(2**62, ()))
+
+
+def _judge_by_damage(detections: Detections, target: Target) -> tuple[float, bool]:
+    damage = measure_damage(detections, target)
+    return damage.total, damage.defeated
 
 
 @dataclass
 class BestIterate:
-    """Judges images by their damage to `target`.
+    """Judges 8-bit images by the harm that their detections do to `target`, and keeps the `best`.
 
     Attributes:
-        sampling_seed: Detectors sample anchors at random, and iterates only compare under the
-            same draws.
+        sampling_seed: Seeds the detector's own draws. Even an ordinary detector samples the
+            anchors of its loss, and iterates only compare under the same draws.
         judge: Gives the harm in some detections, and whether the image is defeated.
-        looks: A random detector is asked this often, with the same draws for every image.
+        eval_samples: How often the detector is asked about each image: more than once if it is
+            random, and not at all if there will be only one image to choose from.
     """
 
     target: Target
     sampling_seed: int = field(default_factory=draw_seed)
     best: Best = field(default_factory=Best)
-    judge: Callable[[Detections, Target], tuple[float, bool]] | None = None
+    judge: Callable[[Detections, Target], tuple[float, bool]] = _judge_by_damage
     eval_samples: int = 1
 
-    def enter(
-        self,
-        image: Tensor,
-        variables: Sequence[Tensor] = (),
-        threats: Sequence[ThreatModel] = (),
-        negligible: float = NEGLIGIBLE,
+    def evaluate(
+        self, image: Tensor, variables: Point = (), threats: Sequence[ThreatModel] = ()
     ) -> Search[None]:
+        """Ask for the image's detections, and `offer` it."""
         eval_samples = []
-        for look in range(self.eval_samples):
-            draws = Draws(derive_seed(self.sampling_seed, look), image.device)
+        for sample in range(self.eval_samples):
+            draws = Draws(derive_seed(self.sampling_seed, sample), image.device)
             eval_samples.append((yield DetectionRequest(image, draws=draws)))
-        self.offer(image, eval_samples, variables, threats, negligible)
+        self.offer(image, eval_samples, variables, threats)
 
     def offer(
         self,
         image: Tensor,
         eval_samples: Sequence[Detections],
-        variables: Sequence[Tensor] = (),
+        variables: Point = (),
         threats: Sequence[ThreatModel] = (),
-        negligible: float = NEGLIGIBLE,
     ) -> None:
-        """`enter`, for an image whose detections are known."""
-
-        def by_damage(detections: Detections, target: Target) -> tuple[float, bool]:
-            damage = measure_damage(detections, target, negligible)
-            return damage.total, damage.defeated
-
-        verdicts = [(self.judge or by_damage)(each, self.on_the_host()) for each in eval_samples]
-        verdicts = verdicts or [(0.0, False)]
-        harm, defeated = fmean(each[0] for each in verdicts), all(each[1] for each in verdicts)
+        """Keep the image if these detections of it do more harm, on average, than the best's."""
+        harm, defeated = 0.0, False
+        if eval_samples:
+            verdicts = [self.judge(each, self.on_the_host()) for each in eval_samples]
+            harm = fmean(own_harm for own_harm, _ in verdicts)
+            defeated = all(is_defeated for _, is_defeated in verdicts)
         self.best.offer(
             variables,
             harm,
@@ -113,13 +118,13 @@ class BestIterate:
         )
 
     def on_the_host(self) -> Target:
-        """The target where the detections arrive, which takes a transfer only once."""
+        """Give the target on the CPU, where the detections arrive. It is copied only once."""
         self.target = {"boxes": self.target["boxes"].cpu(), "labels": self.target["labels"].cpu()}
         return self.target
 
 
-def aim(labels: str, scene: Scene) -> Search[Target]:
-    """Give the `truth`, or the confident clean `detections` in its place."""
+def target_of(scene: Scene, labels: str) -> Search[Target]:
+    """Give what an attack aims at: the `truth`, or the confident clean `detections`."""
     if labels == "truth":
         return scene.target
     if "detections" not in scene.known:
@@ -130,6 +135,7 @@ def aim(labels: str, scene: Scene) -> Search[Target]:
 
 
 def as_truth(detections: Detections) -> Target:
+    """Give the confident detections, in the form of a target."""
     confident = detections["scores"] >= CONFIDENT
     boxes = detections["boxes"].reshape(-1, 4)[confident].float()
     return {"boxes": boxes, "labels": detections["labels"][confident].long()}

@@ -1,32 +1,46 @@
-"""What a search asks of the detector. It yields each request, and is sent the answer.
+"""What a search asks of the detector, and the answers that it gets.
 
-A search belongs to one image. Since it never calls the detector itself, `passes.Batcher` can serve
-the requests of several images in one pass.
+A search is a generator that belongs to one image. It yields each request and is sent the answer.
+Since it never calls the detector itself, a `Batcher` can serve several images in one pass.
 """
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from torch import Tensor
 
 from mart.attacks.objectives.base import Objective
 from mart.runtime.isolation import Draws
-from mart.types import Detections, Target
+from mart.types import Detections, Detector, Target
 
 Result = TypeVar("Result")
+# The variables that an attack optimises: one for the colours, and maybe one for the depth.
+Point: TypeAlias = Sequence[Tensor]
 
 
 @dataclass(kw_only=True)
 class Request:
-    draws: Draws | None = None  # what the pass draws from; by default the search's own stream
-    detector: Any = None  # who answers, if not the detector under test
-    redone: bool = False  # set by the driver if half precision failed, and float32 answered
+    """What both kinds of request have.
+
+    Attributes:
+        draws: The random stream of the detector's pass. By default it is the search's own.
+        detector: The one that answers, if not the detector under test.
+        redone: Set by the `Batcher` if half precision failed, and the answer is from float32.
+    """
+
+    draws: Draws | None = None
+    detector: Detector | None = None
+    redone: bool = False
 
 
 @dataclass
 class DetectionRequest(Request):
-    """Answered with the `Detections` of `image`, on the CPU."""
+    """Answered with the `Detections` of `image` (C, H, W), on the CPU.
+
+    Attributes:
+        for_the_score: Whether the pass is timed as the model's, and not as the attack's.
+    """
 
     image: Tensor
     for_the_score: bool = False
@@ -34,16 +48,28 @@ class DetectionRequest(Request):
 
 @dataclass
 class GradientRequest(Request):
-    """Answered with the `ValueAndGradient` of `objective` at `show(variables)`, of this `shape`."""
+    """Answered with the `ValueAndGradient` of `objective` on the image `show(variables)`.
+
+    Attributes:
+        shape: That image's, since only images of one shape share a pass.
+        with_gradients: If false, only the value is computed.
+    """
 
     objective: Objective
     target: Target
-    variables: Sequence[Tensor]
-    show: Callable[[Sequence[Tensor]], Tensor]
+    variables: Point
+    show: Callable[[Point], Tensor]
     shape: Sequence[int]
     with_gradients: bool = True
 
 
+class ValueAndGradient(NamedTuple):
+    value: float
+    gradients: list[Tensor]  # finite, and one for each variable
+    dead: bool  # whether they were all zero, or not finite
+
+
+# What is sent depends on the request, which a generator's type can't say.
 Search: TypeAlias = Generator[DetectionRequest | GradientRequest, Any, Result]
 
 
@@ -52,7 +78,7 @@ def detections_of(image: Tensor) -> Search[Detections]:
     return detections
 
 
-def measuring_on(detector: Any, search: Search[Result]) -> Search[Result]:
+def gradients_from(detector: Detector | None, search: Search[Result]) -> Search[Result]:
     """Take a search's gradients from another detector. None stands for the one under test."""
     answer = None
     while True:
@@ -61,7 +87,7 @@ def measuring_on(detector: Any, search: Search[Result]) -> Search[Result]:
         except StopIteration as finished:
             result: Result = finished.value
             return result
-        del answer
+        del answer  # a gradient is as large as its image
         if isinstance(request, GradientRequest):
             request.detector = detector
         answer = yield request
@@ -71,7 +97,11 @@ def measuring_on(detector: Any, search: Search[Result]) -> Search[Result]:
 def drawing_from(
     draws: Draws, search: Search[Result], on_redone: Callable[[], None]
 ) -> Search[Result]:
-    """Give a search its own random stream, whatever runs between its requests."""
+    """Give a search its own random stream, whatever runs between its requests.
+
+    Args:
+        on_redone: Called for each request that had to be redone in float32.
+    """
     answer = None
     while True:
         try:

@@ -1,4 +1,8 @@
-"""A rectangular patch, warped onto four corners."""
+"""A rectangular patch, warped onto four corners. Its variable is the patch's own picture.
+
+The threat model is that of Brown et al. (2017), "Adversarial Patch". Patches on the objects
+themselves follow Thys et al. (2019), "Fooling Automated Surveillance Cameras".
+"""
 
 import math
 from dataclasses import dataclass
@@ -76,13 +80,16 @@ class Patch(ThreatModel):
         return covered & self.visible(scene)
 
     def visible(self, scene: Scene) -> Tensor:
+        """Give the bool (H, W) pixels where no object stands in front of the patch."""
         hidden_by_objects = self._on_corners(scene) and "perturbable_mask" in scene.annotation
         return scene.mask if hidden_by_objects else scene.everywhere
 
     def initialize(self, scene: Scene, *, random: bool) -> Tensor:
         places = self.places(scene)
         edges = (places - places.roll(-1, dims=1)).norm(dim=2).amax(dim=0).round().long().tolist()
-        width, height = (min(max(*edges[i::2], 1), max(scene.image.shape)) for i in (0, 1))
+        top, right, bottom, left = edges
+        longest = max(scene.image.shape)
+        width, height = min(max(top, bottom, 1), longest), min(max(left, right, 1), longest)
         grey = scene.colours.new_full(
             (3, self.resolution or height, self.resolution or width), 127 / 255
         )
@@ -135,6 +142,7 @@ def paste(picture: Tensor, image: Tensor, places: Tensor) -> Tensor:
 
 
 def _warps(places: Tensor, image: Tensor) -> list[_Warp]:
+    """Work out where in the picture each pixel of each place lies. Empty places are left out."""
     warps, size = [], torch.tensor([image.shape[-1], image.shape[-2]])
     for corners in places:
         left, top = corners.amin(dim=0).floor().long().clamp(min=0).tolist()
@@ -151,7 +159,7 @@ def _warps(places: Tensor, image: Tensor) -> list[_Warp]:
 
 
 def _paste_on(picture: Tensor, image: Tensor, warps: list[_Warp]) -> Tensor:
-    """A channel more than the image has is the picture's opacity."""
+    """If the picture has one channel more than the image, the last one is its opacity."""
     image, has_alpha = image.clone(), len(picture) > len(image)
     if has_alpha:  # multiplied first, or the colours of transparent pixels would bleed in
         picture = torch.cat([picture[:-1] * picture[-1], picture[-1:]])

@@ -103,7 +103,7 @@ class RunFolder:
         settings, with_users_code = self._settings(detector, seed, device)
         settings = from_rank_zero(settings)
         for name, chosen in self.attacks.items():
-            if context is not None and chosen.attack.needs_probe:
+            if context is not None and chosen.attack.needs.probe:
                 settings[name].append(context.probe_result.essentials())
             if context is not None and isinstance(chosen.attack, Plans):
                 settings[name].append(context.identity)

@@ -88,7 +88,7 @@ def _repeats_itself(recall: Recall, name: str, attack: Attack, stored: Stored) -
     """Where no settings were stored, one image that took every step shows whether they differ."""
     if not isinstance(attack, GradientAttack):
         return False
-    whole = [e for e in stored.entries if e.checks.get("gradients") == attack.gradient_budget]
+    whole = [e for e in stored.entries if e.checks.get("gradients") == attack.needs.gradients]
     for index, entry in recall.with_indices(whole):
         now, then = recall.redo(name, index), entry.outcome()
         same_course = now.progress == then.progress and then.checks.items() <= now.checks.items()

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
+import msgspec
 import torch
 from torch import Tensor
 
-from mart.attacks.base import Attack, AttackStats
+from mart.attacks.base import Attack, AttackStats, Needs
 from mart.attacks.fitting import FitContext, RoundStore
-from mart.attacks.methods.cascade import Cascade
 from mart.attacks.methods.gradient import GradientAttack
 from mart.attacks.methods.square import Square
 from mart.attacks.methods.standard.final_choice import choose_rounds, set_map
 from mart.attacks.methods.standard.rounds import Round, schedule
-from mart.attacks.objectives.classic import Objective, TrainingLoss
+from mart.attacks.objectives.classic import TrainingLoss
 from mart.attacks.objectives.sensitivity import APSensitivity, Sample, joined
 from mart.attacks.objectives.set_ap import SetAPLoss
 from mart.attacks.objectives.smooth_ap import Outrank
@@ -25,11 +25,12 @@ from mart.attacks.probe.probing import probe
 from mart.attacks.probe.result import ProbeResult
 from mart.attacks.scene import Scene
 from mart.attacks.search.best_iterate import Best, BestIterate, draw_seed
-from mart.attacks.search.requests import Search, drawing_from, measuring_on
+from mart.attacks.search.requests import Search, drawing_from, gradients_from
 from mart.attacks.steppers import Annealed
-from mart.attacks.threats.base import LinfBall
+from mart.attacks.threats.balls import LinfBall
 from mart.pixels import from_levels, to_levels
 from mart.runtime.isolation import Draws, derive_seed, image_number
+from mart.storage.results import AttackDescription, Member
 from mart.types import Detections, Detector, Target, capabilities
 
 _QUERIES = 1000
@@ -52,7 +53,7 @@ class ImageState:
     stats: AttackStats = field(default_factory=AttackStats)
 
 
-class Standard(Cascade):
+class Standard(Attack):
     """Rounds of `SetAPLoss`, each from the best image so far, and with the stakes of that moment.
 
     `planned` gives it a set's stakes. Without them it probes each image, and weighs all alike.
@@ -70,34 +71,30 @@ class Standard(Cascade):
         self._head_starts: dict[int, ImageState] = {}
         self._chosen_rounds: dict[int, int] | None = None  # both by the image's seed
         self._rounds = schedule(_ORDINARY, max_gradients)
-        super().__init__([self._member(each, SetAPLoss()) for each in self._rounds], version=3)
 
     @property
-    def objectives(self) -> list[Objective]:
-        return []  # it asks of a detector only what that gives
+    def needs(self) -> Needs:
+        gradients = sum(each.steps * each.draws for each in self._rounds)
+        return Needs(probe=True, gradients=gradients, image_copies=7.25)
 
-    @property
-    def needs_probe(self) -> bool:
-        return True
-
-    @property
-    def gradient_budget(self) -> int:
-        return sum(each.steps * each.draws for each in self._rounds)
-
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> AttackDescription:
         names = {self._outranking_round: "Outrank"}
         members = [
-            {"objective": names.get(place, "SetAPLoss"), "gradients": each.steps * each.draws}
+            Member(names.get(place, "SetAPLoss"), each.steps * each.draws)
             for place, each in enumerate(self._rounds)
             if each.steps
         ]
-        described = {**Attack.describe(self), "members": members, "version": self.version}
-        described["max_gradients"] = self._max_gradients
-        if self._max_gradients is not None or (
+        is_revised = self._max_gradients is not None or (
             self._probe_result and _was_probed_further(self._probe_result)
-        ):
-            described["revision"] = 1  # on some detectors, release 0.1.0 made other pixels
-        return described
+        )
+        return msgspec.structs.replace(
+            super().describe(),
+            members=members,
+            version=3,
+            adaptive=True,
+            max_gradients=self._max_gradients,
+            revision=1 if is_revised else None,
+        )
 
     def adapted(self, probe_result: ProbeResult) -> Self:
         shares_a_cap = probe_result.is_defended and self._max_gradients is not None
@@ -142,7 +139,7 @@ class Standard(Cascade):
             attack._chosen_rounds = dict(zip(seeds, choose_rounds(plan), strict=True))
         return attack
 
-    def requests(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
+    def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
         seed = draw_seed()
         state = yield from self._advance(detector, scene, stats.on_step, seed, None)
         stats.add(state.stats)
@@ -151,9 +148,9 @@ class Standard(Cascade):
             levels = state.results[: self._chosen_rounds[seed] + 1][-1]
         return torch.cat([from_levels(levels.to(scene.image.device)), scene.depth])
 
-    def _member(self, each: Round, objective: Any) -> Attack:
+    def _member(self, each: Round, objective: Any) -> GradientAttack | Square:
         if not each.steps:
-            return Square(threat=self.threat, queries=_QUERIES, aim=objective)
+            return Square(threat=self.threat, queries=_QUERIES, loss=objective)
         return GradientAttack(
             threat=self.threat,
             objective=objective,
@@ -232,10 +229,10 @@ class Standard(Cascade):
             outranks = each.steps and state.rounds == self._outranking_round
             objective = TrainingLoss() if reads_losses else Outrank() if outranks else aim
             member = self._member(each, objective)
-            search = member.compete(detector, scene, state.stats, best_iterate)
+            search = member.improve(detector, scene, state.stats, best_iterate)
             other = getattr(detector, "undefended", None) if each.undefended else seen_through
             draws = Draws(derive_seed(seed, state.rounds), scene.image.device)
-            yield from drawing_from(draws, measuring_on(other, search), lambda: None)
+            yield from drawing_from(draws, gradients_from(other, search), lambda: None)
             self._settle(state, best_iterate.best)
             if until is not None and self._kept is not None:
                 self._kept.write(seed, state.rounds, _as_tensors(state))
@@ -249,7 +246,7 @@ class Standard(Cascade):
         if kept is None or kept.keys() != _KEPT or kept["levels"].shape != scene.levels.shape:
             return False
         colours = from_levels(kept["levels"].to(scene.image.device))
-        yield from best_iterate.enter(torch.cat([colours, scene.depth]))
+        yield from best_iterate.evaluate(torch.cat([colours, scene.depth]))
         seen = _flat(best_iterate.best.eval_samples)
         if seen.shape != kept["seen"].shape or not seen.allclose(
             kept["seen"], rtol=1e-3, atol=1e-4
