@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
@@ -17,6 +16,8 @@ from mart.metrics.figures import FIGURES
 from mart.metrics.figures.base import MatchedSet, Ratio, compute_figures
 from mart.metrics.records import Records
 from mart.runtime.isolation import image_number
+from mart.storage.attack_records import ImageChecks, ImageLog
+from mart.storage.results import AttackDescription
 from mart.types import CLEAN, Detections, Figures, Target
 
 
@@ -31,7 +32,7 @@ class Outcome:
     """
 
     detections: Detections
-    checks: dict[str, float] = field(default_factory=dict)
+    checks: ImageChecks = field(default_factory=ImageChecks)
     progress: list[float] = field(default_factory=list)
     attacked: Tensor | None = None
 
@@ -69,31 +70,27 @@ class Scoreboard:
         self._least_limit: int = getattr(self.metrics[CLEAN], "max_detections", None) or COCO_LIMIT
         self.detection_limit = self._least_limit
         self.records: dict[str, Records] = {}
-        self.attack_logs: dict[str, list[dict[str, Any]]] = {}
+        self.attack_logs: dict[str, list[ImageLog]] = {}
         self.diagnoses: dict[str, Diagnosis] = {}
         self.ratios: dict[str, dict[str, Ratio]] = {}
         self.probe_result: ProbeResult | None = None
-        self.descriptions: dict[str, dict[str, Any]] = {}
-        self._own_logs: list[dict[str, Any]] = []
+        self.descriptions: dict[str, AttackDescription] = {}
+        # This rank's logs, each after its attack's name and its image's number.
+        self._own_logs: list[tuple[str, int, ImageLog]] = []
 
     def add(self, name: str, target: Target, outcome: Outcome) -> None:
-        number, given = image_number(target), target.get("image_id")
-        is_known = "image_id" in target or "index" in target
-        metric = self.metrics[name]
-        metric.update(
-            [outcome.detections], [{**target, "image_id": number} if is_known else target]
-        )
-        metric.compact()
+        """Take one image's outcome under the attack of this name, or under `CLEAN`."""
+        number = image_number(target)
+        scored = target
+        if "image_id" in target or "index" in target:
+            scored = {**target, "image_id": number}
+        self.metrics[name].update([outcome.detections], [scored])
+        self.metrics[name].compact()
         if outcome.checks or name != CLEAN:
-            self._own_logs.append(
-                {
-                    "attack": name,
-                    "number": number,
-                    "image_id": given if isinstance(given, str) else number,
-                    "checks": outcome.checks,
-                    "progress": outcome.progress,
-                }
-            )
+            given = target.get("image_id")
+            image_id = given if isinstance(given, str) else number
+            log = ImageLog(image_id=image_id, checks=outcome.checks, progress=outcome.progress)
+            self._own_logs.append((name, number, log))
 
     @property
     def float32_retries(self) -> int:
@@ -117,14 +114,18 @@ class Scoreboard:
                 own = None if records is None else self._test_figures(name)
                 figures[name] |= from_rank_zero(own)
         if self.stage != "training":
-            logs = [log for own in gather_states(self._own_logs, rank=0) or [] for log in own]
-            logs.sort(key=lambda log: log["number"])
-            self.attack_logs = {
-                n: [log for log in logs if log["attack"] == n] for n in self.metrics
-            }
-            self._own_logs = []
+            self._gather_logs()
         rows = pooled_figures(figures)
         return flatten_metrics({**rows.pop(CLEAN), **rows}, f"{self.stage}_metrics")
+
+    def _gather_logs(self) -> None:
+        """Give rank 0 all ranks' logs, in an order that doesn't depend on the ranks."""
+        ranks = gather_states(self._own_logs, rank=0) or []
+        entries = [entry for own in ranks for entry in own]
+        self.attack_logs = {name: [] for name in self.metrics}
+        for name, _, log in sorted(entries, key=lambda entry: entry[1]):
+            self.attack_logs[name].append(log)
+        self._own_logs = []
 
     def _fit_limit_to(self, clean: Records) -> None:
         """Set one limit for the clean images and all attacks, since they have the same truth."""
