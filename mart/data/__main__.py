@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from mart.data.checks.dry_read import Findings, FindingsBySplit, check_data, check_splits
+from mart.data.checks.summary import Summary, SummaryBySplit, check_data, check_splits
 from mart.data.dataset import checked_range
 from mart.data.formats.splits import WHOLE, find_splits
 from mart.data.image_folders import carla_modalities
@@ -65,42 +65,53 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _check(options: argparse.Namespace) -> int:
-    path, root, splits = options.annotations, options.root, {}
-    value_range = options.value_range and checked_range(options.value_range)
+    summary = _summarize(options)
+    if options.json:
+        print(json.dumps(asdict(summary), indent=2))
+    else:
+        for line in _lines(summary):
+            print(line.encode(errors="backslashreplace").decode())
+        for error in summary.errors:
+            print(f"Error: {options.annotations}: {error}", file=sys.stderr)
+    return 2 if summary.errors else 0
+
+
+def _summarize(options: argparse.Namespace) -> Summary:
+    path, root = options.annotations, options.root
+    value_range = checked_range(options.value_range) if options.value_range else None
+    splits = {}
     if not (root or options.split):
         with suppress(UserError):  # checking it as one split reports that
             splits = find_splits(path)
-    findings: Findings
     if splits:
-        findings = check_splits(path, splits, value_range)
-    else:
-        modalities = options.modalities or (carla_modalities(root) if root else None)
-        findings = check_data(path, root, modalities, split=options.split, value_range=value_range)
-    if options.json:
-        print(json.dumps(asdict(findings), indent=2))
-        return 2 if findings.errors else 0
-    lines = _counts(findings)
-    lines += [f"{count:9}  {name}" for name, count in findings.per_class.items()]
-    if isinstance(findings, FindingsBySplit) and WHOLE not in findings.splits:
-        lines += [f"{name}: {n}" for name, each in findings.splits.items() for n in _counts(each)]
-    lines += [f"Warning: {warning}" for warning in findings.warnings]
-    if isinstance(findings, FindingsBySplit) and findings.keys:
-        lines += ["The keys for a run:", " \\\n".join(f"  {key}" for key in findings.keys)]
-    for line in lines:
-        print(line.encode(errors="backslashreplace").decode())
-    for error in findings.errors:
-        print(f"Error: {options.annotations}: {error}", file=sys.stderr)
-    return 2 if findings.errors else 0
+        return check_splits(path, splits, value_range)
+    modalities = options.modalities
+    if root and not modalities:
+        modalities = carla_modalities(root)
+    return check_data(path, root, modalities, split=options.split, value_range=value_range)
 
 
-def _counts(findings: Findings) -> list[str]:
-    if findings.images is None:
+def _lines(summary: Summary) -> list[str]:
+    lines = _counts(summary)
+    lines += [f"{count:9}  {name}" for name, count in summary.per_class.items()]
+    if isinstance(summary, SummaryBySplit) and WHOLE not in summary.splits:
+        for name, split in summary.splits.items():
+            lines += [f"{name}: {line}" for line in _counts(split)]
+    lines += [f"Warning: {warning}" for warning in summary.warnings]
+    if isinstance(summary, SummaryBySplit) and summary.keys:
+        lines += ["The keys for a run:", " \\\n".join(f"  {key}" for key in summary.keys)]
+    return lines
+
+
+def _counts(summary: Summary) -> list[str]:
+    if summary.images is None:
         return []
-    return [f"{findings.images} images, {findings.boxes} boxes, {findings.categories} categories"]
+    return [f"{summary.images} images, {summary.boxes} boxes, {summary.categories} categories"]
 
 
 def _synthesize(options: argparse.Namespace) -> int:
-    if not (size := re.fullmatch(r"(\d+)x(\d+)", options.size.lower())):
+    size = re.fullmatch(r"(\d+)x(\d+)", options.size.lower())
+    if not size:
         raise UserError(f"--size {options.size} must be WIDTHxHEIGHT, such as 1280x960.")
     folder = synthesize(
         options.directory,

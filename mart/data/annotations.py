@@ -1,5 +1,6 @@
 """A data set's annotations as flat arrays, whatever format they came in.
 
+A reader in `formats/` fills a `Table`, and `assemble` checks that and turns it into `Annotations`.
 Arrays hold no Python objects, so a loader's forked workers share them instead of copying them.
 """
 
@@ -9,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,18 +18,21 @@ from numpy.typing import NDArray
 from mart.boxes import possible_areas
 from mart.data.checks.box_formats import note_other_formats, reach_outside
 from mart.data.checks.problems import Problems, limit
-from mart.data.formats.text import looks_of, tidy_name
+from mart.data.formats.text import loose_name, tidy_name
 
 Array = NDArray[Any]
 Id = int | str
+# One image's `neg_category_ids` and `not_exhaustive_category_ids`, as positions of categories.
+LvisLists = dict[str, list[int]]
+Value = TypeVar("Value")
 # Coordinates beyond this are damage, and would overflow a float32 area.
 _LARGEST_COORDINATE = 1e9
 
 
-class PackedValues:
+class PackedValues(Generic[Value]):
     """A list of JSON values, kept as one byte string."""
 
-    def __init__(self, values: Sequence[Any]) -> None:
+    def __init__(self, values: Sequence[Value]) -> None:
         encoded = [json.dumps(value).encode() for value in values]
         self._ends = np.cumsum([0, *map(len, encoded)])
         self._bytes = b"".join(encoded)
@@ -36,13 +40,14 @@ class PackedValues:
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def __getitem__(self, index: int) -> Any:
-        return json.loads(self._bytes[self._ends[index] : self._ends[index + 1]])
+    def __getitem__(self, index: int) -> Value:
+        value: Value = json.loads(self._bytes[self._ends[index] : self._ends[index + 1]])
+        return value
 
-    def select(self, positions: Array) -> "PackedValues":
+    def select(self, positions: Array) -> "PackedValues[Value]":
         return PackedValues([self[at] for at in positions])
 
-    def tolist(self) -> list[Any]:
+    def tolist(self) -> list[Value]:
         return [self[index] for index in range(len(self))]
 
 
@@ -51,30 +56,32 @@ class Category:
     id: Id  # as the file spells it
     number: int  # the id as a whole number, or else its rank from 1
     name: str
-    boxes: int
+    boxes: int  # how many it has
 
 
 @dataclass(frozen=True, kw_only=True)
 class Annotations:
-    """Images are sorted by id, and image i has the box rows `first_box[i]:first_box[i + 1]`."""
+    """The checked annotations of N images with M boxes.
+
+    Images are sorted by id, and image i has the box rows `first_box[i]:first_box[i + 1]`.
+    """
 
     source: Path
     sha256: str
     synthetic: bool
     categories: list[Category]
-    image_ids: PackedValues  # as the file spells them
+    image_ids: PackedValues[Id]  # as the file spells them
     image_numbers: Array  # the ids as int64, or else their ranks from 1
-    file_names: PackedValues
+    file_names: PackedValues[str]
     image_sizes: Array  # (N, 2) width and height; 0 where the file gives none
     frames: Array  # each image's `frame_index`, or -1
-    # None, or for each image LVIS's two lists by their keys, as positions in `categories`
-    lvis_lists: PackedValues | None
-    first_box: Array
+    lvis_lists: PackedValues[LvisLists] | None
+    first_box: Array  # (N + 1,)
     boxes: Array  # (M, 4) float64 xywh
-    box_categories: Array  # positions in `categories`
-    crowds: Array
-    difficult: Array
-    areas: Array
+    box_categories: Array  # (M,) positions in `categories`
+    crowds: Array  # (M,) bool: COCO's `iscrowd`
+    difficult: Array  # (M,) bool: VOC's flag
+    areas: Array  # (M,) in pixels
     warnings: list[str]
     root: Path | None = None  # the folder that `file_names` start from, if it is known
     ids_are_ours: bool = False  # the format has no category ids, so their order may be a guess
@@ -91,7 +98,7 @@ class Annotations:
         return int(self.frames[index]) if self.frames[index] >= 0 else None
 
     def most_objects(self) -> int:
-        """The boxes of the fullest image."""
+        """Give the number of boxes in the fullest image."""
         return int(np.diff(self.first_box).max(initial=0))
 
     def has_own_rules(self) -> bool:
@@ -99,7 +106,11 @@ class Annotations:
         return bool(self.difficult.any() or self.lvis_lists)
 
     def truth_sha256(self) -> str:
-        """`sha256`, but another where those rules apply: figures without them don't compare."""
+        """Give a hash of the truth as it is scored.
+
+        It is `sha256`, unless VOC's or LVIS's rules apply. Figures with and without those rules
+        don't compare, so their hashes must differ.
+        """
         if not self.has_own_rules():
             return self.sha256
         return hashlib.sha256(self.sha256.encode() + self.difficult.tobytes()).hexdigest()
@@ -112,8 +123,8 @@ class Annotations:
         if count >= len(self):
             return self
         stems = (PurePosixPath(name).stem for name in self.file_names.tolist())
-        lots = [hashlib.sha256(ascii(stem).encode()).hexdigest() for stem in stems]
-        kept = np.sort(np.argsort(lots, kind="stable")[:count])
+        hashes = [hashlib.sha256(ascii(stem).encode()).hexdigest() for stem in stems]
+        kept = np.sort(np.argsort(hashes, kind="stable")[:count])
         sha256 = hashlib.sha256(f"{self.sha256} {kept.tolist()}".encode()).hexdigest()
         return replace(self.select(kept), sha256=sha256)
 
@@ -140,7 +151,10 @@ class Annotations:
 
 @dataclass(kw_only=True)
 class Table:
-    """What a reader found, in the file's order and not yet checked against itself."""
+    """What a reader found, in the file's order and not yet checked against itself.
+
+    The fields are those of `Annotations`, but a box names its image and category by their ids.
+    """
 
     image_ids: Sequence[Id]
     file_names: Sequence[str]
@@ -153,7 +167,7 @@ class Table:
     crowds: Array
     difficult: Array
     areas: Array  # NaN where the file gives none
-    describe_box: Callable[[int], str]
+    describe_box: Callable[[int], str]  # names the box of a row in a message
     sha256: str
     frames: Sequence[int] = ()  # each image's `frame_index`, or -1
     lvis_lists: Sequence[dict[str, list[Id]]] = ()  # for each image, by their keys
@@ -224,8 +238,8 @@ def assemble(table: Table, source: Path, problems: Problems) -> Annotations:
         areas=areas[order],
         warnings=[
             *table.warnings,
-            *_oddities(table, sizes[box_images], areas),
-            *_alike(names, used),
+            *_box_warnings(table, sizes[box_images], areas),
+            *_name_warnings(names, used),
         ],
         root=table.root,
         ids_are_ours=table.ids_are_ours,
@@ -241,7 +255,17 @@ def _link(
     table: Table,
     problems: Problems,
 ) -> tuple[Array, Array, Array]:
-    """Give the sorted id numbers, the order that sorts them, and each box's position (or -1)."""
+    """Find the image or the category that each box refers to.
+
+    Args:
+        kind: `image` or `category`, for the messages.
+        declared: The ids of the images or categories.
+        referred: The id that each box names.
+
+    Returns:
+        The declared ids as sorted whole numbers, the order that sorts them, and for each box the
+        position of its id among them, or -1.
+    """
     numbers, references = _whole_numbers(declared), _whole_numbers(referred)
     if numbers is None or references is None:
         keys = [_id_key(value) for value in declared]
@@ -249,8 +273,8 @@ def _link(
             ranks = {key: rank for rank, key in enumerate(sorted(set(keys)), start=1)}
             numbers = np.array([ranks[key] for key in keys], dtype=np.int64)
         number_of = dict(zip(keys, numbers.tolist(), strict=True))
-        nobody = np.iinfo(np.int64).min
-        references = np.array([number_of.get(_id_key(v), nobody) for v in referred], dtype=np.int64)
+        absent = np.iinfo(np.int64).min
+        references = np.array([number_of.get(_id_key(v), absent) for v in referred], dtype=np.int64)
 
     order = np.argsort(numbers, kind="stable")
     numbers = numbers[order]
@@ -266,8 +290,13 @@ def _link(
     return numbers, order, np.where(known, np.searchsorted(numbers, references), -1)
 
 
-def _lvis_lists(table: Table, image_order: Array, category_order: Array) -> PackedValues | None:
-    """A file that keeps only some of LVIS's categories still has the others in these lists."""
+def _lvis_lists(
+    table: Table, image_order: Array, category_order: Array
+) -> PackedValues[LvisLists] | None:
+    """Turn the ids in LVIS's lists into positions of categories.
+
+    A file that keeps only some of LVIS's categories still lists the others, which are dropped.
+    """
     if not any(table.lvis_lists):
         return None
     places = {_id_key(table.category_ids[at]): place for place, at in enumerate(category_order)}
@@ -287,7 +316,7 @@ def _whole_numbers(ids: Sequence[Id] | Array) -> Array | None:
 
 
 def _id_key(value: Id) -> tuple[int, int, str]:
-    """The same for 7 and "7", and sortable among ids that are words."""
+    """Give a key that is the same for 7 and "7", and sorts numbers before words."""
     try:
         return 0, int(value), ""
     except ValueError:
@@ -295,7 +324,11 @@ def _id_key(value: Id) -> tuple[int, int, str]:
 
 
 def _distinct_names(table: Table, order: Array, used: Array, problems: Problems) -> list[str]:
-    """Classes match by name. An unused namesake, such as Roboflow's parent class, steps aside."""
+    """Give the categories distinct names, since classes match by name.
+
+    Two categories with boxes may not share a name. One without boxes, such as Roboflow's parent
+    class, gets its id added to its name.
+    """
     names = [tidy_name(table.category_names[at]) for at in order]
     all_counts = Counter(names)
     used_counts = Counter(name for name, boxes in zip(names, used, strict=True) if boxes)
@@ -308,16 +341,21 @@ def _distinct_names(table: Table, order: Array, used: Array, problems: Problems)
     ]
 
 
-def _alike(names: list[str], used: Array) -> list[str]:
-    found, first = Problems(), dict[str, str]()
-    for name in (name for name, boxes in zip(names, used, strict=True) if boxes):
-        if (other := first.setdefault(looks_of(name), name)) != name:
-            found.add("Classes whose names look alike; they count apart", f"{other!r} and {name!r}")
+def _name_warnings(names: list[str], used: Array) -> list[str]:
+    found = Problems()
+    first_spellings: dict[str, str] = {}
+    for name, boxes in zip(names, used, strict=True):
+        if not boxes:
+            continue
+        first = first_spellings.setdefault(loose_name(name), name)
+        if first != name:
+            found.add("Classes whose names look alike; they count apart", f"{first!r} and {name!r}")
     return found.lines()
 
 
-def _oddities(table: Table, sizes: Array, areas: Array) -> list[str]:
-    is_empty, found = (table.boxes[:, 2:] <= 0).any(axis=1), Problems()
+def _box_warnings(table: Table, sizes: Array, areas: Array) -> list[str]:
+    found = Problems()
+    is_empty = (table.boxes[:, 2:] <= 0).any(axis=1)
     found.add_where(
         "Boxes that are empty or reach outside their image; training drops or clips them, "
         "scoring keeps them",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
 from mart.data.annotations import Annotations, Category
-from mart.data.formats.text import looks_of
+from mart.data.formats.text import loose_name
 from mart.errors import UserError, first_few, warn
 from mart.storage.checkpoints import MOST_CLASSES
 
@@ -20,6 +20,8 @@ _COCO_NAMES: ClassNames = [
 
 
 class Numbering(NamedTuple):
+    """One way in which a detector's labels may stand for a data set's categories."""
+
     first_label: int  # 1, or 0 where that is a class too
     names: ClassNames  # from the first label on
 
@@ -29,10 +31,10 @@ def labels_by_name(annotations: Annotations, class_names: Sequence[str | None]) 
     exact = {name: label for label, name in enumerate(class_names, start=1) if name is not None}
     own_names = {category.name for category in annotations.categories}
     # Letter case and spacing only matter where they tell two classes apart.
-    loose = {looks_of(name): label for name, label in exact.items() if name not in own_names}
+    loose = {loose_name(name): label for name, label in exact.items() if name not in own_names}
     labels, unknown = [], []
     for position, category in enumerate(annotations.categories, start=1):
-        label = exact.get(category.name) or loose.pop(looks_of(category.name), None)
+        label = exact.get(category.name) or loose.pop(loose_name(category.name), None)
         labels.append(label or len(class_names) + position)
         if label is None and category.boxes:
             unknown.append(category.name)
@@ -63,8 +65,8 @@ def names_for_unnamed_head(
         mapped: Names that the user expects the weights to have.
     """
     categories = annotations.categories
-    real = [category for category in categories if category.number != 0 or category.boxes]
-    if outputs - 1 == len(_COCO_NAMES) != len(real) and _speaks_of_coco(real, mapped):
+    real = _without_background(categories)
+    if outputs - 1 == len(_COCO_NAMES) != len(real) and _suggests_coco(real, mapped):
         warn(
             f"The weights have COCO's {outputs} outputs and no names, so they get COCO's. If they "
             "were trained on other classes, set model.class_names=[...]."
@@ -96,24 +98,33 @@ def names_for_unnamed_head(
 
 
 def numberings_of(annotations: Annotations, mapped: Collection[str] = ()) -> list[Numbering]:
-    """Give what `names_for_unnamed_head` might, for a head of unknown size, in its rules' order."""
+    """List the numberings that a head of unknown size may have, the likeliest first.
+
+    They are those of `names_for_unnamed_head`, in the order of its rules.
+    """
     if any(name in _COCO_NAMES for name in mapped):
         return [Numbering(1, list(_COCO_NAMES))]
     categories = annotations.categories
-    real = [category for category in categories if category.number != 0 or category.boxes]
+    real = _without_background(categories)
     by_id = {category.number: category.name for category in real}
     found = []
     if by_id and min(by_id) >= 0 and max(by_id) <= MOST_CLASSES:
         first = min(1, *by_id)
         found.append(Numbering(first, [by_id.get(n) for n in range(first, max(by_id) + 1)]))
-    if _speaks_of_coco(real, ()):
+    if _suggests_coco(real, ()):
         found.append(Numbering(1, list(_COCO_NAMES)))
     for first, listed in ((1, real), (1, categories), (0, real)):
         found.append(Numbering(first, [category.name for category in listed]))
     return [each for place, each in enumerate(found) if each not in found[:place]]
 
 
-def _speaks_of_coco(categories: Sequence[Category], mapped: Collection[str]) -> bool:
+def _without_background(categories: Sequence[Category]) -> list[Category]:
+    """Leave out a category 0 without boxes, which some tools write for the background."""
+    return [category for category in categories if category.number != 0 or category.boxes]
+
+
+def _suggests_coco(categories: Sequence[Category], mapped: Collection[str]) -> bool:
+    """Whether COCO's names suit a head of COCO's size better than the data's own ids do."""
     ids = {name: label for label, name in enumerate(_COCO_NAMES, start=1)}
     moved = any(ids.get(each.name.casefold(), each.number) != each.number for each in categories)
     return moved or not categories or any(name in ids for name in mapped)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from mart.data.annotations import Annotations, Category
-from mart.data.checks.pictures import Survey
+from mart.data.checks.pictures import PictureCheck
 from mart.data.checks.problems import Problems
 from mart.data.classes import labels_by_name
 from mart.data.formats.listing import list_pictures
@@ -25,7 +24,7 @@ from mart.data.images import ValueRange
 from mart.errors import UserError, require_int, warn
 from mart.types import Target
 
-_MOST_SURVEYED = 10_000  # pictures whose headers are read before a run
+_MOST_HEADERS = 10_000  # pictures whose headers are read before a run
 
 
 class CocoDetection(Dataset[tuple[Tensor, Target]]):
@@ -41,7 +40,7 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
 
     Args:
         root: The image folder. Without it, the pictures are looked for beside the annotations.
-        annFile: The annotations, in any format that `read_annotations` knows.
+        annFile: The annotations, as COCO, Pascal VOC or YOLO, or a data set's top folder.
         modalities: Sub-folders of `root`: one of colour pictures, and optionally `depth` after it.
         class_names: The names of labels 1, 2, ...; by default the categories in id order.
         split: Which split of a `data.yaml`, or of a data set's top folder.
@@ -95,13 +94,14 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
             class_names = [category.name for category in self.annotations.categories]
         self.use_class_names(class_names)
         self.warnings: list[str] = []
-        self._survey = Survey(self.annotations, self._folders.colours, _MOST_SURVEYED)
-        self._warn(*annotations.warnings, *self._survey.warnings)
+        self._picture_check = PictureCheck(self.annotations, self._folders.colours, _MOST_HEADERS)
+        self._warn(*annotations.warnings, *self._picture_check.warnings)
         self.follow_value_range(default_value_range)
-        self._warn(*self._survey.check_contrast(self.value_range))
+        self._warn(*self._picture_check.check_contrast(self.value_range))
 
     def _warn(self, *findings: str) -> None:
-        for message in (f"{self.annotations.source}: {finding}" for finding in findings):
+        for finding in findings:
+            message = f"{self.annotations.source}: {finding}"
             if message not in self.warnings:
                 self.warnings = [*self.warnings, message]  # a copy of this data set has its own
                 warn(message)
@@ -110,10 +110,11 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
         """Scale the pictures as the detector's training did, unless they have their own range."""
         if trained is None or self.annotations.is_attacked:
             return
-        if not self._survey.scales_any(value_range := checked_range(trained)):
+        value_range = checked_range(trained)
+        if not self._picture_check.scales_any(value_range):
             return
         if self.value_range is None:
-            self._warn(*self._survey.check_contrast(value_range))
+            self._warn(*self._picture_check.check_contrast(value_range))
             self._folders = copy.copy(self._folders)
             self.value_range = self._folders.value_range = value_range
         elif self.value_range != value_range:
@@ -153,7 +154,7 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
             return folders, list_pictures(folders.colours)
         if len(folders.modalities) > 1:
             raise UserError(f"root={root} must hold the folders {folders.modalities}.")
-        # The sub-folder was that of an experiment's own data.
+        # `modalities` comes from an experiment's config, and these pictures have no such folder.
         return ImageFolders(folder, None, self.value_range), list_pictures(root)
 
     def use_class_names(self, class_names: Sequence[str | None]) -> None:
@@ -177,7 +178,7 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
         return as_float(image), target
 
     def box_labels(self) -> NDArray[np.int64]:
-        """The label of each box of the annotations."""
+        """Give the label of each box of the annotations."""
         labels: NDArray[np.int64] = self._labels[self.annotations.box_categories]
         return labels
 
@@ -186,10 +187,11 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
 
     def stored(self, index: int) -> tuple[Tensor, Target]:
         """Like `self[index]`, but an image without depth is uint8: a quarter of the bytes."""
-        annotations, index = self.annotations, range(len(self))[index]
+        annotations = self.annotations
+        index = range(len(self))[index]  # which resolves a negative one, and raises past the end
         name, rows = annotations.file_names[index], annotations.rows(index)
         width, height = annotations.image_sizes[index].tolist()
-        image, extras = self._folders.stored(name, (width, height), annotations.frame(index))
+        image, patch_area = self._folders.stored(name, (width, height), annotations.frame(index))
         bbox = torch.tensor(annotations.boxes[rows])
         target: Target = {
             "boxes": torch.cat([bbox[:, :2], bbox[:, :2] + bbox[:, 2:]], dim=1).float(),
@@ -202,15 +204,20 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
         }
         if annotations.difficult[rows].any():
             target["difficult"] = torch.tensor(annotations.difficult[rows])
-        if annotations.lvis_lists:
-            for key, categories in annotations.lvis_lists[index].items():
-                extras[key] = torch.tensor(self._labels[categories])
-        if (metres := self._folders.depth_eps_m(name)) is not None:
+        metres = self._folders.depth_eps_m(name)
+        if metres is not None:
             target["depth_eps_m"] = metres
-        return image, target | cast(Target, extras)
+        target = {**target, **patch_area}
+        if annotations.lvis_lists:
+            lists = annotations.lvis_lists[index]
+            for key in ("neg_category_ids", "not_exhaustive_category_ids"):
+                if key in lists:
+                    target[key] = torch.tensor(self._labels[lists[key]])
+        return image, target
 
 
 def checked_range(value_range: Sequence[float]) -> ValueRange:
+    """Give the user's `[low, high]` as two finite, rising floats, or refuse it."""
     try:
         low, high = map(float, [] if isinstance(value_range, str) else value_range)
     except (TypeError, ValueError):

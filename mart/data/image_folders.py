@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -17,8 +18,18 @@ _MASKS, _CORNERS, _DEPTH = "foreground_mask", "patch_metadata", "depth"
 _CARLA_TEST_SPLITS = ("dev", "hallucination", "disappearance")
 
 
+class PatchArea(TypedDict, total=False):
+    """The keys of a `Target` that come from CARLA's folders, as far as `root` has those."""
+
+    perturbable_mask: Tensor
+    patch_corners: Tensor
+
+
 class ImageFolders:
-    """`modalities` are sub-folders of `root`: one of colour pictures, then optionally `depth`."""
+    """Finds and reads an image's files under `root`.
+
+    `modalities` are sub-folders of `root`: one of colour pictures, then optionally `depth`.
+    """
 
     def __init__(
         self, root: Path, modalities: Sequence[str] | None, value_range: ValueRange | None = None
@@ -37,16 +48,12 @@ class ImageFolders:
         self._has_masks = (root / _MASKS).is_dir()
         self._has_corners = (root / _CORNERS).is_dir()
 
-    def read(self, name: str, stated_size: tuple[int, int]) -> tuple[Tensor, dict[str, Tensor]]:
-        """Give the float image, and its `perturbable_mask` and `patch_corners` if it has them."""
-        image, extras = self.stored(name, stated_size)
-        return as_float(image), extras
-
     def stored(
         self, name: str, stated_size: tuple[int, int], frame: int | None = None
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Like `read`, but an image without depth is uint8."""
-        image, extras = read_levels(self.colours / name, stated_size, self.value_range, frame), {}
+    ) -> tuple[Tensor, PatchArea]:
+        """Read one image: uint8 (3, H, W), or with depth float32 (4, H, W)."""
+        image = read_levels(self.colours / name, stated_size, self.value_range, frame)
+        area: PatchArea = {}
         size = image.shape[2], image.shape[1]
         if len(self.modalities) > 1:
             depth = decode_depth(read_levels(self.root / _DEPTH / name, size, frame=frame))
@@ -54,13 +61,13 @@ class ImageFolders:
         if self._has_masks:
             # With this range, a 16-bit mask's ones aren't rounded to black.
             mask = read_levels(self.root / _MASKS / name, size, (0, 1), frame)
-            extras["perturbable_mask"] = mask.any(0).bool()
+            area["perturbable_mask"] = mask.any(0).bool()
         if self._has_corners:
-            extras["patch_corners"] = _read_corners(self._corners_path(name))
-        return image, extras
+            area["patch_corners"] = _read_corners(self._corners_path(name))
+        return image, area
 
     def depth_eps_m(self, name: str) -> float | None:
-        """How far Armory lets this patch's depth move; None if these are not its scenes."""
+        """Give the metres by which Armory lets this patch's depth move, or None for other data."""
         split = self.root.resolve().name
         if not (len(self.modalities) > 1 and self._has_corners and split in _CARLA_TEST_SPLITS):
             return None
@@ -69,9 +76,11 @@ class ImageFolders:
 
     def note_missing(self, name: str, problems: Problems) -> bool:
         """Add this image's missing files to `problems`, and say whether there were any."""
-        folders = [*self.modalities, *([_MASKS] if self._has_masks else [])]
-        paths = [self.root / folder / name for folder in folders]
-        paths += [self._corners_path(name)] if self._has_corners else []
+        paths = [self.root / folder / name for folder in self.modalities]
+        if self._has_masks:
+            paths.append(self.root / _MASKS / name)
+        if self._has_corners:
+            paths.append(self._corners_path(name))
         missing = [path for path in paths if not _is_file(path)]
         for path in missing:
             problems.add(
@@ -87,7 +96,7 @@ class ImageFolders:
 
 
 def carla_modalities(root: Path) -> list[str] | None:
-    """The `modalities` of a folder in CARLA's layout."""
+    """Give the `modalities` of a folder in CARLA's layout, and None for any other."""
     return ["rgb"] if (root / "rgb").is_dir() and (root / _DEPTH).is_dir() else None
 
 

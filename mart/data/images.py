@@ -1,4 +1,8 @@
-"""Decode pictures of any kind that Pillow reads itself to 8-bit RGB."""
+"""Decode pictures of any kind that Pillow reads itself to 8-bit RGB.
+
+That takes three choices: the page of a file that has several, whether to follow its EXIF rotation,
+and which stored values become black and white.
+"""
 
 import struct
 import sys
@@ -19,7 +23,7 @@ from torch import Tensor
 from mart.data.checks.problems import limit
 from mart.errors import UserError
 
-ValueRange = tuple[float, float]
+ValueRange = tuple[float, float]  # the stored values that become black and white
 
 # Pillow hands these to outside programs, or only recognises them.
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
@@ -40,6 +44,10 @@ class _Page(NamedTuple):
 
 class PageError(UserError):
     """Nothing says which page of a file is meant, or the file lacks that page."""
+
+
+class SizeError(UserError):
+    """A picture has another size than its annotation says."""
 
 
 @dataclass(frozen=True)
@@ -69,14 +77,19 @@ def read_levels(
     """
     with _opened(path, frame) as stored:
         header = _header(stored)
-        # The size decides: a PNG may keep its EXIF behind the pixels, unseen in the header.
-        turn = size != stored.size if all(size) and size != header.size else header.turned
-        planes = [stored, *(_low_bytes(stored, path, frame) if value_range else [])]
+        turn = header.turned
+        if all(size) and size != header.size:
+            # The size decides: a PNG may keep its EXIF behind the pixels, unseen in the header.
+            turn = size != stored.size
+        planes = [stored]
+        if value_range:
+            planes += _low_bytes(stored, path, frame)
         stored_size = stored.size
-        for plane in planes if turn else []:
-            ImageOps.exif_transpose(plane, in_place=True)
+        if turn:
+            for plane in planes:
+                ImageOps.exif_transpose(plane, in_place=True)
         if all(size) and stored.size != size:
-            raise UserError(
+            raise SizeError(
                 f"{path} is {stored_size[0]}x{stored_size[1]}, but its annotation says "
                 f"{size[0]}x{size[1]}. Correct the annotation or the picture."
             )
@@ -102,17 +115,24 @@ def read_header(path: Path, frame: int | None = None) -> Header:
 
 
 def upright_size(path: Path) -> tuple[int, int]:
-    """The width and height as a viewer shows them, read from the header alone."""
+    """Give the width and height as a viewer shows them, read from the header alone."""
     return read_header(path).size
 
 
 def white_of(values: NDArray[Any]) -> int:
-    """The value that is white where no range is given."""
-    return 255 if values.dtype == np.uint8 else 1 if values.dtype.kind == "f" else 65535
+    """Give the value that is white where no range is given."""
+    if values.dtype == np.uint8:
+        return 255
+    if values.dtype.kind == "f":
+        return 1
+    return 65535
 
 
 def fits_8_bits(value_range: ValueRange) -> bool:
-    """Any other range is a sensor's, and an 8-bit picture has been scaled from that already."""
+    """Whether a range applies to 8-bit pictures.
+
+    Any other is a sensor's range, from which an 8-bit picture has been scaled already.
+    """
     low, high = value_range
     return low >= 0 and 1 < high <= 255
 
@@ -161,15 +181,20 @@ def _has_deep_colours(picture: ImageFile.ImageFile) -> bool:
     return bool(picture.tile) and _raw_mode(picture.tile[0].args)[:-1] in ("RGB;16", "RGBA;16")
 
 
-def _raw_mode(decoder_arguments: Any) -> str:
-    is_tuple = isinstance(decoder_arguments, tuple) and decoder_arguments
-    return str(decoder_arguments[0] if is_tuple else decoder_arguments)
+def _raw_mode(decoder_arguments: object) -> str:
+    """Give Pillow's name for the layout of the file's pixels, such as `RGB;16B`."""
+    if isinstance(decoder_arguments, tuple) and decoder_arguments:
+        return str(decoder_arguments[0])
+    return str(decoder_arguments)
 
 
 def _low_bytes(
     picture: ImageFile.ImageFile, path: Path, frame: int | None
 ) -> list[ImageFile.ImageFile]:
-    """Pillow keeps the high byte of 16-bit colours. Told the other byte order, it keeps the low."""
+    """Give the low bytes of a picture with 16-bit colours as a second picture, or else nothing.
+
+    Pillow keeps only the high bytes. Told the other byte order, it keeps the low ones.
+    """
     if not _has_deep_colours(picture):
         return []
     with _opened(path, frame) as low:
@@ -183,6 +208,7 @@ def _low_bytes(
 
 
 def _values(planes: list[Image.Image]) -> NDArray[Any]:
+    """Give (H, W, 1 or 3) values, from a picture and perhaps its `_low_bytes`."""
     if planes[0].mode.startswith(("I", "F")):
         return np.asarray(planes[0])[..., None]
     high, *low = (
@@ -206,7 +232,10 @@ def _to_levels(values: NDArray[Any], value_range: ValueRange | None, path: Path)
 
 
 def _pillows_open() -> Callable[..., ImageFile.ImageFile]:
-    """Importing ultralytics replaces it with one that installs a package on a bad picture."""
+    """Give Pillow's own `Image.open`.
+
+    Importing ultralytics replaces it with one that installs a package when it meets a bad picture.
+    """
     return getattr(sys.modules.get("ultralytics.utils.patches"), "_image_open", Image.open)
 
 

@@ -15,7 +15,7 @@ _FEWEST_MISFITS = 5
 
 
 def reach_outside(xywh: Array, sizes: Array) -> Array:
-    """`sizes` has each box's picture's width and height, or zeros."""
+    """Give (M,) bool for (M, 4) boxes. `sizes` has their pictures' width and height, or zeros."""
     corner, extent = xywh[:, :2], xywh[:, 2:]
     too_far = (corner + extent > sizes + _ROUNDING).any(axis=1) & (sizes > 0).all(axis=1)
     return np.asarray((corner < -_ROUNDING).any(axis=1) | too_far)
@@ -24,7 +24,10 @@ def reach_outside(xywh: Array, sizes: Array) -> Array:
 def note_other_formats(
     xywh: Array, images: Array, sizes: Array, describe: Callable[[int], str], problems: Problems
 ) -> None:
-    """`images` and `sizes` have the position and the size of each box's picture."""
+    """Add to `problems` the boxes that seem to be normalized, or to be two corners.
+
+    `images` and `sizes` have the position and the size of each box's picture.
+    """
 
     def shown(row: int) -> str:
         return f"{describe(row)} is {xywh[row].round(4).tolist()}"

@@ -18,17 +18,19 @@ class Picture(NamedTuple):
 
 def shared_pictures(ours: Sequence[Picture], theirs: Sequence[Picture]) -> list[int]:
     """Give the positions of our pictures that they have too, byte for byte."""
-    our_files, their_files = ({picture.path for picture in each} for each in (ours, theirs))
+    our_files = {picture.path for picture in ours}
+    their_files = {picture.path for picture in theirs}
     # Each step keeps only what may still match, so few files are read whole.
     for key in (os.path.getsize, _middle_bytes, file_sha256):
         keys = {path: key(path) for path in our_files | their_files}
         shared = {keys[path] for path in our_files} & {keys[path] for path in their_files}
         our_files = {path for path in our_files if keys[path] in shared}
         their_files = {path for path in their_files if keys[path] in shared}
-    pages = {path: _has_pages(path) for path in our_files | their_files}
+    has_pages = {path: _has_pages(path) for path in our_files | their_files}
 
     def identity(picture: Picture) -> tuple[object, int | None]:
-        return keys[picture.path], picture.frame if pages[picture.path] else None
+        """Give the file's sha256, and the frame where the file has several."""
+        return keys[picture.path], picture.frame if has_pages[picture.path] else None
 
     known = {identity(picture) for picture in theirs if picture.path in their_files}
     return [
@@ -40,7 +42,8 @@ def describe_overlap(
     first: str, ours: Sequence[Picture], second: str, theirs: Sequence[Picture]
 ) -> str:
     """Count the pictures of split `second` that `first` has too; empty if there are none."""
-    if not (shared := [theirs[at] for at in shared_pictures(theirs, ours)]):
+    shared = [theirs[at] for at in shared_pictures(theirs, ours)]
+    if not shared:
         return ""
     return (
         f"Pictures of the {second} split that are also in the {first} split ({len(shared)}): "

@@ -27,11 +27,15 @@ class _Values:
     white: float  # of its type
 
     def levels(self, black: float, white: float) -> float:
+        """Give how many 8-bit levels the values span, if they are scaled to this range."""
         return float(np.ptp(np.clip([self.low, self.high], black, white))) * 255 / (white - black)
 
 
-class Survey:
+class PictureCheck:
     """Reads the headers of up to `most` pictures, and on request the values of a few.
+
+    Attributes:
+        warnings: What the headers show.
 
     Raises:
         DataError: If a file has several pages, and none is chosen.
@@ -39,7 +43,7 @@ class Survey:
 
     def __init__(self, annotations: Annotations, folder: Path, most: int | None = None) -> None:
         self._annotations, self._folder = annotations, folder
-        self._deep: list[int] = []
+        self._deep: list[int] = []  # the pictures with over 8 bits a channel
         found, problems = Problems(), Problems()
         for index in _spread(range(len(annotations)), most or len(annotations)):
             name = annotations.file_names[index]
@@ -63,6 +67,7 @@ class Survey:
         self.warnings = found.lines()
 
     def scales_any(self, value_range: ValueRange) -> bool:
+        """Whether this range would change any of the pictures."""
         return bool(self._deep) or fits_8_bits(value_range)
 
     def check_contrast(self, value_range: ValueRange | None) -> list[str]:
@@ -89,7 +94,8 @@ class Survey:
         flat = [each for each in varied if levels[each] <= few]
         if not flat:
             return []
-        first, (black, white) = flat[0], value_range or (0, flat[0].white)
+        first = flat[0]
+        black, white = value_range or (0, first.white)
         finding = (
             f"The values of {first.name} lie from {first.low:g} to {first.high:g}, and keep only "
             f"{round(levels[first]) + 1} of 256 levels where {black:g} is black and {white:g} "
@@ -121,4 +127,5 @@ class Survey:
 
 
 def _spread(indices: Sequence[int], most: int) -> Sequence[int]:
+    """Take at most `most` of the indices, evenly spaced."""
     return indices[:: max(1, math.ceil(len(indices) / most))]

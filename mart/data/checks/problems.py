@@ -1,4 +1,4 @@
-"""Collect everything that is wrong with a data set, to report it at once."""
+"""Collect everything that is wrong with a data set, to report it at once; and the size limits."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from mart.errors import UserError, first_few
 
-_DEFAULTS = {"MART_MAX_PIXELS": 200_000_000, "MART_MAX_BOXES": 100_000}
+# Past these, data is refused rather than left to exhaust the memory.
+_DEFAULT_LIMITS = {"MART_MAX_PIXELS": 200_000_000, "MART_MAX_BOXES": 100_000}
 
 
 class DataError(UserError):
@@ -23,7 +24,7 @@ class DataError(UserError):
 
 @dataclass
 class Problems:
-    """Faults by kind; each kind becomes one sentence that counts them and names the first few."""
+    """Faults or warnings by kind. Each kind becomes a sentence with its count and a few records."""
 
     _found: dict[str, list[str]] = field(default_factory=dict)
     _counts: dict[str, int] = field(default_factory=dict)
@@ -35,6 +36,7 @@ class Problems:
             examples.append(record if len(record) <= 300 else f"{record[:297]}...")
 
     def add_where(self, kind: str, flags: ArrayLike, describe: Callable[[int], str]) -> None:
+        """Add each row whose flag is set. `describe` names a row, and is called for a few only."""
         rows = np.flatnonzero(flags)
         for position, row in enumerate(rows[:4].tolist()):
             self.add(kind, describe(row), count=0 if position else len(rows))
@@ -54,13 +56,13 @@ class Problems:
 
 
 def unreadable(record: str) -> str:
-    """The kind of fault of an `image`, `annotation` or `category` that a reader had to skip."""
+    """Give the most pixels or boxes of an image, which the environment variable `name` sets."""
     return f"Unreadable {record} records"
 
 
 def limit(name: str) -> int:
-    """The pixels or boxes that one image may have. The environment variable `name` raises it."""
-    text = os.environ.get(name, str(_DEFAULTS[name]))
+    """Give the pixels or boxes that an image may have, by the environment variable `name`."""
+    text = os.environ.get(name, str(_DEFAULT_LIMITS[name]))
     if not text.isdecimal():
         raise UserError(f"{name}={text} must be a whole number.")
     return int(text)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torchvision.ops import box_convert, box_iou
 
-from mart.data.annotations import Annotations, Array, PackedValues
+from mart.data.annotations import Annotations, Array, LvisLists, PackedValues
 from mart.data.checks.problems import Problems
 
 _SAME_OBJECT_IOU = 0.7
@@ -26,10 +26,13 @@ def join_repeats(annotations: Annotations) -> Annotations:
     if len(records) == len(annotations):
         return annotations
 
-    groups, problems, oddities = list(records.values()), Problems(), Problems()
+    groups = list(records.values())
+    problems, warnings = Problems(), Problems()
     rows = [_rows_of(annotations, group, problems) for group in groups]
-    for group in (group for group in groups if len(group) > 1):
-        oddities.add("Pictures listed more than once; each is read once", names[group[0]])
+    for group in groups:
+        if len(group) == 1:
+            continue
+        warnings.add("Pictures listed more than once; each is read once", names[group[0]])
         if len({(w, h) for w, h in annotations.image_sizes[group].tolist() if w and h}) > 1:
             problems.add("Pictures listed more than once, with different sizes", names[group[0]])
     problems.raise_if_any(annotations.source)
@@ -50,7 +53,7 @@ def join_repeats(annotations: Annotations) -> Annotations:
         crowds=annotations.crowds[kept],
         difficult=annotations.difficult[kept],
         areas=annotations.areas[kept],
-        warnings=[*annotations.warnings, *oddities.lines()],
+        warnings=[*annotations.warnings, *warnings.lines()],
     )
 
 
@@ -75,8 +78,8 @@ def _rows_of(annotations: Annotations, group: list[int], problems: Problems) -> 
     return kept
 
 
-def _joined_lists(lists: PackedValues, group: list[int]) -> dict[str, list[int]]:
-    joined: dict[str, list[int]] = {}
+def _joined_lists(lists: PackedValues[LvisLists], group: list[int]) -> LvisLists:
+    joined: LvisLists = {}
     for index in group:
         for key, categories in lists[index].items():
             joined.setdefault(key, []).extend(categories)

@@ -34,11 +34,12 @@ from mart.types import LVIS_KEYS
 _NAN = float("nan")
 _SKIPPED = msgspec.Raw()
 _OTHER_SPELLINGS = {"annotation": "annotations", "image": "images", "category": "categories"}
+JsonObject = dict[str, Any]  # as the user's file has it
 Record = TypeVar("Record")
 
 
 class _Box(msgspec.Struct, gc=False, forbid_unknown_fields=True):
-    """Unknown keys send the file down the slow path: one might be `isCrowd`."""
+    """One annotation. An unknown key sends the file down the slow path: it might be `isCrowd`."""
 
     image_id: Id
     category_id: Id
@@ -69,7 +70,7 @@ class _TidyFile(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read_coco(path: Path, problems: Problems, root: Path | None = None) -> Table:
-    """Without `root`, the pictures are looked for in the usual places beside the file."""
+    """Read one JSON file. Without `root`, its pictures are looked for in the usual places."""
     content = read_bytes(path)
     sha256 = hashlib.sha256(content).hexdigest()
     text = as_text(content, path)
@@ -95,6 +96,8 @@ def read_coco(path: Path, problems: Problems, root: Path | None = None) -> Table
                 box.bbox = x, y, width, height
             except ValueError as error:
                 problems.add("Unreadable attributes", f"{describe(row)} ({error})")
+    if root is None:
+        root = next((place for place in places if _holds_any(place, names[:20])), None)
     info = file.info if isinstance(file.info, dict) else {}
     coordinates = chain.from_iterable([box.bbox for box in boxes])
     return Table(
@@ -115,12 +118,15 @@ def read_coco(path: Path, problems: Problems, root: Path | None = None) -> Table
         is_attacked=str(info.get("description")).startswith("Attacked with "),
         frames=[image.frame for image in images],
         lvis_lists=[image.lvis_lists for image in images],
-        root=root or next((place for place in places if _holds_any(place, names[:20])), None),
+        root=root,
     )
 
 
 def _picture_places(path: Path) -> list[Path]:
-    """Those that are named like the file come first: splits may use the same picture names."""
+    """List the folders near an annotation file that may hold its pictures.
+
+    Those that are named like the file come first, because splits may use the same picture names.
+    """
     folder = absolute(path).parent
     top = folder.parent if folder.name.lower() == "annotations" else folder
     splits = path.stem, path.stem.rpartition("_")[2], path.stem.partition("_")[0]
@@ -130,6 +136,13 @@ def _picture_places(path: Path) -> list[Path]:
 
 def _holds_any(folder: Path, names: Sequence[str]) -> bool:
     return any(os.path.isfile(folder / name.replace("\\", "/")) for name in names)  # noqa: PTH113
+
+
+def _first_existing(names: Sequence[str], places: Sequence[Path]) -> str | None:
+    for name in names:
+        if any(_holds_any(place, [name]) for place in places):
+            return name
+    return None
 
 
 def _decode(text: str, path: Path, problems: Problems) -> _TidyFile:
@@ -156,7 +169,7 @@ def _decode(text: str, path: Path, problems: Problems) -> _TidyFile:
     return _TidyFile(parts["images"], parts["categories"], boxes, parts.get("info"))
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, Any]]) -> JsonObject:
     record = dict(pairs)
     if len(record) < len(pairs):
         repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
@@ -164,7 +177,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _plain_keys(record: dict[str, Any]) -> dict[str, Any]:
+def _plain_keys(record: JsonObject) -> JsonObject:
     """Make `image_id`, `imageId` and `Image ID` one key."""
     return _without_repeats([(_plain_key(key), value) for key, value in record.items()])
 
@@ -175,8 +188,9 @@ def _plain_key(key: str) -> str:
 
 
 def _tidy_all(
-    kind: str, records: list[Any], tidy: Callable[[dict[str, Any]], Record], problems: Problems
+    kind: str, records: list[Any], tidy: Callable[[JsonObject], Record], problems: Problems
 ) -> list[Record]:
+    """Apply `tidy` to each record, with its keys made plain. One that fails goes to `problems`."""
     tidied = []
     for position, record in enumerate(records):
         fields = {}
@@ -190,47 +204,45 @@ def _tidy_all(
     return tidied
 
 
-def _tidy_image(fields: dict[str, Any], places: Sequence[Path]) -> _Image:
+def _tidy_image(fields: JsonObject, places: Sequence[Path]) -> _Image:
     name = fields.get("filename")
     if not name and isinstance(fields.get("cocourl"), str):
         # LVIS's splits mix the pictures of COCO's folders.
         url = PurePosixPath(fields["cocourl"])
         options = f"{url.parent.name}/{url.name}", url.name, f"../{url.parent.name}/{url.name}"
-        found = (each for each in options for place in places if _holds_any(place, [each]))
-        name = next(found, url.name)
+        name = _first_existing(options, places) or url.name
     if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise KeyError("file_name")
     if not name.isascii():
-        found = (each for each in spellings(name) for place in places if _holds_any(place, [each]))
-        name = next(found, name)
+        name = _first_existing(spellings(name), places) or name
     size = to_size(fields.get("width")), to_size(fields.get("height"))
     lists = {key: _to_ids(fields, key) for key in LVIS_KEYS if _plain_key(key) in fields}
     return _Image(_to_id(fields, "id"), name, size, _to_frame(fields.get("frameindex")), lists)
 
 
 def _to_frame(value: object) -> int:
-    """A video's frames lie in files of their own, and may be numbered in any way."""
+    """Read a `frame_index`, or give -1. A video's frames may be numbered in any way."""
     try:
         return -1 if value in (None, "") else to_size(value)
     except ValueError:
         return -1
 
 
-def _to_ids(fields: dict[str, Any], key: str) -> list[Id]:
+def _to_ids(fields: JsonObject, key: str) -> list[Id]:
     values = fields[_plain_key(key)] or []
     if not isinstance(values, list):
         raise ValueError(f"its {key} is {values!r}, not a list")
     return [_to_id({_plain_key(key): value}, key) for value in values]
 
 
-def _tidy_category(fields: dict[str, Any]) -> tuple[Id, str]:
+def _tidy_category(fields: JsonObject) -> tuple[Id, str]:
     name = fields["name"]
     if not isinstance(name, str | int) or not str(name).strip():
         raise ValueError(f"its name is {name!r}")
     return _to_id(fields, "id"), str(name).encode(errors="replace").decode()
 
 
-def _tidy_box(fields: dict[str, Any]) -> _Box:
+def _tidy_box(fields: JsonObject) -> _Box:
     bbox, area = fields["bbox"], fields.get("area")
     if not isinstance(bbox, list) or len(bbox) != 4:
         raise ValueError(f"its bbox is {bbox!r}, not [x, y, width, height]")
@@ -247,7 +259,7 @@ def _tidy_box(fields: dict[str, Any]) -> _Box:
     )
 
 
-def _to_id(fields: dict[str, Any], key: str) -> Id:
+def _to_id(fields: JsonObject, key: str) -> Id:
     value = fields.get(_plain_key(key))
     if value is None:
         raise KeyError(key)

@@ -22,9 +22,12 @@ ROLES = {
 
 
 def role_of(name: str) -> str | None:
-    """What a split is for: `val` for `valid`, `val2017` and `VOC2007/val`."""
+    """Say what a split is for: `val` for `valid`, `val2017` and `VOC2007/val`."""
     words = re.findall("[a-z]+", name.rpartition("/")[2].lower())
-    return next((role for role, names in ROLES.items() if set(words) & set(names)), None)
+    for role, names in ROLES.items():
+        if set(words) & set(names):
+            return role
+    return None
 
 
 def list_files(folder: Path, suffixes: Sequence[str], lost: Problems | None = None) -> list[str]:
@@ -36,10 +39,13 @@ def list_files(folder: Path, suffixes: Sequence[str], lost: Problems | None = No
         lost: Takes note of links that lead nowhere, and of folders that may not be read.
     """
     lost = lost or Problems()
-    names, waiting, seen = [], deque([""]), set(folder.resolve().parents)
+    names = []
+    waiting = deque([""])
+    seen = set(folder.resolve().parents)  # so that a link to a folder above is not followed
     while waiting:
         inside = waiting.popleft()
-        if (real := (folder / inside).resolve()) in seen:
+        real = (folder / inside).resolve()
+        if real in seen:
             continue
         seen.add(real)
         if real.is_dir() and not os.access(real, os.R_OK | os.X_OK):
@@ -57,7 +63,8 @@ def list_files(folder: Path, suffixes: Sequence[str], lost: Problems | None = No
     return sorted(names)
 
 
-def visible(folder: Path) -> list[Path]:
+def visible_entries(folder: Path) -> list[Path]:
+    """Give what a folder holds, sorted and without hidden entries; nothing if it is no folder."""
     return [Path(entry) for entry in _entries(folder)]
 
 
@@ -69,40 +76,54 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
     return sorted(entries, key=lambda entry: entry.name)
 
 
-def child(folder: Path, *names: str) -> Path | None:
-    """The first of these sub-folders that exists, in any letter case."""
-    present = {entry.name.lower(): entry for entry in _entries(folder)}
-    found = (Path(present[name.lower()]) for name in names if name.lower() in present)
-    return next(filter(Path.is_dir, found), None)
-
-
-def paired(folder: Path, old: Sequence[str], new: Sequence[str]) -> Path | None:
-    """The folder with one of `new` in place of the last of `old`: labels/a for images/a."""
-    folder, old = absolute(folder), [name.lower() for name in old]
-    named = next((each for each in (folder, *folder.parents) if each.name.lower() in old), None)
-    for other in filter(None, (child(named.parent, name) for name in new) if named else []):
-        if named and (found := other / folder.relative_to(named)).is_dir():
+def subfolder(folder: Path, *names: str) -> Path | None:
+    """Give the first of these sub-folders that exists, in any letter case."""
+    present = {entry.name.lower(): Path(entry) for entry in _entries(folder)}
+    for name in names:
+        found = present.get(name.lower())
+        if found is not None and found.is_dir():
             return found
     return None
 
 
+def parallel_folder(folder: Path, old: Sequence[str], new: Sequence[str]) -> Path | None:
+    """Give the folder whose path has one of `new` for the last of `old`: labels/a for images/a."""
+    folder = absolute(folder)
+    old = [name.lower() for name in old]
+    replaced = next((each for each in (folder, *folder.parents) if each.name.lower() in old), None)
+    if replaced is None:
+        return None
+    for name in new:
+        other = subfolder(replaced.parent, name)
+        if other is not None and (other / folder.relative_to(replaced)).is_dir():
+            return other / folder.relative_to(replaced)
+    return None
+
+
 def picture_folder(annotations: Path, root: Path | None) -> Path | None:
-    """Where VOC and YOLO keep the pictures of this folder, unless `root` is somewhere else."""
-    own = paired(annotations, ("annotations", "labels"), PICTURE_FOLDERS)
-    if own is None and list_files(annotations, IMAGE_SUFFIXES):
-        own = annotations
-    return own if own and (root is None or relative(own, root)) else root
+    """Give the folder of a VOC or YOLO folder's pictures, or `root` if that lies elsewhere."""
+    usual = parallel_folder(annotations, ("annotations", "labels"), PICTURE_FOLDERS)
+    if usual is None and list_files(annotations, IMAGE_SUFFIXES):
+        usual = annotations
+    if usual and (root is None or relative(usual, root)):
+        return usual
+    return root
 
 
 def absolute(path: Path) -> Path:
-    """Without `..`, but with the links after it: `images` may be a link where `labels` is none."""
+    """Make a path absolute, resolving links only up to its last `..`.
+
+    Later links stay, because `images` may be a link where the `labels` beside it is none.
+    """
     parts = path.absolute().parts
-    cut = len(parts) - parts[::-1].index("..") if ".." in parts else 0
-    return Path(*parts[:cut]).resolve().joinpath(*parts[cut:]) if cut else Path(*parts)
+    if ".." not in parts:
+        return Path(*parts)
+    cut = len(parts) - parts[::-1].index("..")
+    return Path(*parts[:cut]).resolve().joinpath(*parts[cut:])
 
 
 def relative(folder: Path, root: Path) -> Path | None:
-    """The way from `root` down to `folder`, if there is one."""
+    """Give the way from `root` down to `folder`, if there is one."""
     for inner, outer in ((absolute(folder), absolute(root)), (folder.resolve(), root.resolve())):
         if inner.is_relative_to(outer):
             return inner.relative_to(outer)
@@ -110,6 +131,7 @@ def relative(folder: Path, root: Path) -> Path | None:
 
 
 def images_by_stem(root: Path, lost: Problems | None = None) -> dict[str, list[str]]:
+    """Give the names of the pictures below `root`, grouped by `stem_of`."""
     images: dict[str, list[str]] = {}
     for name in list_files(root, IMAGE_SUFFIXES, lost):
         images.setdefault(stem_of(name), []).append(name)
@@ -117,12 +139,12 @@ def images_by_stem(root: Path, lost: Problems | None = None) -> dict[str, list[s
 
 
 def stem_of(name: str) -> str:
-    """The name without its suffix, sub-folders included."""
+    """Give the name without its suffix, sub-folders included."""
     return name.removesuffix(PurePosixPath(name).suffix)
 
 
 def spellings(name: str) -> list[str]:
-    """macOS stores an accent apart from its letter, in names that look the same."""
+    """Give a name in each Unicode form, since macOS stores an accent apart from its letter."""
     return list(dict.fromkeys([name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))]))
 
 

@@ -1,4 +1,4 @@
-"""Collect the images and boxes of a format that has no ids of its own."""
+"""Collect the images and boxes of data that has no ids: VOC, YOLO, or pictures without labels."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ _OTHER_PICTURES = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".a
 class Listing:
     """Images are numbered from 1 as they are added. A box belongs to the last image."""
 
-    oddities: Problems = field(default_factory=Problems)
+    warnings: Problems = field(default_factory=Problems)
     classes: list[int | str] = field(default_factory=list)
     _file_names: list[str] = field(default_factory=list)
     _sizes: list[tuple[int, int]] = field(default_factory=list)
@@ -35,7 +35,10 @@ class Listing:
     def add_box(
         self, kind: int | str, xywh: list[float], place: tuple[str, int], *, difficult: bool = False
     ) -> None:
-        """`place` is what a message says before a number, and that number."""
+        """Add a box of the class `kind`, an id or a name. Messages name it by `place`.
+
+        That is a text and a number, such as `("a.txt line", 3)`, and is joined only when needed.
+        """
         self.classes.append(kind)
         self._box_images.append(len(self._file_names))
         self._boxes += xywh
@@ -45,7 +48,7 @@ class Listing:
     def table(
         self, names_by_id: Mapping[int, str], *, root: Path | None = None, states_sizes: bool = True
     ) -> Table:
-        """A box's class may be an id or a name."""
+        """Give what was collected, with these categories."""
         ids = {name: number for number, name in names_by_id.items()}
         box_ids = [ids[kind] if isinstance(kind, str) else kind for kind in self.classes]
         content = self._file_names, self._sizes, names_by_id, self._box_images, box_ids, self._boxes
@@ -63,7 +66,7 @@ class Listing:
             areas=np.full(len(box_ids), np.nan),
             describe_box=lambda row: "{} {}".format(*self._places[row]),
             sha256=combined_sha256(content),
-            warnings=self.oddities.lines(),
+            warnings=self.warnings.lines(),
             root=root,
             ids_are_ours=True,
             states_sizes=states_sizes,
@@ -71,10 +74,10 @@ class Listing:
 
 
 def list_pictures(path: Path) -> Annotations:
-    """`path` is a folder of pictures, or one picture."""
+    """List a folder of pictures, or one picture, as a data set with no boxes and no classes."""
     listing, problems = Listing(), Problems()
     folder = path if path.is_dir() else path.parent
-    names = list_files(path, IMAGE_SUFFIXES, listing.oddities) if path.is_dir() else [path.name]
+    names = list_files(path, IMAGE_SUFFIXES, listing.warnings) if path.is_dir() else [path.name]
     if not names:
         raise UserError(f"root={path} holds no pictures that Pillow reads, such as JPEG or PNG.")
     for name in names:
@@ -83,5 +86,5 @@ def list_pictures(path: Path) -> Annotations:
         except UserError as error:
             problems.add(unreadable("image"), str(error))
     for name in list_files(path, _OTHER_PICTURES):
-        listing.oddities.add("Pictures that Pillow can't decode; they are left out", name)
+        listing.warnings.add("Pictures that Pillow can't decode; they are left out", name)
     return assemble(listing.table({}, root=folder, states_sizes=False), path, problems)

@@ -1,4 +1,4 @@
-"""The one way in for annotations."""
+"""The one way in for annotations: tell the format from the path, and call its reader."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,17 +7,17 @@ from mart.data.annotations import Annotations, Table, assemble
 from mart.data.checks.problems import DataError, Problems
 from mart.data.checks.repeats import join_repeats
 from mart.data.formats.coco import read_coco
-from mart.data.formats.folders import absolute, child, list_files, relative
+from mart.data.formats.folders import absolute, list_files, relative, subfolder
 from mart.data.formats.split_lists import is_picture, read_entries
 from mart.data.formats.splits import choose_split, find_splits
 from mart.data.formats.voc import read_voc
 from mart.data.formats.yolo import read_yolo
 from mart.data.formats.yolo_layout import (
-    is_settings,
+    is_yaml_file,
     label_files,
     layout_of_folder,
     layout_of_list,
-    layout_of_settings,
+    layout_of_yaml,
 )
 from mart.errors import UserError, first_few
 
@@ -44,7 +44,7 @@ def read_annotations(
 def read_table(
     path: Path, root: Path | None, problems: Problems, split: str | None = None
 ) -> Table:
-    """The file names start from `root`, if it is given."""
+    """Read annotations without checking them. The file names start from `root`, if it is given."""
     if not path.exists():
         raise DataError(path, ["There is no such annotation file or folder."])
     if split is not None:
@@ -55,31 +55,36 @@ def read_table(
         table = _read_file(path, root, problems)
     if root is None or table.root is None:
         return replace(table, root=root or table.root)
-    if (inner := relative(table.root, root)) is None:
+    inner = relative(table.root, root)
+    if inner is None:
         raise UserError(
             f"root={root} doesn't hold the pictures of {path}, which are in {table.root}. "
             "Set it to that folder, or to null."
         )
-    names = [f"{inner.as_posix()}/{name}" for name in table.file_names] if inner.parts else None
-    return replace(table, root=root, file_names=names or table.file_names)
+    if inner.parts:
+        table.file_names = [f"{inner.as_posix()}/{name}" for name in table.file_names]
+    return replace(table, root=root)
 
 
 def _read_split(path: Path, root: Path | None, problems: Problems, name: str | None) -> Table:
     split = choose_split(path, name)
     if split.key is not None:
-        return read_yolo(layout_of_settings(split.path, root, split.key, problems), problems)
+        return read_yolo(layout_of_yaml(split.path, root, split.key, problems), problems)
     # Each split has its own folder of pictures, and another's may use the same names.
     if split.path.is_file():
         return _read_file(split.path, root if split.path.suffix == ".txt" else None, problems)
-    if names := list_files(split.path, [".xml"]):
+    names = list_files(split.path, [".xml"])
+    if names:
         return read_voc(split.path, names, None, problems)
     return read_yolo(layout_of_folder(split.path, None, ["_darknet.labels"]), problems)
 
 
 def _read_folder(path: Path, root: Path | None, problems: Problems) -> Table:
-    splits, folder = find_splits(path), child(path, "annotations") or path
-    is_top = child(path, "labels") or any(path.glob("*/labels"))
-    if names := list_files(folder, [".xml"]):
+    splits = find_splits(path)
+    folder = subfolder(path, "annotations") or path
+    is_top = subfolder(path, "labels") or any(path.glob("*/labels"))
+    names = list_files(folder, [".xml"])
+    if names:
         table = read_voc(folder, names, root, problems)
     elif label_files(path) and not (is_top and splits):
         table = read_yolo(layout_of_folder(path, root), problems)
@@ -95,8 +100,8 @@ def _read_folder(path: Path, root: Path | None, problems: Problems) -> Table:
 
 
 def _read_file(path: Path, root: Path | None, problems: Problems) -> Table:
-    if is_settings(path):
-        return read_yolo(layout_of_settings(path, root, None, problems), problems)
+    if is_yaml_file(path):
+        return read_yolo(layout_of_yaml(path, root, None, problems), problems)
     if path.suffix.lower() == ".txt":
         return _read_list(path, root, problems)
     if path.suffix.lower() == ".xml":
@@ -105,15 +110,20 @@ def _read_file(path: Path, root: Path | None, problems: Problems) -> Table:
 
 
 def _read_list(path: Path, root: Path | None, problems: Problems) -> Table:
-    """A data set may come in both formats. Then YOLO's lists are those that name picture files."""
-    names_files = is_picture(read_entries(path)[0])
+    """Read the pictures that a text file lists, as VOC or as YOLO.
+
+    A data set may come in both formats. Then YOLO's lists are those that name picture files.
+    """
+    lists_files = is_picture(read_entries(path)[0])
     for above in absolute(path).parents[:3]:
-        labels, folder = child(above, "labels"), child(above, "annotations")
+        labels, folder = subfolder(above, "labels"), subfolder(above, "annotations")
         names = list_files(folder, [".xml"]) if folder else []
-        if folder and names and not (labels and names_files):
+        if folder and names and not (labels and lists_files):
             return read_voc(folder, names, root, problems, listed=path)
         if labels:
             break
-    if root is not None and (names := list_files(root, [".xml"])) and not names_files:
-        return read_voc(root, names, root, problems, listed=path)
+    if root is not None and not lists_files:
+        names = list_files(root, [".xml"])
+        if names:
+            return read_voc(root, names, root, problems, listed=path)
     return read_yolo(layout_of_list(path, root, problems), problems)

@@ -1,4 +1,9 @@
-"""Text files that list a split's pictures: VOC's `ImageSets`, and YOLO's `train.txt`."""
+"""Text files that list a split's pictures: VOC's `ImageSets`, and YOLO's `train.txt`.
+
+Such a list often has the paths of the machine that it was written on. So a path is looked for by
+its ends: `/home/a/images/x.jpg`, then `home/a/images/x.jpg`, and so on. That gives a warning.
+An end that could be another split's picture doesn't count.
+"""
 
 import os
 import re
@@ -9,11 +14,11 @@ from mart.data.checks.problems import DataError, Problems
 from mart.data.formats.folders import (
     PICTURE_FOLDERS,
     absolute,
-    child,
     images_by_stem,
     role_of,
     spellings,
     stem_of,
+    subfolder,
 )
 from mart.data.formats.text import read_text
 from mart.data.images import IMAGE_SUFFIXES
@@ -39,68 +44,72 @@ def is_picture(entry: str) -> bool:
 
 
 def listed_stems(
-    path: Path, folder: Path, known: Collection[str], problems: Problems, oddities: Problems
+    path: Path, folder: Path, known: Collection[str], problems: Problems, warnings: Problems
 ) -> set[str]:
     """Give the `known` stems of `folder` that the list names, with or without folders or suffix."""
     stems: dict[str, str] = {}  # each with the entry that named it
     for entry in read_entries(path):
-        name = (
-            entry if any(each in known for each in spellings(entry)) else _CLASS_FLAG.sub("", entry)
-        )
+        name = entry
+        if not any(each in known for each in spellings(entry)):
+            name = _CLASS_FLAG.sub("", entry)
         if name != entry:
-            oddities.add("Lines with a class's flag, which is ignored; all are read", entry)
+            warnings.add("Lines with a class's flag, which is ignored; all are read", entry)
         bare = stem_of(name) if is_picture(name) or name.lower().endswith(".xml") else name
         options = (each for end in (name, *_ends(bare)) for each in spellings(end))
         stem = next(filter(known.__contains__, options), None)
         if stem is None or _is_another_splits(bare, stem, folder):
             problems.add("Listed pictures that don't exist", entry)
         elif stem in stems:
-            _note_repeat(stems[stem], entry, absolute(folder) / stem, problems, oddities)
+            _note_repeat(stems[stem], entry, absolute(folder) / stem, problems, warnings)
         else:
             stems[stem] = entry
             above = PurePosixPath(bare).parts[: -len(PurePosixPath(stem).parts)]
             if above and above[-1] not in ("Annotations", *PICTURE_FOLDERS):
-                oddities.add(_MOVED, f"{entry} as {stem}")
+                warnings.add(_MOVED, f"{entry} as {stem}")
     return set(stems)
 
 
 def listed_pictures(
-    path: Path, bases: Sequence[Path], problems: Problems, oddities: Problems
+    path: Path, bases: Sequence[Path], problems: Problems, warnings: Problems
 ) -> list[Path]:
     """Give the listed pictures. A path starts from the list's folder, or from one of `bases`."""
     above = absolute(path).parents[:3]
-    folders = [found for each in above if (found := child(each, *PICTURE_FOLDERS))]
+    folders = [found for each in above if (found := subfolder(each, *PICTURE_FOLDERS))]
     entries = read_entries(path)
-    if not any(map(is_picture, entries)) and (folder := next(iter([*folders, *bases]), None)):
+    if not any(map(is_picture, entries)) and (folders or bases):  # names without suffixes
+        folder = [*folders, *bases][0]
         names = images_by_stem(folder)
-        stems = listed_stems(path, folder, names, problems, oddities)
+        stems = listed_stems(path, folder, names, problems, warnings)
         return [absolute(folder / name) for stem in sorted(stems) for name in names[stem]]
     pictures: dict[Path, str] = {}  # each with the entry that named it
     for entry in entries:
-        picture = locate(entry, [above[0], *bases, *above[1:], *folders], oddities)
+        picture = locate(entry, [above[0], *bases, *above[1:], *folders], warnings)
         if picture is None:
             problems.add("Listed pictures that don't exist", entry)
         elif picture in pictures:
-            _note_repeat(pictures[picture], entry, picture, problems, oddities)
+            _note_repeat(pictures[picture], entry, picture, problems, warnings)
         else:
             pictures[picture] = entry
     return sorted(pictures)
 
 
 def _note_repeat(
-    first: str, second: str, found: Path, problems: Problems, oddities: Problems
+    first: str, second: str, found: Path, problems: Problems, warnings: Problems
 ) -> None:
-    """`day/images/a.jpg` and `night/images/a.jpg` are two pictures, though their ends are one."""
+    """Note two entries that found one picture: a warning if they mean the same, else a problem.
+
+    `day/images/a.jpg` and `night/images/a.jpg` are two pictures, though their ends are one.
+    """
     folders = (reversed(PurePosixPath(entry).parent.parts) for entry in (first, second))
     differ = [{a, b} for a, b in zip(*folders, strict=False) if a != b]
     if differ and not differ[0] & {"..", "Annotations", *PICTURE_FOLDERS}:
         kind = "Different paths whose ends find the same picture; correct them"
         problems.add(kind, f"{first} and {second} as {found}")
     else:
-        oddities.add("Pictures listed more than once; each is read once", second)
+        warnings.add("Pictures listed more than once; each is read once", second)
 
 
-def locate(entry: str, bases: Sequence[Path], oddities: Problems) -> Path | None:
+def locate(entry: str, bases: Sequence[Path], warnings: Problems) -> Path | None:
     """Find a path that may have been written on another machine, by its longest end that exists."""
     written = PurePosixPath(entry.replace("\\", "/"))
     for end in _ends(str(written)):
@@ -111,9 +120,10 @@ def locate(entry: str, bases: Sequence[Path], oddities: Problems) -> Path | None
         ways = [*spellings(end.removeprefix("../")), *spellings(end)]
         own_bases = (base for base in bases if not _is_another_splits(str(written), end, base))
         options = (base / way for base in own_bases for way in dict.fromkeys(ways))
-        if found := next(filter(os.path.exists, options), None):
+        found = next(filter(os.path.exists, options), None)
+        if found:
             if str(written) not in (end, f"data/{end}"):  # darknet runs from above `data`
-                oddities.add(_MOVED, f"{entry} as {end}")
+                warnings.add(_MOVED, f"{entry} as {end}")
             return absolute(found)
     return None
 
@@ -126,14 +136,18 @@ def _is_another_splits(written: str, end: str, base: Path) -> bool:
     kept = PurePosixPath(end).parts
     if end == written or any(map(role_of, kept[:-1] if is_picture(end) else kept)):
         return False
-    cut_off, above = (
-        next((part for part in reversed(parts) if part not in PICTURE_FOLDERS), "")
-        for parts in (PurePosixPath(written).parts[: -len(kept)], absolute(base).parts)
-    )
+    cut_off = _last_named_folder(PurePosixPath(written).parts[: -len(kept)])
+    above = _last_named_folder(absolute(base).parts)
     role = role_of(re.split("[^a-z]", cut_off.lower())[0])
     return role is not None and role != role_of(above)
 
 
+def _last_named_folder(parts: Sequence[str]) -> str:
+    """Give the last of a path's parts that says more than `images`."""
+    return next((part for part in reversed(parts) if part not in PICTURE_FOLDERS), "")
+
+
 def _ends(name: str) -> Iterator[str]:
+    """Give `a/b/c`, `b/c` and `c` for `a/b/c`."""
     parts = PurePosixPath(name).parts
     return (str(PurePosixPath(*parts[start:])) for start in range(len(parts)))

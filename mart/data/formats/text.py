@@ -1,4 +1,4 @@
-"""Text and numbers as people's tools save them."""
+"""Text, numbers and rotated boxes as people's tools save them."""
 
 import json
 import math
@@ -35,12 +35,12 @@ def as_text(content: bytes, path: Path) -> str:
 
 
 def tidy_name(name: str) -> str:
-    """One spelling for a class name's accents and spaces, which nobody can tell apart."""
+    """Give one spelling for a class name's accents and spaces, which nobody can tell apart."""
     return re.sub(r"\s", " ", unicodedata.normalize("NFC", name.strip()))
 
 
-def looks_of(name: str) -> str:
-    """The same for names that differ only in letter case, letter width or spacing."""
+def loose_name(name: str) -> str:
+    """Give the same text for names that differ only in letter case, letter width or spacing."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
@@ -57,12 +57,14 @@ def to_number(value: object) -> float:
             raise ValueError(f"a number has over {_LONGEST_NUMBER} characters")
         if _MAYBE_THOUSANDS.fullmatch(text):
             raise ValueError(f"{value!r} may be thousands or a decimal; write it with a point")
-        if _NUMBER.fullmatch(text := text.replace(",", ".")):
+        text = text.replace(",", ".")
+        if _NUMBER.fullmatch(text):
             return float(text)
     raise ValueError(f"{value!r} is no number")
 
 
 def is_set(flag: object) -> bool:
+    """Whether a flag says yes. Unlike `to_flag`, it takes anything else for no."""
     return str(flag).strip().lower() in ("1", "1.0", "true", "yes")
 
 
@@ -83,7 +85,7 @@ def to_size(value: object) -> int:
 
 
 def enclosing_box(xywh: Sequence[float], degrees: object) -> list[float]:
-    """The upright box around one that is turned about its centre. Raises `ValueError`."""
+    """Give the upright box around one that is rotated about its centre. Raises `ValueError`."""
     try:
         angle = 0.0 if degrees in (None, "") else math.radians(to_number(degrees) % 180)
     except ValueError as error:

@@ -35,7 +35,7 @@ def read_voc(
     problems: Problems,
     listed: Path | None = None,
 ) -> Table:
-    """A box is x = xmin and width = xmax - xmin. Classes are numbered from 1, by name.
+    """Read XML files. A box has x = xmin and width = xmax - xmin. Classes count from 1, by name.
 
     Args:
         names: The XML files in `folder`.
@@ -43,42 +43,39 @@ def read_voc(
     """
     root = picture_folder(folder, root)
     listing = Listing()
-    images = {} if root is None else images_by_stem(root, listing.oddities)
+    images = {} if root is None else images_by_stem(root, listing.warnings)
     if listed is None:  # a list names each file that it misses
         list_files(folder, [".xml"], problems)
     stems = {*images, *map(stem_of, names)}
     if listed is not None:
-        stems = listed_stems(listed, root or folder, stems, problems, listing.oddities)
+        stems = listed_stems(listed, root or folder, stems, problems, listing.warnings)
         names = [name for name in names if stem_of(name) in stems]
     unlabelled = stems - set(map(stem_of, names))
     for name in names:
         try:
             document = _parse(folder / name)
-            size = _child(document, "size")
-            width, height = (
-                0 if size is None else to_size(_text(size, k)) for k in ("width", "height")
-            )
+            size = _size(document)
             image = _image_name(name, _text(document, "filename"), images)
         except ValueError as error:
             problems.add(unreadable("image"), f"{name} ({error})")
             continue
-        listing.add_image(image, (width, height))
+        listing.add_image(image, size)
         unlabelled.discard(stem_of(image))
-        things = _children(document, "object")
-        inside = {id(element) for thing in things for element in thing.iter()}
+        objects = _children(document, "object")
+        inside = {id(part) for element in objects for part in element.iter()}
         if any(_tag(each) == "bndbox" and id(each) not in inside for each in document.iter()):
             problems.add("Files with a <bndbox> outside an <object> of the <annotation>", name)
-        for number, thing in enumerate(things, start=1):
+        for number, element in enumerate(objects, start=1):
             try:
-                difficult = is_set(_text(thing, "difficult"))
+                difficult = is_set(_text(element, "difficult"))
                 place = f"{name} object", number
-                listing.add_box(*_read_object(thing), place, difficult=difficult)
+                listing.add_box(*_read_object(element), place, difficult=difficult)
             except ValueError as error:
                 problems.add(unreadable("annotation"), f"{name} object {number} ({error})")
     for stem in sorted(unlabelled):
         picture = images[stem][0] if stem in images else stem
         if listed is None:
-            listing.oddities.add("Pictures without an XML file; they are left out", picture)
+            listing.warnings.add("Pictures without an XML file; they are left out", picture)
         else:
             problems.add(_LISTED_WITHOUT_XML, picture)
     classes = sorted({str(kind) for kind in listing.classes})
@@ -104,9 +101,17 @@ def _parse(path: Path) -> Element:
     return document
 
 
+def _size(document: Element) -> tuple[int, int]:
+    size = _child(document, "size")
+    if size is None:
+        return 0, 0
+    return to_size(_text(size, "width")), to_size(_text(size, "height"))
+
+
 def _image_name(xml_name: str, stated: str, images: dict[str, list[str]]) -> str:
     """The picture named like the XML file wins, since `<filename>` goes stale on renaming."""
-    stated, namesakes = stated.replace("\\", "/"), images.get(stem_of(xml_name), [])
+    stated = stated.replace("\\", "/")
+    namesakes = images.get(stem_of(xml_name), [])
     beside = str(PurePosixPath(xml_name).parent / PurePosixPath(stated).name)
     if beside in namesakes:
         return beside
@@ -115,19 +120,20 @@ def _image_name(xml_name: str, stated: str, images: dict[str, list[str]]) -> str
     return namesakes[0] if namesakes else stated or f"{stem_of(xml_name)}.jpg"
 
 
-def _read_object(thing: Element) -> tuple[str, list[float]]:
-    name, box = tidy_name(_text(thing, "name")), _child(thing, "bndbox")
+def _read_object(element: Element) -> tuple[str, list[float]]:
+    name, box = tidy_name(_text(element, "name")), _child(element, "bndbox")
     if not name or box is None:
         raise ValueError("it has no <bndbox>" if name else "it has no <name>")
-    if missing := [corner for corner in _CORNERS if not _text(box, corner)]:
+    missing = [corner for corner in _CORNERS if not _text(box, corner)]
+    if missing:
         raise ValueError(f"it has no <{missing[0]}>")
     left, top, right, bottom = (to_number(_text(box, corner)) for corner in _CORNERS)
-    return name, enclosing_box([left, top, right - left, bottom - top], _rotation(thing))
+    return name, enclosing_box([left, top, right - left, bottom - top], _rotation(element))
 
 
-def _rotation(thing: Element) -> str:
-    """CVAT writes it among an object's attributes."""
-    attributes = (each for each in thing.iter() if _tag(each) == "attribute")
+def _rotation(element: Element) -> str:
+    """Give the degrees that CVAT writes among an object's attributes, if any."""
+    attributes = (each for each in element.iter() if _tag(each) == "attribute")
     values = (_text(a, "value") for a in attributes if _text(a, "name").lower() == "rotation")
     return next(values, "")
 

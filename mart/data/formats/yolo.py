@@ -1,4 +1,8 @@
-"""Read YOLO labels: for each picture a text file, with a box on each line."""
+"""Read YOLO labels: for each picture a text file, with a box on each line.
+
+A line is `class x_centre y_centre width height`, in shares of the picture's sides. A longer one has
+keypoints after the box, or is a polygon. Where no `data.yaml` says which, the numbers must show it.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +23,7 @@ from mart.data.formats.yolo_layout import YoloLayout, is_label_file, label_folde
 from mart.data.images import upright_size
 from mart.errors import UserError
 
-Reading = Literal["keypoints", "polygons", "either"]
+LineKind = Literal["keypoints", "polygons", "either"]
 _SLACK = 0.02  # of the picture's side, by which a box may reach outside it
 _NEARLY_ALL = 0.9
 _ROUNDING = 0.002
@@ -27,7 +31,7 @@ _ROUNDING = 0.002
 # Boxes may reach a little outside their picture; numbers beyond this are pixels.
 _LARGEST_SHARE = 2
 _IF_KEYPOINTS = "keypoints after the box need kpt_shape in data.yaml"
-_EITHER = (
+_AMBIGUOUS_LINES = (
     "Lines that may be a box with keypoints, or a polygon; add kpt_shape: [POINTS, 2 or 3] to "
     "data.yaml for keypoints, or kpt_shape: null for polygons"
 )
@@ -35,8 +39,8 @@ _MOST_JUDGED = 2000  # lines, from which the kind of all is told
 
 
 def read_yolo(layout: YoloLayout, problems: Problems) -> Table:
-    """A picture without a label file has no objects. A class's id is its number in the files."""
-    listing = Listing(layout.oddities)
+    """Read the labels. A picture without any has no objects, and a class's id is its number."""
+    listing = Listing(layout.warnings)
     labelled = dict([*_in_folders(layout, problems), *_listed(layout)])
     folders = [absolute(images) for images, _ in layout.folders]
     folders += {picture.parent for picture in layout.listed}
@@ -55,9 +59,9 @@ def read_yolo(layout: YoloLayout, problems: Problems) -> Table:
         if labels:
             _add_boxes(text, stem_of(name) + labels.suffix, size, layout, listing, problems)
         else:
-            listing.oddities.add("Pictures without a label file; they have no objects", name)
+            listing.warnings.add("Pictures without a label file; they have no objects", name)
     if layout.names is None:
-        listing.oddities.add(
+        listing.warnings.add(
             "Classes named by their numbers", "there is no data.yaml or classes.txt"
         )
     names_by_id = layout.names or {int(n): str(n) for n in sorted(set(listing.classes))}
@@ -67,7 +71,7 @@ def read_yolo(layout: YoloLayout, problems: Problems) -> Table:
 def _in_folders(layout: YoloLayout, problems: Problems) -> Iterator[tuple[Path, Path | None]]:
     """Give each picture with its label file."""
     for images, labels in layout.folders:
-        pictures = images_by_stem(images, layout.oddities)
+        pictures = images_by_stem(images, layout.warnings)
         files = {stem_of(name): labels / name for name in list_files(labels, [".txt"], problems)}
         if not pictures:
             advice = "YOLO boxes are shares of a picture's size, so give the image folder as root."
@@ -84,7 +88,9 @@ def _in_folders(layout: YoloLayout, problems: Problems) -> Iterator[tuple[Path, 
 
 
 def _listed(layout: YoloLayout) -> list[tuple[Path, Path | None]]:
-    folder_of, pairs = cache(label_folder), []
+    """Give each picture of a split's list with its label file."""
+    folder_of = cache(label_folder)
+    pairs = []
     for picture in layout.listed:
         files = (folder_of(picture.parent) / f"{picture.stem}.{end}" for end in ("txt", "TXT"))
         pairs.append((picture, next(filter(os.path.lexists, files), None)))
@@ -95,11 +101,12 @@ def _listed(layout: YoloLayout) -> list[tuple[Path, Path | None]]:
 
 
 def _find_keypoints(files: Iterable[Path], problems: Problems) -> bool:
+    """Tell from the first lines whether the files have keypoints."""
     lines = list(islice(_lines(files), _MOST_JUDGED))
-    reading = read_as([numbers for _, numbers in lines])
-    if reading == "either":
-        problems.add(_EITHER, lines[0][0].name, count=len(lines))
-    return reading != "polygons"
+    kind = _kind_of_lines([numbers for _, numbers in lines])
+    if kind == "either":
+        problems.add(_AMBIGUOUS_LINES, lines[0][0].name, count=len(lines))
+    return kind != "polygons"
 
 
 def _lines(files: Iterable[Path]) -> Iterator[tuple[Path, list[float]]]:
@@ -130,11 +137,11 @@ def _add_boxes(
             problems.add(unreadable("annotation"), f"{name} line {number} ({error})")
             continue
         if (kind, *shares) in seen:
-            listing.oddities.add("Repeated lines; each is read once", f"{name} line {number}")
+            listing.warnings.add("Repeated lines; each is read once", f"{name} line {number}")
             continue
         seen.add((kind, *shares))
         if len(words) > 5:
-            listing.oddities.add("Lines read as polygons, whose bounding boxes are used", name)
+            listing.warnings.add("Lines read as polygons, whose bounding boxes are used", name)
         box = [share * side for share, side in zip(shares, size * 2, strict=True)]
         listing.add_box(kind, box, place=(f"{name} line", number))
 
@@ -147,7 +154,8 @@ def _read_line(words: list[str]) -> tuple[int, list[float]]:
             f"it has {len(words)} fields, not: class x_centre y_centre width height{hint}"
         )
     kind, *values = map(to_number, words)
-    if 2 in (visibility := set(values[6::3])) and visibility <= {0, 1, 2}:
+    visibility = set(values[6::3])
+    if 2 in visibility and visibility <= {0, 1, 2}:
         raise ValueError(_IF_KEYPOINTS)
     if not (0 <= kind < 2**31 and kind.is_integer()):
         raise ValueError(f"its class is {words[0]}")
@@ -160,11 +168,11 @@ def _read_line(words: list[str]) -> tuple[int, list[float]]:
     return int(kind), [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
 
 
-def read_as(lines: Sequence[Sequence[float]]) -> Reading:
-    """Each line has the numbers after its class. Four of them are a plain box.
+def _kind_of_lines(lines: Sequence[Sequence[float]]) -> LineKind:
+    """Tell what the long lines hold, from each line's numbers after its class.
 
-    A polygon is pairs of x and y. Keypoints follow a box, as pairs too, or with a visibility of
-    0, 1 or 2 as a third number. Every object has the same count of them.
+    Four numbers are a plain box. A polygon is pairs of x and y. Keypoints follow a box, as pairs
+    too, or with a visibility of 0, 1 or 2 as a third number. Every object has as many of them.
     """
     if all(len(line) == 4 for line in lines):
         return "polygons"
@@ -175,13 +183,16 @@ def read_as(lines: Sequence[Sequence[float]]) -> Reading:
     if len({len(line) for line in lines}) > 1 or not has_pairs:
         return "polygons"
     values = np.array(lines)
-    if _are_turned_boxes(values):
+    if _are_rotated_boxes(values):
         return "polygons"
-    fitting = (n for n in (2, 3) if (values.shape[1] - 4) % n == 0 and _lie_around_boxes(values, n))
-    return "either" if any(fitting) else "polygons"
+    for numbers_a_point in (2, 3):
+        divides = (values.shape[1] - 4) % numbers_a_point == 0
+        if divides and _lie_around_boxes(values, numbers_a_point):
+            return "either"
+    return "polygons"
 
 
-def _are_turned_boxes(values: np.ndarray) -> bool:
+def _are_rotated_boxes(values: np.ndarray) -> bool:
     """Whether each line has four corners whose diagonals share their middle."""
     if values.shape[1] != 8:
         return False

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from mart.data.checks.problems import DataError, Problems
 from mart.data.formats.folders import (
     PICTURE_FOLDERS,
-    child,
     list_files,
-    paired,
+    parallel_folder,
     picture_folder,
     relative,
-    visible,
+    subfolder,
+    visible_entries,
 )
 from mart.data.formats.split_lists import listed_pictures, locate
 from mart.data.formats.text import read_text
@@ -23,23 +22,33 @@ from mart.errors import UserError
 from mart.storage.yaml_files import load_yaml
 
 NAME_LISTS = ("classes.txt", "obj.names", "classes.names")
-_SETTINGS_FILES = ("data.yaml", "data.yml", "dataset.yaml")
+_USUAL_YAML_NAMES = ("data.yaml", "data.yml", "dataset.yaml")
 _SPLITS = ("train", "val", "valid", "validation", "test")
 _NOTES = ("readme.", "license.txt", "licence.txt")
 _NO_NAME = re.compile(r"#+ \S|```|sep=.$")
+_UNSET: tuple[object, ...] = ("", "null", "None", "~", [])  # the YAML is read as text
 _MOST_CLASSES = 100_000
 
 
 @dataclass
 class YoloLayout:
+    """What `read_yolo` is to read: whole folders, single listed pictures, or both."""
+
     folders: list[tuple[Path, Path]] = field(default_factory=list)  # of pictures, of labels
     names: dict[int, str] | None = None
     has_keypoints: bool | None = None  # None where no `kpt_shape` says
     listed: list[Path] = field(default_factory=list)  # pictures from a split's list
-    oddities: Problems = field(default_factory=Problems)
+    warnings: Problems = field(default_factory=Problems)
 
 
-def is_settings(path: Path) -> bool:
+@dataclass
+class _DataYaml:
+    layout: YoloLayout  # with the classes only
+    bases: list[Path]  # the folders that its paths may start from
+    splits: dict[str, list[str]]  # each split's folders or lists, as written
+
+
+def is_yaml_file(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") and path.is_file()
 
 
@@ -53,28 +62,29 @@ def label_files(folder: Path) -> list[str]:
 
 
 def label_folder(pictures: Path) -> Path:
-    return paired(pictures, PICTURE_FOLDERS, ["labels"]) or pictures
+    return parallel_folder(pictures, PICTURE_FOLDERS, ["labels"]) or pictures
 
 
-def settings_file(folder: Path) -> Path | None:
-    """The folder's `data.yaml`, or else its one YAML file with classes."""
-    if usual := next(filter(Path.is_file, (folder / name for name in _SETTINGS_FILES)), None):
-        return usual
+def find_data_yaml(folder: Path) -> Path | None:
+    """Give the folder's `data.yaml`, or else its one YAML file with classes."""
+    for name in _USUAL_YAML_NAMES:
+        if (folder / name).is_file():
+            return folder / name
     others = []
-    for path in filter(is_settings, visible(folder)):
+    for path in filter(is_yaml_file, visible_entries(folder)):
         with suppress(DataError):
-            _read_settings(path)
+            _read_data_yaml(path)
             others.append(path)
     return others[0] if len(others) == 1 else None
 
 
 def split_keys(path: Path) -> list[str]:
-    """The splits of a `data.yaml`. Many name a test split that was not published."""
-    settings = _read_settings(path)[1]
+    """Give the splits of a `data.yaml`. Many name a test split that was never published."""
+    settings = _read_data_yaml(path)
     return [
         split
-        for split, entries in _entries(settings).items()
-        if split != "test" or locate(entries[0], _bases(path, settings), Problems())
+        for split, entries in settings.splits.items()
+        if split != "test" or locate(entries[0], settings.bases, Problems())
     ]
 
 
@@ -86,32 +96,32 @@ def layout_of_folder(labels: Path, root: Path | None, name_lists: Sequence[str] 
 
 def layout_of_list(path: Path, root: Path | None, problems: Problems) -> YoloLayout:
     layout = _classes_near(path.parent)
-    layout.listed = listed_pictures(path, [root] if root else [], problems, layout.oddities)
+    layout.listed = listed_pictures(path, [root] if root else [], problems, layout.warnings)
     return layout
 
 
-def layout_of_settings(
-    path: Path, root: Path | None, split: str | None = None, problems: Problems | None = None
+def layout_of_yaml(
+    path: Path, root: Path | None, split: str | None, problems: Problems
 ) -> YoloLayout:
-    """Without `split`, `root` chooses one; without both, all of them are read.
-
-    Listed pictures that don't exist are added to `problems`, or else raised.
-    """
-    missing = problems or Problems()
-    layout, settings = _read_settings(path)
-    bases = _bases(path, settings)
+    """Find a `data.yaml`'s split. Without `split`, `root` chooses; without both, all are read."""
+    settings = _read_data_yaml(path)
+    layout, bases = settings.layout, settings.bases
     places: dict[Path, str] = {}  # folders and lists, with their splits
-    for name, entries in _entries(settings).items():
-        for entry in entries if split in (None, name) else []:
-            if found := locate(entry, bases, layout.oddities):
-                places.setdefault(child(found, "images") or found, name)
+    for name, entries in settings.splits.items():
+        if split not in (None, name):
+            continue
+        for entry in entries:
+            found = locate(entry, bases, layout.warnings)
+            if found:
+                places.setdefault(subfolder(found, "images") or found, name)
             elif split or (root is None and name != "test"):
                 raise DataError(path, [f"Its {name} split, {entry}, doesn't exist."])
     if root is None and not places:
         raise DataError(path, ["It names no train or val folder. Give the image folder as root."])
     if root is not None and split is None:
         places = {p: name for p, name in places.items() if p.is_file() or relative(p, root)}
-        if len(inside := sorted(set(places.values()))) > 1:
+        inside = sorted(set(places.values()))
+        if len(inside) > 1:
             advice = "Choose one with split=."
             raise DataError(path, [f"root={root} holds the splits {inside}. {advice}"])
         places = places or {root: ""}
@@ -120,24 +130,23 @@ def layout_of_settings(
             layout.folders.append((place, label_folder(place)))
         else:
             near = [*bases, root] if root else bases
-            layout.listed += listed_pictures(place, near, missing, layout.oddities)
-    if problems is None:
-        missing.raise_if_any(path)
+            layout.listed += listed_pictures(place, near, problems, layout.warnings)
     return layout
 
 
 def _classes_near(folder: Path, name_lists: Sequence[str] = ()) -> YoloLayout:
-    """The class names are looked for in the folder, and in the two above it."""
+    """Look for the class names in the folder, and in the two above it."""
     places = [folder, *folder.absolute().parents[:2]]
-    names = (*_SETTINGS_FILES, *NAME_LISTS, *name_lists)
-    files = ({path.name.lower(): path for path in visible(place)} for place in places)
+    names = (*_USUAL_YAML_NAMES, *NAME_LISTS, *name_lists)
+    files = ({path.name.lower(): path for path in visible_entries(place)} for place in places)
     path = next((each[name] for each in files for name in names if name in each), None)
     if path is None:
         return YoloLayout()
-    if is_settings(path):
-        return _read_settings(path)[0]
+    if is_yaml_file(path):
+        return _read_data_yaml(path).layout
     lines = [line.strip() for line in read_text(path).rstrip().splitlines()]
-    if note := next(filter(_NO_NAME.match, lines), None):
+    note = next(filter(_NO_NAME.match, lines), None)
+    if note:
         advice = "Remove it, because a class's number is that of its line."
         raise DataError(path, [f"Its line {note!r} is no class name. {advice}"])
     # As a spreadsheet saves them, or as they are copied from a list in Python.
@@ -145,42 +154,36 @@ def _classes_near(folder: Path, name_lists: Sequence[str] = ()) -> YoloLayout:
     return YoloLayout(names=_checked_names(bare, path))
 
 
-def _bases(path: Path, settings: dict[str, Any]) -> list[Path]:
-    return [path.parent / str(settings.get("path") or "").replace("\\", "/"), path.parent]
-
-
-def _entries(settings: dict[str, Any]) -> dict[str, list[str]]:
-    values = {split: settings.get(split) for split in _SPLITS}
-    given = {split: v for split, v in values.items() if v and v not in ("null", "None", "~")}
-    return {split: value if isinstance(value, list) else [value] for split, value in given.items()}
-
-
-def _read_settings(path: Path) -> tuple[YoloLayout, dict[str, Any]]:
+def _read_data_yaml(path: Path) -> _DataYaml:
     text = read_text(path)
     try:
         document = load_yaml(text, path, as_text=True)  # a class may be called `no` or `010`
     except UserError as error:
         raise DataError(path, [str(error).removeprefix(f"{path}: ")]) from error
     settings = {k.lower(): v for k, v in document.items()} if isinstance(document, dict) else {}
+    splits = {}
     for key in ("path", *_SPLITS):
         value = settings.get(key, "")
-        if not all(
-            isinstance(item, str) for item in (value if isinstance(value, list) else [value])
-        ):
+        entries = value if isinstance(value, list) else [value]
+        if not all(isinstance(entry, str) for entry in entries):
             raise DataError(path, [f"Its {key} must be a folder, or a list of folders."])
-    layout, count = YoloLayout(), str(settings.get("nc"))
+        if key in _SPLITS and value not in _UNSET:
+            splits[key] = entries
+    layout = YoloLayout()
+    count = str(settings.get("nc"))
     if "kpt_shape" in settings:
-        layout.has_keypoints = settings["kpt_shape"] not in ("", "null", "None", "~", [])
+        layout.has_keypoints = settings["kpt_shape"] not in _UNSET
     if not settings.get("names") and count.isdecimal() and float(count) <= _MOST_CLASSES:
         settings["names"] = [str(number) for number in range(int(count))]
-        layout.oddities.add("Classes named by their numbers", f"{path.name} has nc, but no names")
+        layout.warnings.add("Classes named by their numbers", f"{path.name} has nc, but no names")
     layout.names = _checked_names(settings.get("names"), path)
     if "nc" in settings and count != str(len(layout.names)):
         raise DataError(path, [f"It has {len(layout.names)} names, which is not what its nc says."])
-    return layout, settings
+    top = path.parent / str(settings.get("path") or "").replace("\\", "/")
+    return _DataYaml(layout, [top, path.parent], splits)
 
 
-def _checked_names(names: Any, path: Path) -> dict[int, str]:
+def _checked_names(names: object, path: Path) -> dict[int, str]:
     if isinstance(names, list):
         names = {str(number): name for number, name in enumerate(names)}
     if not isinstance(names, dict) or not names:

@@ -116,7 +116,8 @@ def _require_space(archives: Sequence[Archive], destination: Path) -> None:
     sizes = [archive.size for archive in archives]
     fetched = sum(path.stat().st_size for path in destination.glob(".*.part"))
     needed = 1.05 * sum(sizes) + max(sizes, default=0) - fetched
-    if (free := shutil.disk_usage(destination).free) < needed:
+    free = shutil.disk_usage(destination).free
+    if free < needed:
         raise UserError(
             f"{destination} has {free / 1e9:.1f} GB free, and this needs {needed / 1e9:.1f} GB. "
             "Free some space, or choose fewer --splits."

@@ -3,7 +3,6 @@
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +30,7 @@ def synthesize(
 ) -> Path:
     """Draw `train/`, `val/` and `dev/` into `directory/carla_over_obj_det/`, and give that folder.
 
-    It appears whole or not at all. Earlier scenes are replaced, unless a file was added or changed.
+    It appears whole or not at all. Scenes there are replaced, unless a file was added or changed.
 
     Args:
         images: In `train/`. By default `val/` has a third as many, and `dev/` as many, up to 20.
@@ -61,7 +60,7 @@ def synthesize(
 
 
 def _require_replaceable(folder: Path) -> None:
-    """The marker lists each file that was drawn, with its checksum."""
+    """Refuse a folder with any file that its marker doesn't list under the same checksum."""
     marker = folder / _MARKER
     if marker.is_file():
         drawn = set(marker.read_text("utf-8", errors="replace").splitlines())
@@ -87,8 +86,8 @@ def _checksums(folder: Path) -> list[str]:
 
 def _write_split(folder: Path, count: int, size: tuple[int, int], seed: list[int]) -> None:
     has_patch = folder.name == "dev"
-    images: list[dict[str, Any]] = []
-    annotations: list[dict[str, Any]] = []
+    images: list[dict[str, object]] = []
+    annotations: list[dict[str, object]] = []
     for index in range(count):
         rng = np.random.default_rng([*seed, index])
         scene = draw_scene(rng, *size, patch=has_patch)

@@ -1,4 +1,4 @@
-"""Say what a run would read, with every problem at once."""
+"""What `python -m mart.data check` reports: what a run would read, and every problem at once."""
 
 import re
 import shlex
@@ -12,20 +12,20 @@ from tqdm import trange
 
 from mart.data.annotations import Table, assemble
 from mart.data.checks.overlap import Picture, describe_overlap
-from mart.data.checks.pictures import Survey
+from mart.data.checks.pictures import PictureCheck
 from mart.data.checks.problems import DataError, Problems, unreadable
 from mart.data.checks.repeats import join_repeats
 from mart.data.formats.folders import role_of
 from mart.data.formats.reading import read_table
 from mart.data.formats.splits import WHOLE, Split
 from mart.data.image_folders import ImageFolders, carla_modalities
-from mart.data.images import PageError, ValueRange
+from mart.data.images import PageError, SizeError, ValueRange
 from mart.errors import UserError
 
 
 @dataclass
-class Findings:
-    """The counts are None where the annotations can't be read at all."""
+class Summary:
+    """One split's counts and faults. The counts are None if its annotations can't be read."""
 
     images: int | None = None
     boxes: int | None = None
@@ -36,16 +36,16 @@ class Findings:
 
 
 @dataclass
-class FindingsBySplit(Findings):
+class SummaryBySplit(Summary):
     """The counts add up the splits, apart from one that joins others, as `trainval` does."""
 
-    splits: dict[str, Findings] = field(default_factory=dict)
+    splits: dict[str, Summary] = field(default_factory=dict)
     keys: list[str] = field(default_factory=list)  # for a run's command line
 
 
 @dataclass
 class _Checked:
-    findings: Findings = field(default_factory=Findings)
+    summary: Summary = field(default_factory=Summary)
     folders: ImageFolders | None = None
     pictures: list[Picture] = field(default_factory=list)  # those that can be read
 
@@ -57,30 +57,33 @@ def check_data(
     *,
     split: str | None = None,
     value_range: ValueRange | None = None,
-) -> Findings:
-    """With `root` or `split`, every picture is decoded too."""
-    return _check(path, root, modalities, split, value_range).findings
+) -> Summary:
+    """Check one split. With `root` or `split`, every picture is decoded too."""
+    return _check(path, root, modalities, split, value_range).summary
 
 
 def check_splits(
     top: Path, splits: dict[str, Split], value_range: ValueRange | None = None
-) -> FindingsBySplit:
+) -> SummaryBySplit:
+    """Check each of the splits that `find_splits` found in `top`, and what any two share."""
     checked = {}
     for name, split in splits.items():
         modalities = carla_modalities(split.path.parent)
-        root = split.path.parent if modalities else None
-        path, chosen = (split.path, None) if root else (top, name)
-        checked[name] = _check(path, root, modalities, chosen, value_range)
-    found = FindingsBySplit(splits={name: each.findings for name, each in checked.items()})
-    for name, findings in found.splits.items():
+        if modalities:
+            checked[name] = _check(split.path, split.path.parent, modalities, None, value_range)
+        else:
+            checked[name] = _check(top, None, None, name, value_range)
+    found = SummaryBySplit(splits={name: each.summary for name, each in checked.items()})
+    for name, summary in found.splits.items():
         prefix = "" if name == WHOLE else f"{name}: "
-        found.warnings += [prefix + warning for warning in findings.warnings]
-        found.errors += [prefix + error for error in findings.errors]
+        found.warnings += [prefix + warning for warning in summary.warnings]
+        found.errors += [prefix + error for error in summary.errors]
     roles = {role_of(name) for name in splits}
     parts = [name for name in splits if role_of(name) != "trainval" or "train" not in roles]
-    for first, second in combinations(sorted(parts, key=_trained_on_first), 2):
-        pictures = checked[first].pictures, checked[second].pictures
-        found.warnings += filter(None, [describe_overlap(first, pictures[0], second, pictures[1])])
+    for first, second in combinations(sorted(parts, key=_training_first), 2):
+        overlap = describe_overlap(first, checked[first].pictures, second, checked[second].pictures)
+        if overlap:
+            found.warnings.append(overlap)
     per_class: Counter[str] = Counter()
     for name in parts:
         per_class.update(found.splits[name].per_class)
@@ -92,17 +95,18 @@ def check_splits(
     )
     usable = [name for name in parts if found.splits[name].boxes and not found.splits[name].errors]
     for use, name in _uses(usable).items():
-        if folders := checked[name].folders:
+        folders = checked[name].folders
+        if folders:
             found.keys += _keys(use, top, name, splits[name], folders)
     return found
 
 
-def _trained_on_first(name: str) -> bool:
+def _training_first(name: str) -> bool:
     return role_of(name) not in ("train", "trainval")
 
 
 def _uses(names: Sequence[str]) -> dict[str, str]:
-    """The split for each of a run's three. Where there is no test split, `val` is tested on."""
+    """Choose a run's three splits. Where there is no test split, `val` is tested on."""
     by_role = {role_of(name): name for name in reversed(names)}
     train = by_role.get("train") or by_role.get("trainval")
     test = by_role.get("test") or by_role.get("val") or by_role.get(None)
@@ -111,6 +115,7 @@ def _uses(names: Sequence[str]) -> dict[str, str]:
 
 
 def _keys(use: str, top: Path, name: str, split: Split, folders: ImageFolders) -> list[str]:
+    """Give the overrides that make the split `name` a run's `use`: train, val or test."""
     values = {"root": _quoted(folders.root)}
     if folders.colours != folders.root:
         values |= {"annFile": _quoted(split.path), "modalities": "[rgb]"}
@@ -124,8 +129,9 @@ def _keys(use: str, top: Path, name: str, split: Split, folders: ImageFolders) -
 
 
 def _quoted(value: object) -> str:
-    """As Hydra's command line takes text."""
-    if re.fullmatch(r"[a-zA-Z/][\w./-]*", text := str(value), re.ASCII):
+    """Quote text for Hydra's command line, where it needs that."""
+    text = str(value)
+    if re.fullmatch(r"[a-zA-Z/][\w./-]*", text, re.ASCII):
         return text
     return '"' + text.replace('"', r"\"").replace("${", r"\${") + '"'
 
@@ -138,7 +144,7 @@ def _check(
     value_range: ValueRange | None,
 ) -> _Checked:
     checked, problems = _Checked(), Problems()
-    findings = checked.findings
+    summary = checked.summary
     try:
         folders = None if root is None else ImageFolders(root, modalities, value_range)
         table = read_table(path, folders.colours if folders else None, problems, split)
@@ -148,23 +154,25 @@ def _check(
             else:
                 folders = ImageFolders(table.root, None, value_range)
         # The counts are the file's, so they include the records that could not be read.
-        findings.images = len(table.image_ids) + problems.count(unreadable("image"))
-        findings.boxes = len(table.boxes) + problems.count(unreadable("annotation"))
-        findings.categories = len(table.category_ids) + problems.count(unreadable("category"))
+        summary.images = len(table.image_ids) + problems.count(unreadable("image"))
+        summary.boxes = len(table.boxes) + problems.count(unreadable("annotation"))
+        summary.categories = len(table.category_ids) + problems.count(unreadable("category"))
         if folders is not None:
             checked.folders = folders
-            checked.pictures, findings.errors = _read_pictures(table, folders)
+            checked.pictures, summary.errors = _read_pictures(table, folders)
         annotations = join_repeats(assemble(table, path, problems))
-        findings.images, findings.boxes = len(annotations), len(annotations.boxes)
-        findings.per_class = {category.name: category.boxes for category in annotations.categories}
-        findings.warnings = list(annotations.warnings)
+        summary.images, summary.boxes = len(annotations), len(annotations.boxes)
+        summary.per_class = {category.name: category.boxes for category in annotations.categories}
+        summary.warnings = list(annotations.warnings)
         if folders is not None:
-            survey = Survey(annotations, folders.colours)
-            findings.warnings += survey.warnings
-            findings.warnings += survey.check_contrast(value_range)
+            picture_check = PictureCheck(annotations, folders.colours)
+            summary.warnings += picture_check.warnings
+            summary.warnings += picture_check.check_contrast(value_range)
     except UserError as error:
-        is_own = isinstance(error, DataError) and str(error).startswith(f"{path}: ")
-        findings.errors[:0] = getattr(error, "problems", []) if is_own else [str(error)]
+        errors = [str(error)]
+        if isinstance(error, DataError) and str(error).startswith(f"{path}: "):
+            errors = error.problems  # the command prints the path before each
+        summary.errors = errors + summary.errors
     return checked
 
 
@@ -175,14 +183,16 @@ def _read_pictures(table: Table, folders: ImageFolders) -> tuple[list[Picture], 
         name = table.file_names[index].replace("\\", "/")
         width, height = table.image_sizes[index].tolist()
         frame = table.frames[index] if table.frames and table.frames[index] >= 0 else None
-        if not folders.note_missing(name, problems):
-            try:
-                folders.stored(name, (width, height), frame)
-                readable.append(Picture(folders.colours / name, frame))
-            except PageError:
-                continue  # the survey reports that
-            except UserError as error:
-                wrong_size = "its annotation says" in str(error)
-                kind = "Pictures of another size" if wrong_size else "Unreadable pictures"
-                problems.add(kind, str(error).removeprefix(f"{folders.root}/").removesuffix("."))
+        if folders.note_missing(name, problems):
+            continue
+        try:
+            folders.stored(name, (width, height), frame)
+        except PageError:
+            continue  # `PictureCheck` reports that
+        except UserError as error:
+            is_size = isinstance(error, SizeError)
+            kind = "Pictures of another size" if is_size else "Unreadable pictures"
+            problems.add(kind, str(error).removeprefix(f"{folders.root}/").removesuffix("."))
+        else:
+            readable.append(Picture(folders.colours / name, frame))
     return readable, problems.lines()
