@@ -59,7 +59,7 @@ def gather_states(
 
 
 def gather_to_all(states: Any) -> list[Any]:
-    """`gather_states` among all ranks, where everyone receives."""
+    """Give every rank the list of all ranks' states, as `gather_states` takes them."""
     gathered = gather_states(states)
     assert gathered is not None
     return gathered
@@ -71,7 +71,7 @@ def from_rank_zero(value: Any) -> Any:
 
 
 def largest_across_ranks(values: list[int]) -> list[int]:
-    """The element-wise maximum over the ranks, in one small collective."""
+    """Give the element-wise maximum over the ranks, in one small collective."""
     if world_size() == 1:
         return values
     tensor = torch.tensor(values, device="cuda" if dist.get_backend() == "nccl" else "cpu")

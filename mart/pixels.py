@@ -1,4 +1,7 @@
-"""Conversions between stored 8-bit pictures and the float images of the code."""
+"""Conversions between stored pictures and the images of the code.
+
+An image is float (C, H, W) in [0, 1]. Its levels are the same picture as uint8, from 0 to 255.
+"""
 
 import io
 from functools import cache
@@ -24,6 +27,7 @@ def to_levels(image: Tensor) -> Tensor:
 
 
 def from_levels(levels: Tensor) -> Tensor:
+    """Turn uint8 into float32 in [0, 1], with the same bits on every device."""
     # Looked up, because a GPU's division may differ from a CPU's in the last bit.
     if levels.device.type != "cpu":
         return _level_values(levels.device)[levels.int()]
@@ -71,6 +75,7 @@ def to_array(levels: Tensor) -> NDArray[np.uint8]:
 
 
 def encode_png(levels: Tensor) -> bytes:
+    """Give the PNG file of a uint8 (3, H, W) picture."""
     buffer = io.BytesIO()
     # Perturbed pixels hardly compress, so a higher level only costs time.
     Image.fromarray(to_array(levels)).save(buffer, format="PNG", compress_level=1)
@@ -78,7 +83,10 @@ def encode_png(levels: Tensor) -> bytes:
 
 
 def sampled_at(picture: Tensor, grid: Tensor, padding_mode: str = "zeros") -> Tensor:
-    """`grid_sample` for one picture (C, H, W), also where torch must be deterministic."""
+    """Give `grid_sample` of one picture (C, H, W) at a grid (h, w, 2), as (C, h, w).
+
+    It also works where torch must be deterministic.
+    """
     # Only the CPU has a repeatable backward pass for it.
     device = "cpu" if torch.are_deterministic_algorithms_enabled() else picture.device
     pictures, grids = picture[None].to(device), grid[None].to(device)

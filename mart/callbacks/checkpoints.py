@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
-from torch import nn
+from torch import Tensor, nn
 
 from mart.callbacks.schedule import Schedule, ends_step
 from mart.callbacks.signals import Signals
@@ -41,6 +41,7 @@ class CheckpointWriter(Callback):
     _saved_at: float = field(default_factory=time.monotonic)
 
     def write(self, name: str = "last.ckpt") -> None:
+        """Save the checkpoint as it stands, with the network's present weights, on rank 0."""
         if global_rank() == 0:
             weights = self.network.state_dict()
             self.checkpoint.state_dict = {k: v.cpu().contiguous() for k, v in weights.items()}
@@ -53,19 +54,27 @@ class CheckpointWriter(Callback):
         if not state:
             return
         _restore_optimizer(trainer.optimizers[0], state, pl_module.detector)
-        if (scaler := _scaler(trainer)) is not None and state["scaler"]:
+        scaler = _scaler(trainer)
+        if scaler is not None and state["scaler"]:
             scaler.load_state_dict(state["scaler"])
         if global_rank() == 0:
             for states in state["metric"]:
                 pl_module.scoreboards["training"].metrics[CLEAN].add_local_states(states)
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LitModular, outputs: Any, batch: Any, batch_idx: int
+        self,
+        trainer: Trainer,
+        pl_module: LitModular,
+        outputs: object,
+        batch: object,
+        batch_idx: int,
     ) -> None:
         if not ends_step(trainer, batch_idx):
             return
-        asked, self.signals.save = self.signals.save, False
+        asked = self.signals.save
+        self.signals.save = False
         overdue = time.monotonic() - self._saved_at >= self.every_seconds
+        # Saving gathers from all ranks, so they must agree, whichever of them heard the signal.
         stop, save, requeue = largest_across_ranks([self.signals.stop, int(overdue), int(asked)])
         if stop or save or requeue or self.schedule.validates_after(trainer.global_step):
             self._save_training(trainer, pl_module)
@@ -80,7 +89,8 @@ class CheckpointWriter(Callback):
             return
         if self.checkpoint.global_step != trainer.global_step:  # stopped early
             self._save_training(trainer, pl_module)
-        score, best = pl_module.figures.get(self.monitor, math.nan), self.checkpoint.best_score
+        score = pl_module.figures.get(self.monitor, math.nan)
+        best = self.checkpoint.best_score
         self.checkpoint.validated_step = trainer.global_step
         with pl_module.stopwatch.during("saving"):
             if not math.isnan(score) and (best is None or score > best):
@@ -114,7 +124,9 @@ class CheckpointWriter(Callback):
                 logger.save()
 
 
-def _restore_optimizer(optimizer: Any, saved: dict[str, Any], detector: nn.Module) -> None:
+def _restore_optimizer(
+    optimizer: torch.optim.Optimizer, saved: dict[str, Any], detector: nn.Module
+) -> None:
     """Restore the moments alone: the rates and decays are the config's, which may have changed."""
     names = {weight: name for name, weight in _named_weights(detector).items()}
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -123,17 +135,18 @@ def _restore_optimizer(optimizer: Any, saved: dict[str, Any], detector: nn.Modul
     ):
         warn("The optimizer or the trainable weights changed, so the optimizer starts afresh.")
         return
-    state = {
-        # Fused optimizers walk a weight and its moments as flat memory, so the layouts must agree.
-        position: {
-            key: torch.empty_like(weight).copy_(value)
-            if torch.is_tensor(value) and value.shape == weight.shape
-            else value
-            for key, value in saved["optimizer"][names[weight]].items()
-        }
-        for position, weight in enumerate(weights)
-    }
+    state = {}
+    for position, weight in enumerate(weights):
+        moments = saved["optimizer"][names[weight]]
+        state[position] = {key: _laid_out_as(weight, value) for key, value in moments.items()}
     optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+
+
+def _laid_out_as(weight: Tensor, value: object) -> object:
+    """Fused optimizers walk a weight and its moments as flat memory, so the layouts must agree."""
+    if isinstance(value, Tensor) and value.shape == weight.shape:
+        return torch.empty_like(weight).copy_(value)
+    return value
 
 
 def _named_weights(detector: nn.Module) -> dict[str, nn.Parameter]:
@@ -141,9 +154,10 @@ def _named_weights(detector: nn.Module) -> dict[str, nn.Parameter]:
     return {name.removeprefix("detector."): weight for name, weight in detector.named_parameters()}
 
 
-def _scaler(trainer: Trainer) -> Any:
+def _scaler(trainer: Trainer) -> torch.GradScaler | None:
+    """Give the loss scaler, which only training in fp16 has."""
     return getattr(trainer.precision_plugin, "scaler", None)
 
 
-def _on_cpu(value: Any) -> Any:
-    return value.cpu() if torch.is_tensor(value) else value
+def _on_cpu(value: object) -> object:
+    return value.cpu() if isinstance(value, Tensor) else value

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import Any
 
 import psutil
 import pynvml
@@ -13,6 +12,7 @@ from pytorch_lightning import Trainer
 
 from mart.callbacks.monitor import Monitor
 from mart.distributed import global_rank
+from mart.models import LitModular
 from mart.types import Figures
 
 _MIB = 2**20
@@ -46,7 +46,7 @@ def get_device_stats(device: torch.device | str, *, full: bool = False) -> Figur
 
 
 def peak_memory_mib() -> float:
-    """The most memory that this process has held."""
+    """Give the most memory that this process has held."""
     if psutil.WINDOWS:
         return psutil.Process().memory_info()._asdict()["peak_wset"] / _MIB
     import resource
@@ -83,9 +83,11 @@ class DeviceStatsMonitor(Monitor):
         super().__init__(enabled=enabled)
         self.full = full
 
-    def start(self, stage: str, trainer: Trainer, model: Any) -> None:
+    def start(self, stage: str, trainer: Trainer, model: LitModular) -> None:
         self.read(stage, trainer, model)  # starts the span that CPU percentages cover
 
-    def read(self, stage: str, trainer: Trainer, model: Any) -> Figures:
-        stats = get_device_stats(model.device, full=self.full) if global_rank() == 0 else {}
+    def read(self, stage: str, trainer: Trainer, model: LitModular) -> Figures:
+        if global_rank() != 0:
+            return {}
+        stats = get_device_stats(model.device, full=self.full)
         return {f"device_stats/{key}": value for key, value in stats.items()}

@@ -1,8 +1,9 @@
 """Progress bars for training, validation and attacks."""
 
-from typing import Any
+from typing import Never
 
 from pytorch_lightning import Callback, Trainer
+from tqdm import tqdm
 
 from mart.callbacks.schedule import ends_step
 from mart.models import LitModular
@@ -13,7 +14,7 @@ class Progress(Callback):
     """An evaluation's bar counts this rank's images, and the attack steps on the current one."""
 
     def __init__(self) -> None:
-        self._bars: list[Any] = []
+        self._bars: list[tqdm[Never]] = []  # the innermost last
         self._attack_steps = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LitModular) -> None:
@@ -21,7 +22,12 @@ class Progress(Callback):
         self._bars.append(progress_bar("Training", total, "step", shown=True, initial=done))
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LitModular, outputs: Any, batch: Any, batch_idx: int
+        self,
+        trainer: Trainer,
+        pl_module: LitModular,
+        outputs: object,
+        batch: object,
+        batch_idx: int,
     ) -> None:
         keys = {"loss": "training/loss", "val map_50": "validation_metrics/map_50"}
         shown = {name: pl_module.figures[k] for name, k in keys.items() if k in pl_module.figures}
@@ -35,7 +41,7 @@ class Progress(Callback):
         title = "Attacking" if pl_module.attacks["test"] else "Testing"
         self._open(title, trainer.num_test_batches, pl_module)
 
-    def on_validation_batch_end(self, *_arguments: Any) -> None:
+    def on_validation_batch_end(self, *_arguments: object) -> None:
         self._attack_steps = 0
         self._bars[-1].set_postfix_str("", refresh=False)
         self._bars[-1].update()

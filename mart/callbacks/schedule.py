@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
@@ -20,9 +19,10 @@ class Schedule(Callback):
         return step % self.validate_every == 0 or step == self.max_steps
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: object, outputs: object, batch: object, batch_idx: int
     ) -> None:
-        # Lightning counts batches from where this process began; 1 divides any count.
+        # Lightning validates when `val_check_batch` divides its count of batches, which starts anew
+        # on a resume. So we decide by the step, and set a number that divides every count or none.
         due = ends_step(trainer, batch_idx) and self.validates_after(trainer.global_step)
         trainer.val_check_batch = 1 if due else sys.maxsize
 

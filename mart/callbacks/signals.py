@@ -18,16 +18,21 @@ class Signals(Callback):
 
     Args:
         on_saved: Called after SIGUSR1, as soon as the run could go on from the disk.
+
+    Attributes:
+        stop: The number of the signal that asked the run to stop, or 0.
+        save: Whether SIGUSR1 has asked for a checkpoint.
     """
 
     def __init__(self, on_saved: Callable[[], None] | None = None) -> None:
         self.on_saved = on_saved or (lambda: None)
-        self.stop = 0  # the signal's number
+        self.stop = 0
         self.save = False
         self._deferring = False
 
     @contextmanager
     def handled(self) -> Iterator[None]:
+        """Handle the signals inside the block, and put the earlier handlers back afterwards."""
         earlier = self._install()
         try:
             yield
@@ -39,22 +44,23 @@ class Signals(Callback):
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: object) -> None:
         self._defer(True)
 
-    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: object) -> None:
         self._defer(False)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: object) -> None:
         self._defer(trainer.state.fn == "fit")
 
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: object) -> None:
         self._defer(False)
 
-    def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_test_start(self, trainer: Trainer, pl_module: object) -> None:
         self._defer(False)
 
     def _defer(self, deferring: bool) -> None:
+        """Say whether signals wait for the step's end. If not, act on any that has waited."""
         self._install()  # again, because Lightning puts in handlers of its own
         self._deferring = deferring
         if self.stop and not deferring:

@@ -1,6 +1,8 @@
-"""Tell the model's stopwatch when the loop waits for data and when it runs a step."""
+"""Tell the model's stopwatch when the loop waits for data and when it runs a step.
 
-from typing import Any
+Lightning has no hook around its loader, but it calls callbacks in their order. So `StepStarts` is
+the first and `DataWaits` the last, and the time from the last to the next batch is the loader's.
+"""
 
 from pytorch_lightning import Callback, Trainer
 
@@ -10,10 +12,10 @@ from mart.models import LitModular
 class StepStarts(Callback):
     """The first callback: its batch-end hook stops the model's time before the others run."""
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LitModular, *_batch: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LitModular, *_: object) -> None:
         pl_module.stopwatch.switch("model")
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LitModular, *_batch: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LitModular, *_: object) -> None:
         pl_module.stopwatch.switch("other")
 
     on_validation_batch_start = on_test_batch_start = on_train_batch_start
@@ -24,7 +26,7 @@ class StepStarts(Callback):
 class DataWaits(Callback):
     """The last callback: what follows it until the next step is the loader's time."""
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LitModular, *_batch: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LitModular, *_: object) -> None:
         pl_module.stopwatch.switch("data")
 
     on_validation_batch_end = on_test_batch_end = on_train_batch_end

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import psutil
 import torch
@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mart.data import CocoDetection
-from mart.datamodules.samplers import DrawnImages, TrainingBatches, evaluation_batches
+from mart.datamodules.samplers import TrainingBatches, TrainingImages, evaluation_batches
 from mart.distributed import global_rank, world_size
 from mart.errors import require_int
 from mart.evaluation.splits import AnnotatedSplit
 from mart.types import Batch, Target
 
+Loader: TypeAlias = DataLoader[tuple[Tensor, Target]]
 _MOST_WORKERS = 8
 
 
@@ -81,16 +82,17 @@ class DetectionDataModule(LightningDataModule):
         identity.append(self.held_out.get("datamodule.held_out.images"))
         return lambda count: iter(self.training_loader(range(count))), identity
 
-    def train_dataloader(self) -> DataLoader[Any]:
+    def train_dataloader(self) -> Loader:
         return self.training_loader(self.batch_numbers, global_rank(), world_size())
 
-    def val_dataloader(self) -> DataLoader[Any]:
+    def val_dataloader(self) -> Loader:
         return self._evaluation_loader("val")
 
-    def test_dataloader(self) -> DataLoader[Any]:
+    def test_dataloader(self) -> Loader:
         return self._evaluation_loader("test")
 
-    def training_loader(self, numbers: range, rank: int = 0, ranks: int = 1) -> DataLoader[Any]:
+    def training_loader(self, numbers: range, rank: int = 0, ranks: int = 1) -> Loader:
+        """Load one rank's part of the training batches with these numbers."""
         batches = TrainingBatches(
             images=len(self.datasets["train"]),
             numbers=numbers,
@@ -100,9 +102,9 @@ class DetectionDataModule(LightningDataModule):
             rank=rank,
             ranks=ranks,
         )
-        return self._loader(DrawnImages(self._images("train")), batches)
+        return self._loader(TrainingImages(self._images("train")), batches)
 
-    def _evaluation_loader(self, split: str) -> DataLoader[Any]:
+    def _evaluation_loader(self, split: str) -> Loader:
         dataset = self._images(split)
         return self._loader(dataset, evaluation_batches(len(dataset), global_rank(), world_size()))
 
@@ -110,7 +112,7 @@ class DetectionDataModule(LightningDataModule):
         dataset = self.datasets[split]
         return AnnotatedSplit(dataset) if self.eight_bit else dataset
 
-    def _loader(self, dataset: Any, batches: Iterable[Any]) -> DataLoader[Any]:
+    def _loader(self, dataset: Any, batches: Iterable[Any]) -> Loader:
         return DataLoader(
             dataset,
             batch_sampler=batches,
@@ -123,13 +125,16 @@ class DetectionDataModule(LightningDataModule):
 
 
 def _spare_cores() -> int:
-    """This rank's share of the cores that the job may use, less one for the rank itself."""
+    """Give this rank's share of the cores that the job may use, less one for the rank itself."""
     cores = len(psutil.Process().cpu_affinity()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return min(max(cores - 1, 1), _MOST_WORKERS)
 
 
 def _leave_signals_to_the_parent(_worker: int) -> None:
-    """Schedulers signal every process of a job, and a dead worker would abort the last save."""
+    """Let a loader's worker ignore signals, apart from its parent's SIGTERM.
+
+    Schedulers signal every process of a job, and a dead worker would abort the last save.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if not hasattr(signal, "sigwaitinfo"):
         return

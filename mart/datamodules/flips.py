@@ -1,23 +1,8 @@
 """Training images, mirrored where the sampler says so."""
 
 from torch import Tensor
-from torch.utils.data import Dataset
 
-from mart.data import CocoDetection
-from mart.datamodules.samplers import Draw
-from mart.evaluation.splits import Split
 from mart.types import Target
-
-
-class DrawnImages(Dataset[tuple[Tensor, Target]]):
-    def __init__(self, dataset: CocoDetection | Split) -> None:
-        self.dataset = dataset
-
-    def __getitem__(self, draw: Draw) -> tuple[Tensor, Target]:
-        image, target = self.dataset[draw.image]
-        # The metrics count an id once, and an image may come twice within one training mAP.
-        target["image_id"] = draw.position
-        return mirrored(image, target) if draw.flip else (image, target)
 
 
 def mirrored(image: Tensor, target: Target) -> tuple[Tensor, Target]:

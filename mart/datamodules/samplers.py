@@ -1,4 +1,8 @@
-"""Which images each rank gets, as a function of the batch's number alone."""
+"""Which images each rank gets, and which of them are mirrored.
+
+Both follow from the batch's number alone. So a resumed training needs no state of a sampler, and
+goes on with the very batches that it would have had.
+"""
 
 import math
 from collections.abc import Iterator
@@ -16,17 +20,17 @@ from mart.runtime.isolation import derive_seed
 from mart.types import Target
 
 
-class Draw(NamedTuple):
-    """One use of a training image. `position` counts all draws from the run's start."""
+class ImageUse(NamedTuple):
+    """One use of a training image, which the sampler gives the data set in place of an index."""
 
-    position: int
-    image: int
+    position: int  # among all uses of any image, from the run's start
+    image: int  # its index in the data set
     flip: bool
 
 
 @dataclass(kw_only=True)
 class TrainingBatches:
-    """The batches numbered `numbers`, cut from an endless row of shuffled epochs.
+    """The batches numbered `numbers`, cut from an endless sequence of shuffled epochs.
 
     A global batch holds the same images on any number of ranks, and after any resume.
     """
@@ -42,16 +46,16 @@ class TrainingBatches:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __iter__(self) -> Iterator[list[Draw]]:
+    def __iter__(self) -> Iterator[list[ImageUse]]:
         for number in self.numbers:
             first = number * self.batch_size
             positions = range(first + self.rank, first + self.batch_size, self.ranks)
-            yield [self._draw(position) for position in positions]
+            yield [self._use(position) for position in positions]
 
-    def _draw(self, position: int) -> Draw:
+    def _use(self, position: int) -> ImageUse:
         epoch, place = divmod(position, self.images)
         flip = self.flip and derive_seed(self.seed, "flip", position) % 2 == 1
-        return Draw(position, int(_shuffled(self.images, self.seed, epoch)[place]), flip)
+        return ImageUse(position, int(_shuffled(self.images, self.seed, epoch)[place]), flip)
 
 
 @lru_cache(maxsize=2)
@@ -61,23 +65,29 @@ def _shuffled(images: int, seed: int, epoch: int) -> torch.Tensor:
 
 
 def evaluation_batches(images: int, rank: int, ranks: int) -> list[list[int]]:
-    """One image a batch, each on one rank. Empty batches give all ranks the same number."""
+    """Give this rank's batches of one index each, so that every image is scored exactly once.
+
+    An empty batch at the end gives all ranks the same number of batches.
+    """
     indices = range(rank, math.ceil(images / ranks) * ranks, ranks)
     return [[index] if index < images else [] for index in indices]
 
 
-class DrawnImages(Dataset[tuple[Tensor, Target]]):
+class TrainingImages(Dataset[tuple[Tensor, Target]]):
+    """A data set that is indexed by `ImageUse`, and mirrors an image where that says so."""
+
     def __init__(self, dataset: CocoDetection | Split) -> None:
         self.dataset = dataset
 
-    def __getitem__(self, draw: Draw) -> tuple[Tensor, Target]:
-        image, target = self.dataset[draw.image]
+    def __getitem__(self, use: ImageUse) -> tuple[Tensor, Target]:
+        image, target = self.dataset[use.image]
         # The metrics count an id once, and an image may come twice within one training mAP.
-        target["image_id"] = draw.position
-        return mirrored(image, target) if draw.flip else (image, target)
+        target["image_id"] = use.position
+        return mirrored(image, target) if use.flip else (image, target)
 
 
 def mirrored(image: Tensor, target: Target) -> tuple[Tensor, Target]:
+    """Flip an image from left to right, with everything in its target that has a place."""
     width = image.shape[-1]
     boxes, bbox = target["boxes"].clone(), target["bbox"].clone()
     boxes[:, [0, 2]] = width - boxes[:, [2, 0]]

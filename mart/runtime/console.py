@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Never
 
 from tqdm.auto import tqdm
 
@@ -17,22 +17,25 @@ _NOISY_MODULES = r"(pytorch_lightning|lightning_\w+|torch|torchmetrics|torchvisi
 
 
 def say(message: str) -> None:
+    """Print a line on rank 0, above any progress bar."""
     if global_rank() == 0:
         tqdm.write(message, file=sys.stdout)
         sys.stdout.flush()
 
 
-def progress_bar(title: str, total: int, unit: str, *, shown: bool = True, initial: int = 0) -> Any:
-    """A bar for a terminal, a notebook or a log file."""
-    passing = title == "Validating"  # drawn below the training's bar, and wiped again
+def progress_bar(
+    title: str, total: int, unit: str, *, shown: bool = True, initial: int = 0
+) -> "tqdm[Never]":
+    """Make a bar that suits a terminal, a notebook or a log file. Only rank 0 draws it."""
+    is_transient = title == "Validating"  # drawn below the training's bar, and wiped again
     is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     return tqdm(
         desc=title,
         total=total,
         initial=initial,
         unit=unit,
-        disable=not shown or global_rank() != 0 or (passing and not is_watched),
-        leave=not passing,
+        disable=not shown or global_rank() != 0 or (is_transient and not is_watched),
+        leave=not is_transient,
         dynamic_ncols=True,
         miniters=0,
         mininterval=0.2 if is_watched else 30,  # a log file keeps every redraw

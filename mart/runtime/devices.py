@@ -14,20 +14,27 @@ _GET_TORCH = "Install a build of torch that supports this card and driver (see p
 
 
 def precision_on(device_type: str, key: str, asked: object) -> str:
-    """Give `32`, `16` or `bf16`, as really used: a CPU runs `16` as bf16."""
+    """Check the setting `key`, and give `32`, `16` or `bf16` as used: a CPU runs `16` as bf16."""
     name = str(asked).removesuffix("-mixed").removesuffix("-true")
     require_choice(key, name, ("32", *_HALF_TYPES))
     return "bf16" if name == "16" and device_type == "cpu" else name
 
 
-def at_precision(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+def at_precision(device: torch.device, precision: str) -> AbstractContextManager[object]:
+    """Give the autocast context for a precision that `precision_on` gave."""
     if precision not in _HALF_TYPES:
         return nullcontext()
     return torch.autocast(device.type, _HALF_TYPES[precision])
 
 
 def require_working(device: torch.device, instead: str) -> None:
-    """Run a kernel of torch, cuDNN and torchvision: each may lack a card that the driver finds."""
+    """Refuse a device on which torch, cuDNN or torchvision can't run a kernel.
+
+    Each of them may have been built without support for a card that the driver finds.
+
+    Args:
+        instead: What the message offers the user in place of this device.
+    """
     try:
         one = torch.ones(1, 1, 1, 1, device=device)
         F.conv2d(one, one).item()
@@ -45,7 +52,7 @@ def device_name(device: torch.device) -> str:
 
 
 def rounding_settings(device: torch.device) -> dict[str, bool]:
-    """torch's switches that change what float32 computes on this device."""
+    """Give torch's switches that change what float32 computes on this device."""
     backends: Any = torch.backends
     on_cuda = device.type == "cuda"
     has_tf32 = on_cuda and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -1,4 +1,11 @@
-"""Run a detector without leaving a trace on it or on the random generators."""
+"""Run a detector without leaving a trace on it or on the random generators.
+
+A user's model or defence draws from the global generators, and we can't hand it one of our own. So
+`Draws` swaps their states in and out. Each image has such a stream, seeded from the run's seed and
+the image's id, which makes its result independent of the batch and the rank.
+
+`frozen` puts the model into the state that an attack needs, and back again afterwards.
+"""
 
 import hashlib
 import os
@@ -8,7 +15,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +27,8 @@ from mart.types import Detector, Losses, Target, losses_of
 
 Value = TypeVar("Value")
 
-_kept: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept", default=None)
+# The values of `once_while_frozen`, or None outside a `frozen` block.
+_cache: ContextVar[dict[Hashable, Any] | None] = ContextVar("cache", default=None)
 _draws_by_image: ContextVar[Sequence["Draws"]] = ContextVar("draws_by_image", default=())
 
 
@@ -28,7 +36,7 @@ class _Turns:
     """Evaluations take turns: each changes its model's mode, and draws from global generators."""
 
     lock = threading.RLock()
-    process: int | None = None  # that has started threads which a fork doesn't copy
+    process: int | None = None  # the one that has started threads, which a fork doesn't copy
 
 
 if hasattr(os, "register_at_fork"):  # the thread that holds the lock may not come along
@@ -41,7 +49,11 @@ def own_turn() -> AbstractContextManager[object]:
 
 
 def require_own_process() -> None:
-    """Call before work in hotcoco's or torch's threads. A fork would wait for them for ever."""
+    """Refuse to go on in a fork of a process that has used mart.
+
+    Call it before work that uses hotcoco's or torch's thread pools. A fork doesn't copy their
+    threads, and would wait for them for ever.
+    """
     if _Turns.process not in (None, os.getpid()):
         raise UserError(
             "This process was forked after its parent had used mart, and would wait for threads "
@@ -57,10 +69,11 @@ def derive_seed(*parts: object) -> int:
 
 
 def image_number(target: Target, position: int = 0) -> int:
-    """The whole number that seeds an image and tells it from others: its id, or its position."""
+    """Give the whole number that identifies and seeds an image: its id, or else its position."""
     given = target.get("image_id", target.get("index", position))
-    is_text = isinstance(given, str) and not re.fullmatch(r"-?[0-9]{1,18}", given)
-    return derive_seed("image", given) if is_text else int(given)
+    if isinstance(given, str) and not re.fullmatch(r"-?[0-9]{1,18}", given):
+        return derive_seed("image", given)
+    return int(given)
 
 
 def reseed(seed: int, device: torch.device) -> None:
@@ -73,61 +86,77 @@ def reseed(seed: int, device: torch.device) -> None:
         torch.mps.manual_seed(seed)
 
 
-def _states(device: torch.device) -> list[Any]:
-    """The states of Python's and NumPy's global generators, the CPU's and this device's."""
-    states = [random.getstate(), np.random.get_state(), torch.get_rng_state()]
-    if device.type != "cpu":
-        states.append(torch.get_device_module(device).get_rng_state(device))
-    return states
+@dataclass(frozen=True)
+class _GeneratorStates:
+    """The states of the global generators of Python, NumPy and torch."""
 
+    of_python: tuple[Any, ...]
+    of_numpy: Any
+    of_torch: list[Tensor]  # the CPU's, and then any other device's
 
-def _set_states(states: list[Any], device: torch.device) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])
-    if device.type != "cpu":
-        torch.get_device_module(device).set_rng_state(states[3], device)
+    @classmethod
+    def now(cls, device: torch.device) -> "_GeneratorStates":
+        of_torch = [torch.get_rng_state()]
+        if device.type != "cpu":
+            of_torch.append(torch.get_device_module(device).get_rng_state(device))
+        return cls(random.getstate(), np.random.get_state(), of_torch)
+
+    def restore(self, device: torch.device) -> None:
+        random.setstate(self.of_python)
+        np.random.set_state(self.of_numpy)
+        torch.set_rng_state(self.of_torch[0])
+        if device.type != "cpu":
+            torch.get_device_module(device).set_rng_state(self.of_torch[1], device)
+
+    def equals(self, other: "_GeneratorStates") -> bool:
+        return (
+            self.of_python == other.of_python
+            and all(map(np.array_equal, self.of_numpy, other.of_numpy))
+            and all(map(torch.equal, self.of_torch, other.of_torch))
+        )
 
 
 class Draws:
-    """One stream of random draws, which can be left and taken up again.
+    """One seeded stream of random numbers, which can be left and taken up again.
 
     It covers the global generators of torch, NumPy and Python, since a defence may use any.
     """
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seed, self._device = seed, device
-        self._states: list[Any] | None = None
+        self._states: _GeneratorStates | None = None  # None until the stream is first used
 
     def were_used(self) -> bool:
         """Whether anything has drawn from this stream."""
-        with (fresh := Draws(self._seed, self._device)).resumed():
-            pass
-        now, first = self._states, fresh._states
-        if now is None or first is None:
+        if self._states is None:
             return False
-        same_numpy = all(map(np.array_equal, now[1], first[1]))
-        return not (now[0] == first[0] and same_numpy and all(map(torch.equal, now[2:], first[2:])))
+        with seeded(self._seed, self._device):
+            return not self._states.equals(_GeneratorStates.now(self._device))
 
     def bookmark(self) -> Callable[[], None]:
         """Give a function that takes the stream back to where it is now."""
-        return partial(setattr, self, "_states", self._states)
+        states = self._states
+
+        def rewind() -> None:
+            self._states = states
+
+        return rewind
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
         """Draw from this stream inside the block; afterwards the generators go on as before."""
-        outer = _states(self._device)
+        outer = _GeneratorStates.now(self._device)
         if self._states is None:
             reseed(self._seed, self._device)
             random.seed(self._seed)
             np.random.seed(self._seed % 2**32)
         else:
-            _set_states(self._states, self._device)
+            self._states.restore(self._device)
         try:
             yield
         finally:
-            self._states = _states(self._device)
-            _set_states(outer, self._device)
+            self._states = _GeneratorStates.now(self._device)
+            outer.restore(self._device)
 
 
 def seeded(seed: int, device: torch.device) -> AbstractContextManager[None]:
@@ -137,7 +166,7 @@ def seeded(seed: int, device: torch.device) -> AbstractContextManager[None]:
 
 @contextmanager
 def drawing_by_image(draws: Sequence[Draws]) -> Iterator[None]:
-    """Give each image of the pass in this block its own stream, which `own_draws` takes up."""
+    """Give each image of a batch its own stream, which `own_draws` takes up inside this block."""
     token = _draws_by_image.set(draws)
     try:
         yield
@@ -147,10 +176,15 @@ def drawing_by_image(draws: Sequence[Draws]) -> Iterator[None]:
 
 @contextmanager
 def own_draws(index: int) -> Iterator[None]:
-    """Draw inside the block as image `index` of a shared pass would alone. Else do nothing."""
+    """Draw inside the block from the stream of the batch's image `index`.
+
+    So the image gets the random numbers that it would get alone. Outside `drawing_by_image`, this
+    does nothing.
+    """
     draws = _draws_by_image.get()
+    stream = draws[index].resumed() if draws else nullcontext()
     # What runs inside has only this image, so it must not choose a stream again.
-    with draws[index].resumed() if draws else nullcontext(), drawing_by_image(()):
+    with stream, drawing_by_image(()):
         yield
 
 
@@ -170,7 +204,8 @@ def frozen(detector: object, kept: dict[Hashable, Any] | None = None) -> Iterato
     """Put a module in eval mode with no weight gradients, and restore both on any exit.
 
     Args:
-        kept: Where `once_while_frozen` stores its values, to keep them from block to block.
+        kept: Where `once_while_frozen` stores its values, to keep them from block to block. By
+            default that is the enclosing block's cache, or a new one.
     """
     with own_turn(), _frozen(detector, kept):
         yield
@@ -181,7 +216,9 @@ def _frozen(detector: object, kept: dict[Hashable, Any] | None) -> Iterator[None
     modules = list(detector.modules()) if isinstance(detector, nn.Module) else []
     training = [module for module in modules if module.training]
     trainable = [p for m in modules for p in m.parameters(recurse=False) if p.requires_grad]
-    token = _kept.set(next(each for each in (kept, _kept.get(), {}) if each is not None))
+    if kept is None:
+        kept = _cache.get()
+    token = _cache.set({} if kept is None else kept)
     try:
         for module in training:
             module.training = False
@@ -190,7 +227,7 @@ def _frozen(detector: object, kept: dict[Hashable, Any] | None) -> Iterator[None
             parameter.requires_grad_(False)
         yield
     finally:
-        _kept.reset(token)
+        _cache.reset(token)
         for module in training:
             module.training = True
         for parameter in trainable:
@@ -198,14 +235,15 @@ def _frozen(detector: object, kept: dict[Hashable, Any] | None) -> Iterator[None
 
 
 def is_frozen() -> bool:
-    return _kept.get() is not None
+    return _cache.get() is not None
 
 
 def once_while_frozen(key: Hashable, make: Callable[[], Value]) -> Value:
     """Give `make()`, which depends on the weights. While they are `frozen`, it is made once."""
-    if (kept := _kept.get()) is None:
+    cache = _cache.get()
+    if cache is None:
         return make()
-    if key not in kept:
-        kept[key] = make()
-    value: Value = kept[key]
+    if key not in cache:
+        cache[key] = make()
+    value: Value = cache[key]
     return value

@@ -19,7 +19,11 @@ _TORCHS_REFUSAL = re.compile(r"DefaultCPUAllocator|std::bad_alloc")
 
 
 def keep_freed_memory(keep: bool) -> None:
-    """Keeping spares the kernel zeroing each page anew, but leaves gaps as large as the blocks."""
+    """Tell glibc whether to keep large freed blocks for reuse, or return them to the system.
+
+    Keeping them spares the kernel zeroing each page again for every large tensor. It costs memory,
+    because a freed block leaves a gap of its own size. A user's `MALLOC_MMAP_MAX_` outranks this.
+    """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0 if keep else _USUAL_MMAP_MAX)
@@ -27,7 +31,7 @@ def keep_freed_memory(keep: bool) -> None:
 
 
 def memory_limit() -> int:
-    """The most bytes that this process can have: the machine's, or its container's or job's."""
+    """Give the most bytes that this process can have, by its machine, container or job."""
     process = psutil.Process()
     own = process.memory_info()
     limits = [own.rss + psutil.virtual_memory().available + psutil.swap_memory().free]
@@ -35,7 +39,8 @@ def memory_limit() -> int:
         limits += _group_limits()
         # `ulimit -v` and `ulimit -d` count what is reserved, used or not.
         for kind, reserved in (psutil.RLIMIT_AS, own.vms), (psutil.RLIMIT_DATA, own.data):
-            if (allowed := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+            allowed, _ = process.rlimit(kind)
+            if allowed != psutil.RLIM_INFINITY:
                 limits.append(own.rss + allowed - reserved)
     return int(min(limits))
 
@@ -57,12 +62,18 @@ def explaining_lack_of_memory() -> Iterator[None]:
 
 
 def _group_limits() -> list[int]:
-    """Docker and SLURM limit a control group or one above it, in either version of those."""
+    """Give the limits of this process's control groups and those above them, in cgroups v1 or v2.
+
+    Docker and SLURM limit memory in this way.
+    """
+    if not _OWN_GROUPS.is_file():
+        return []
     limits = []
-    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.is_file() else ():
+    for line in _OWN_GROUPS.read_text().splitlines():
         _, controller, name = line.split(":", 2)
-        file = "memory.limit_in_bytes" if controller else "memory.max"
-        for group in (own := Path(name.lstrip("/")), *own.parents):
+        file = "memory.limit_in_bytes" if controller else "memory.max"  # v2 names no controller
+        own_group = Path(name.lstrip("/"))
+        for group in (own_group, *own_group.parents):
             with suppress(OSError, ValueError):  # another controller, or `max`
                 limits.append(int((_GROUPS / controller / group / file).read_text()))
     return limits

@@ -16,12 +16,20 @@ _SECONDS_WITHOUT_SRUN = 30
 
 @dataclass(kw_only=True)
 class Ranks:
+    """This process's place in a job, in the terms of `torch.distributed`.
+
+    Attributes:
+        meeting_point: The `init_method` at which the ranks find one another.
+        seconds_to_meet: How long they wait there. Only SLURM's tasks have it, since no launcher
+            watches those.
+    """
+
     rank: int = 0
     local_rank: int = 0
     per_node: int = 1
     world_size: int = 1
     meeting_point: str = "env://"
-    seconds_to_meet: float | None = None  # set for SLURM's tasks, which nothing else watches
+    seconds_to_meet: float | None = None
 
     def export(self) -> None:
         """Set torchrun's variables, which Lightning reads."""
@@ -35,7 +43,11 @@ class Ranks:
 
 
 def launched_ranks(trainer: Mapping[Any, Any]) -> Ranks | None:
-    """Give None unless a launcher started this process as one of several."""
+    """Give this process's place if torchrun or SLURM started it as one of several, or else None.
+
+    Args:
+        trainer: The config's `trainer` group.
+    """
     env = os.environ
     if int(env.get("WORLD_SIZE", 1)) > 1 and {"RANK", "LOCAL_RANK"} <= env.keys():
         world_size, nodes = int(env["WORLD_SIZE"]), int(trainer["num_nodes"])
@@ -45,6 +57,11 @@ def launched_ranks(trainer: Mapping[Any, Any]) -> Ranks | None:
             per_node=int(env.get("LOCAL_WORLD_SIZE", world_size // nodes)),
             world_size=world_size,
         )
+    return _slurm_ranks(trainer)
+
+
+def _slurm_ranks(trainer: Mapping[Any, Any]) -> Ranks | None:
+    env = os.environ
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1)))
     interactive = env.get("SLURM_JOB_NAME") in ("bash", "interactive")
     if tasks == 1 or interactive or "SLURM_PROCID" not in env or trainer["strategy"] != "ddp":
@@ -65,6 +82,7 @@ def launched_ranks(trainer: Mapping[Any, Any]) -> Ranks | None:
 
 
 def _is_job_step() -> bool:
+    """Whether `srun` started this process."""
     return bool({"SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"} & os.environ.keys())
 
 
@@ -85,13 +103,17 @@ def has_a_gpu_to_itself(ranks: Ranks, visible: int) -> bool:
     """Whether SLURM shows each task only its own GPU, as `--gpus-per-task=1` does."""
     if ranks.seconds_to_meet is None or visible != 1:
         return False
-    # Some releases count the task's GPUs here, and not the node's.
+    # Some versions of SLURM count the task's GPUs here, and not the node's.
     per_task = {"SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"} & os.environ.keys()
     return bool(per_task) or os.environ.get("SLURM_GPUS_ON_NODE") != "1"
 
 
 def require_agreement(trainer: Mapping[str, Any], ranks: Ranks, overridden: Sequence[str]) -> None:
-    """A launcher has the last word on the ranks. Refuse a command that says otherwise."""
+    """Check `trainer.devices` and `trainer.num_nodes` against the ranks that the launcher started.
+
+    The launcher's count always holds. Another one is refused if it is among the `overridden` keys
+    of the command line, and gets a warning if it comes from a config.
+    """
     devices = trainer["devices"]
     counts = {
         "devices": len(devices) if isinstance(devices, list) else devices,
@@ -115,5 +137,5 @@ def require_agreement(trainer: Mapping[str, Any], ranks: Ranks, overridden: Sequ
 
 
 def first_host(hosts: str) -> str:
-    """The first of a SLURM node list: `gpu[03-05,9],cpu1` gives `gpu03`."""
+    """Give the first of a SLURM node list: `gpu[03-05,9],cpu1` gives `gpu03`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]

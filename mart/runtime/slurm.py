@@ -8,7 +8,7 @@ from mart.errors import warn
 
 
 def batch_job_id() -> str | None:
-    """The id as `scontrol` takes it; None outside SLURM, and in an interactive session."""
+    """Give the job's id as `scontrol` takes it; None outside SLURM, and in an interactive job."""
     env = os.environ
     if "SLURM_JOB_ID" not in env or env.get("SLURM_JOB_NAME") in ("bash", "interactive"):
         return None
@@ -20,7 +20,9 @@ def batch_job_id() -> str | None:
 
 @dataclass
 class Requeue:
-    """Call once the run is saved. The run works on until SLURM ends it with SIGTERM.
+    """Requeues the job when it is first called, which is once the run is saved.
+
+    The run works on until SLURM ends it with SIGTERM.
 
     Attributes:
         resumes: Whether the job's command goes on where it stopped.
@@ -30,7 +32,8 @@ class Requeue:
     _asked: bool = False
 
     def __call__(self) -> None:
-        if self._asked or not (job := batch_job_id()):
+        job = batch_job_id()
+        if self._asked or not job:
             return
         self._asked = True
         if not self.resumes:

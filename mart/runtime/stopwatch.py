@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
-    """Each moment counts for one activity. It reads the host's clock and never waits for a GPU."""
+    """Counts each moment towards one activity, such as `data`, `model` or `attack`.
+
+    It reads the host's clock, and never waits for a GPU.
+    """
 
     def __init__(self) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)

@@ -4,13 +4,13 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any
+from typing import Any, TextIO
 
 
 class _Forgiving:
     """A text stream that drops what can't be written: to a closed pipe, or to a full log file."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def write(self, text: str) -> int:
@@ -33,7 +33,7 @@ class _Forgiving:
         try:
             yield
         except OSError:
-            # Or Python's own flush at the end would fail, and change the exit code.
+            # Redirect the stream, or Python's own flush at the end would change the exit code.
             with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 

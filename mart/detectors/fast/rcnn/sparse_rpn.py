@@ -30,7 +30,7 @@ def is_stock_rpn_head(head: RPNHead) -> bool:
     layers = [*head.conv[0].children(), head.cls_logits, head.bbox_pred]
     if [type(layer) for layer in layers] != [nn.Conv2d, nn.ReLU, nn.Conv2d, nn.Conv2d]:
         return False
-    first, _, *last = layers
+    first, *last = [layer for layer in layers if isinstance(layer, nn.Conv2d)]
     return _is_plain(first, 3) and all(_is_plain(c, 1) and c.bias is not None for c in last)
 
 
