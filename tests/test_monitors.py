@@ -147,5 +147,5 @@ def test_device_stats_name_their_units():
 
 
 def test_slow_loading_is_warned_of():
-    (warning,) = time_warnings({"time_budget_seconds": {"data": 20, "metrics": 5, "model": 75}})
+    (warning,) = time_warnings({"data": 20, "metrics": 5, "model": 75})
     assert warning.startswith("20% of the time went to data")

@@ -67,7 +67,7 @@ class DetectionDataModule(LightningDataModule):
         self.pin_memory = pin_memory
         self.eight_bit = eight_bit
         self.batch_numbers = range(len(datasets.get("train", ())) // ims_per_batch)
-        self.held_out: dict[str, Any] = {}
+        self.held_out: dict[str, object] = {}
 
     @property
     def sizes_are_fixed(self) -> bool:
@@ -112,7 +112,7 @@ class DetectionDataModule(LightningDataModule):
         dataset = self.datasets[split]
         return AnnotatedSplit(dataset) if self.eight_bit else dataset
 
-    def _loader(self, dataset: Any, batches: Iterable[Any]) -> Loader:
+    def _loader(self, dataset: Any, batches: Iterable[list[int]] | TrainingBatches) -> Loader:
         return DataLoader(
             dataset,
             batch_sampler=batches,
