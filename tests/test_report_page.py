@@ -74,6 +74,20 @@ def test_each_round_of_standard_has_its_progress(folder):
     assert len(attack.progress_by_member[0]) == attack.threat.members[0].gradients
 
 
+def test_more_figures_widen_the_table_and_get_no_empty_column(folder):
+    content = results_of(folder)
+    content["intervals"] = {"test_metrics/map": [0.1, 0.9]}
+    for number in range(6):
+        key = f"a_new_figure_{number}"
+        content["figures"].append({"key": key, "label": "", "better": "lower", "group": "summary"})
+        content["metrics"][f"test_metrics/{key}"] = 12.0
+    results = mart.Results(content, {})
+    _, headings, _, clean, *_ = str(results).splitlines()
+    assert headings.count("a_new_figure_") == clean.count("12.000") == 6
+    assert "0.100 to 0.900" in clean
+    assert headings.count("95% interval") == results._repr_html_().count("95% interval") == 1
+
+
 def test_eighty_classes_make_a_small_matrix_that_loses_no_count(folder):
     diagnosis = read_results(folder).diagnosis
     diagnosis.confusion["clean"] = {

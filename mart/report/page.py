@@ -15,7 +15,14 @@ from mart.report.examples import damaged_example_files, load_examples
 from mart.report.outputs import write_page
 from mart.report.pictures import caption_of, place_labels
 from mart.report.results import read_to_publish
-from mart.report.rows import AttackRow, attack_rows, rows_of, shown, summary_keys
+from mart.report.rows import (
+    AttackRow,
+    attack_rows,
+    keys_with_intervals,
+    rows_of,
+    shown,
+    summary_keys,
+)
 from mart.report.text import printable
 from mart.storage.privacy import without_home
 from mart.storage.results import Example, RunResults, as_plain
@@ -54,6 +61,7 @@ def render_scores(results: RunResults) -> str:
         results=results,
         rows=rows_of(results),
         keys=summary_keys(results),
+        with_intervals=keys_with_intervals(results),
         false_rows=false_rows(results),
     )
 

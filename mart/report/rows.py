@@ -118,5 +118,15 @@ def summary_keys(results: Scores) -> list[str]:
     return [figure.key for figure in results.figures_in("summary")]
 
 
+def keys_with_intervals(results: Scores) -> list[str]:
+    """The summary's figures that get a column for their intervals.
+
+    In a run that has no intervals at all, the empty columns stay and show that.
+    """
+    keys = summary_keys(results)
+    rows = rows_of(results)
+    return [key for key in keys if any(row.interval(key) for row in rows)] or keys
+
+
 def shown(figure: Figure) -> str:
     return "-" if figure is None else f"{figure:.3f}"

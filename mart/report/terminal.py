@@ -9,12 +9,10 @@ from rich.table import Table
 
 from mart.report.checks import FALSE_MARK, false_rows
 from mart.report.results import read_results
-from mart.report.rows import AttackRow, Row, rows_of, shown, summary_keys
+from mart.report.rows import AttackRow, Row, keys_with_intervals, rows_of, shown, summary_keys
 from mart.report.sentences import corruption_sentences, tested_images, verdict, why_no_intervals
 from mart.report.text import printable
 from mart.storage.results import RunResults
-
-_PLAIN_WIDTH = 120  # where no terminal sets one
 
 
 def print_summary(run_folder: Path) -> None:
@@ -22,7 +20,7 @@ def print_summary(run_folder: Path) -> None:
     results = read_results(run_folder)
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = _PLAIN_WIDTH
+        console.width = _plain_width(results)
     if results.has_test:
         console.print()
         _print_table(console, results)
@@ -36,19 +34,27 @@ def closing_table(results: RunResults) -> str:
     """Give the table and its verdict as plain text."""
     if not results.has_test:
         return "This run made no test."
-    text = io.StringIO()
+    text, width = io.StringIO(), _plain_width(results)
     plain = Console(
-        file=text, width=_PLAIN_WIDTH, markup=False, emoji=False, force_jupyter=False, no_color=True
+        file=text, width=width, markup=False, emoji=False, force_jupyter=False, no_color=True
     )
     _print_table(plain, results)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
+def _plain_width(results: RunResults) -> int:
+    """Where no terminal sets the width, leave room for each figure and its interval."""
+    return 70 + 25 * len(summary_keys(results))
+
+
 def _print_table(console: Console, results: RunResults) -> None:
     keys, false = summary_keys(results), false_rows(results)
+    with_intervals = keys_with_intervals(results)
     headings = ["attack"]
     for key in keys:
-        headings += [printable(key), "95% interval"]
+        headings.append(printable(key))
+        if key in with_intervals:
+            headings.append("95% interval")
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in (*headings, "largest change"):
         table.add_column(heading, overflow="fold")
@@ -56,7 +62,9 @@ def _print_table(console: Console, results: RunResults) -> None:
         name = f"{row.name} ({FALSE_MARK})" if row.name in false else row.name
         cells = [printable(name)]
         for key in keys:
-            cells += [shown(row.figure(key)), row.interval(key)]
+            cells.append(shown(row.figure(key)))
+            if key in with_intervals:
+                cells.append(row.interval(key))
         table.add_row(*cells, _largest_change(row))
 
     console.print(f"mAP on {tested_images(results)}", highlight=False, soft_wrap=True)
