@@ -1,103 +1,174 @@
-"""Let gradients through the operations with which a defence hides them."""
+"""BPDA: let gradients through the operations with which a defence hides them.
 
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+The backward pass differentiable approximation is from Athalye et al. (2018), "Obfuscated Gradients
+Give a False Sense of Security". The forward pass stays as it is, and the backward pass takes each
+such operation for the identity. Here nobody has to point those operations out, since `BPDA` sees
+every call of torch.
+
+It sees mart's own calls too. So where mart cuts the gradient of a picture or a feature map on
+purpose, it says so with `stop_gradient` or `no_bpda`.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+# Operations whose gradient is zero, or missing.
 _FLAT = {"detach", "data", "round", "floor", "ceil", "trunc", "sign", "floor_divide"}
 _FLAT |= {"round_", "floor_", "ceil_", "trunc_", "sign_", "__floordiv__"}
 _LEAVING_TORCH = {"numpy", "__array__", "tolist"}
-_QUESTIONS = {"shape", "size", "dim", "ndim", "dtype", "device", "is_floating_point", "__len__"}
+
+_active: ContextVar[tuple["BPDA", ...]] = ContextVar("active_bpda", default=())
+
+
+@contextmanager
+def no_bpda() -> Iterator[None]:
+    """Give the operations in this block their true gradient, even inside a `BPDA` block."""
+    token = _active.set(())
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def stop_gradient(tensor: Tensor) -> Tensor:
+    """Detach `tensor`, in a way that `BPDA` doesn't undo."""
+    with no_bpda():
+        return tensor.detach()
 
 
 def straight_through(value: Tensor, source: Tensor) -> Tensor:
-    """Give `value`, with the gradient that `source` would have."""
-    return value.detach() + (source - source.detach())
+    """Give `value`, with the gradient that `source` would have (Bengio et al., 2013)."""
+    return stop_gradient(value) + (source - stop_gradient(source))
 
 
 class BPDA(TorchFunctionMode):
-    """Inside the block, what hides the gradient of `image` counts as the identity.
+    """Inside the block, what hides the gradient of `image` (C, H, W) counts as the identity.
 
-    No value changes. A detach or a rounding of a picture or a feature map passes the gradient on.
-    Where the picture is taken through integers, NumPy or `no_grad`, the first picture that comes
-    back gets the image's gradient. mart's own code is left alone: it detaches with good cause.
+    No value changes. There are two cases:
+
+    - A picture or a feature map is detached or rounded. The result gets its gradient at once.
+    - A picture is taken through integers, NumPy or `no_grad`, where autograd can't follow. The
+      first float picture that comes back gets its gradient.
 
     Attributes:
-        mended: How many such places the block has met.
+        replaced: How many such places the block has met.
     """
 
     def __init__(self, image: Tensor) -> None:
         super().__init__()
-        self.mended = 0
+        self.replaced = 0
         self._image = image
-        self._cut: Tensor | None = None  # the last picture with a gradient, while that is lost
+        self._sides = Counter(image.shape[1:])
+        self._lost: Tensor | None = None  # in the second case, the picture that has not come back
+
+    def __enter__(self) -> Self:
+        self._token = _active.set((*_active.get(), self))
+        super().__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        _active.reset(self._token)
 
     def __torch_function__(
         self,
         func: Callable[..., Any],
-        types: Any,
+        types: object,
         args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        source, kwargs = args[0] if args else None, kwargs or {}
-        carries = isinstance(source, Tensor) and source.requires_grad
-        if (not carries and self._cut is None) or calling_package() == "mart":
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if self not in _active.get():
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        name = getattr(func, "__self__").__name__ if name == "__get__" else name  # noqa: B009
-        if not carries:
-            # What comes from NumPy shows first as an argument.
-            before = self.mended, self._cut
-            result = func(*map(self._rejoined, args[:1]), *args[1:], **kwargs)
-            if name in _QUESTIONS:  # the picture itself is yet to be used
-                self.mended, self._cut = before
-            return self._rejoined(result)
-        assert source is not None
+        if args and isinstance(args[0], Tensor) and args[0].requires_grad:
+            return self._call_with_gradient(func, args[0], args[1:], kwargs)
+        if self._lost is not None:
+            return self._call_while_lost(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _call_with_gradient(
+        self,
+        func: Callable[..., Any],
+        source: Tensor,
+        others: Sequence[object],
+        kwargs: dict[str, object],
+    ) -> object:
+        """Make a call whose first argument, `source`, has a gradient that the call may cut."""
+        name = _name_of(func)
         if name in _LEAVING_TORCH:
-            self._cut = source if self._is_picture(source) else self._cut
-            return func(source.detach(), *args[1:], **kwargs)
-        is_map = source.ndim == 4 or self._is_picture(source)
-        if name in _FLAT and is_map and torch.is_grad_enabled():
-            self.mended += 1
-            result = straight_through(func(source.detach().clone(), *args[1:], **kwargs), source)
-            return source.copy_(result) if name.endswith("_") and name[0] != "_" else result
-        result = func(*args, **kwargs)
-        makes_another = name.endswith("_like") or name.startswith("new_")
-        if self._is_picture(source) and self._is_picture(result) and not makes_another:
+            if self._is_picture(source):
+                self._lost = source
+            return func(stop_gradient(source), *others, **kwargs)
+
+        if name in _FLAT and torch.is_grad_enabled() and self._is_picture_or_map(source):
+            self.replaced += 1
+            value = func(stop_gradient(source).clone(), *others, **kwargs)
+            result = straight_through(value, source)
+            is_in_place = name.endswith("_") and not name.startswith("_")
+            return source.copy_(result) if is_in_place else result
+
+        result = func(source, *others, **kwargs)
+        only_takes_the_shape = name.endswith("_like") or name.startswith("new_")
+        if self._is_picture(source) and self._is_picture(result) and not only_takes_the_shape:
             is_cut = not result.requires_grad and result.dtype != torch.bool
-            self._cut = source if is_cut else None
+            self._lost = source if is_cut else None
         return result
 
+    def _call_while_lost(
+        self, func: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
+        """Look for the lost picture in the result, and in the argument: it may be from NumPy."""
+        if not args or _name_of(func) in _LEAVING_TORCH:
+            return self._reattached(func(*args, **kwargs))
+        before = self.replaced, self._lost
+        result = func(self._reattached(args[0]), *args[1:], **kwargs)
+        if not _has_gradient(result):  # it only asked for the shape, say, so the search goes on
+            self.replaced, self._lost = before
+        return self._reattached(result)
+
+    def _reattached(self, value: object) -> object:
+        """If `value` is the lost picture coming back, give it that one's gradient."""
+        if self._lost is None or not isinstance(value, Tensor) or not value.is_floating_point():
+            return value
+        if value.requires_grad or not torch.is_grad_enabled():
+            return value
+        alike = [each for each in (self._lost, self._image) if each.shape[-3:] == value.shape[-3:]]
+        if not alike:
+            return value
+        self.replaced += 1
+        self._lost = None
+        with no_bpda():
+            source = alike[0].to(value)
+            # It may have left as 8-bit levels, and come back on a scale of 0 to 1.
+            gain = (value.std() / source.detach().std()).nan_to_num(1, 1, 1)
+            return straight_through(value, gain * source)
+
+    def _is_picture_or_map(self, tensor: Tensor) -> bool:
+        return tensor.ndim == 4 or self._is_picture(tensor)
+
     def _is_picture(self, value: object) -> bool:
-        """In any order of the axes, as NumPy's have their colours last; or a resized batch."""
+        """Whether it has the image's sides, on any axes, or is a batch of resized pictures."""
         if not isinstance(value, Tensor):
             return False
-        return {*self._image.shape[1:]} <= {*value.shape} or (value.ndim, *value.shape[1:2]) == (
-            4,
-            3,
-        )
-
-    def _rejoined(self, value: Any) -> Any:
-        if self._cut is None or not (isinstance(value, Tensor) and value.is_floating_point()):
-            return value
-        alike = [each for each in (self._cut, self._image) if each.shape[-3:] == value.shape[-3:]]
-        if not alike or value.requires_grad or not torch.is_grad_enabled():
-            return value
-        self.mended, self._cut = self.mended + 1, None
-        source = alike[0].to(value)
-        # It may have left as levels and come back as shares of 1.
-        gain = (value.std() / source.detach().std()).nan_to_num(1, 1, 1)
-        return straight_through(value, gain * source)
+        is_colour_batch = value.ndim == 4 and value.shape[1] == 3
+        return is_colour_batch or self._sides <= Counter(value.shape)
 
 
-def calling_package() -> str:
-    """For a torch function mode: whose code called the function."""
-    frame = sys._getframe(1)
-    while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # this and other modes
-        frame = frame.f_back
-    caller: str = frame.f_globals.get("__name__", "")
-    return caller.partition(".")[0]
+def _has_gradient(result: object) -> bool:
+    parts = result if isinstance(result, tuple | list) else [result]
+    return any(isinstance(each, Tensor) and each.requires_grad for each in parts)
+
+
+def _name_of(func: Any) -> str:
+    """Give the name of a function, or of a property such as `Tensor.data`."""
+    name: str = getattr(func, "__name__", "")
+    if name == "__get__":
+        name = func.__self__.__name__
+    return name

@@ -79,7 +79,7 @@ class WithBPDA:
         # The `Batcher` freezes this wrapper, which doesn't reach a surrogate inside it.
         with frozen(self.detector), BPDA(image) as mode:
             output = call()
-        self.replaced += mode.mended
+        self.replaced += mode.replaced
         return output
 
 
