@@ -1,17 +1,10 @@
-"""Data sets: reading annotations and pictures, and drawing synthetic scenes."""
+"""Data sets: COCO, Pascal VOC and YOLO annotations with their pictures, and synthetic scenes.
 
-from mart.data.annotations import Annotations
-from mart.data.classes import ClassNames, labels_by_name, names_for_unnamed_head
+`formats/` reads annotations into a table, `checks/` finds what is wrong with them and the pictures,
+and `CocoDetection` serves both as a PyTorch data set. `sources/` downloads or draws data.
+"""
+
 from mart.data.dataset import CocoDetection
-from mart.data.formats.reading import read_annotations
 from mart.data.sources.synthetic import synthesize
 
-__all__ = [
-    "Annotations",
-    "ClassNames",
-    "CocoDetection",
-    "labels_by_name",
-    "names_for_unnamed_head",
-    "read_annotations",
-    "synthesize",
-]
+__all__ = ["CocoDetection", "synthesize"]
