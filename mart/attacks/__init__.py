@@ -1,7 +1,8 @@
-"""Attacks on detectors: one loop around a threat model, an objective and a stepper.
+"""Attacks on detectors: a builder for each `attack=` name, and the classes to make others from.
 
-The builders (`pgd`, `mask`, ...) take budgets in 8-bit levels, as the configs do. The classes take
-them on the images' own scale of 0 to 1.
+A gradient attack is one loop around a threat model, an objective and a stepper. The builders
+(`pgd`, `mask`, ...) take budgets in 8-bit levels, as the configs do. The classes take them on the
+images' own scale of 0 to 1.
 """
 
 from mart.attacks.base import Attack
@@ -37,6 +38,7 @@ from mart.attacks.threats.mask import FreeInMask
 from mart.attacks.threats.patches import Patch
 from mart.attacks.training import TrainingAttack
 
+# These are also the names that a stored config may build without `trust_code`.
 __all__ = [
     "Attack",
     "BudgetError",

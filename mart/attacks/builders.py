@@ -1,6 +1,6 @@
 """A builder for each `attack=` name, with its defaults. Budgets and steps count 8-bit levels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -31,7 +31,10 @@ from mart.attacks.threats.mask import FreeInMask
 from mart.attacks.threats.patches import Patch
 from mart.types import Detector
 
-_FITTING_STEPS, _FITTING_OBJECTIVE, _FITTING_STEPPER = 500, "outrank", "annealed"
+# The defaults of both universal attacks.
+_FITTING_STEPS = 500
+_FITTING_OBJECTIVE = "outrank"
+_FITTING_STEPPER = "annealed"
 
 
 def pgd(
@@ -104,8 +107,9 @@ def random_patch(**settings: Unpack[PatchSettings]) -> GradientAttack:
     A test takes the place and the size from its patches, unless they are given.
     """
     defaults: PatchSettings = {"steps": 0, "objective": "loss", "keep": "last"}
-    given = _given(settings)
-    control = patch(**defaults | given)
+    # A config spells the settings that the user left out as None.
+    given: dict[str, Any] = {key: value for key, value in settings.items() if value is not None}
+    control = patch(**{**defaults, **given})
     place = ("placement", "size", "enlarge", "shade")
     control.open_settings = tuple(key for key in place if key not in given)
     return control
@@ -127,8 +131,10 @@ def noise(
     A test takes what is left out from its attacks. Alone, it changes each value by 8 levels.
     """
     given = {"eps": eps, "norm": norm, "masked": masked}
-    budget: Budget = {"eps": DEFAULT_EPS, "norm": "linf", "masked": False} | _given(given)
-    control = declare(Noise(ball(**budget)), "noise", **budget)
+    eps = DEFAULT_EPS if eps is None else eps
+    norm = "linf" if norm is None else norm
+    masked = False if masked is None else masked
+    control = declare(Noise(ball(eps, norm, masked)), "noise", eps=eps, norm=norm, masked=masked)
     control.open_settings = tuple(key for key, value in given.items() if value is None)
     return control
 
@@ -140,11 +146,6 @@ def with_budget(control: Attack, budget: Budget) -> Attack:
         return control
     builder: Callable[..., Attack] = noise if settings.pop("builder") == "noise" else patch
     return builder(**{**settings, **budget})
-
-
-def _given(settings: Mapping[str, object]) -> Any:
-    """Leave out what is None, as a config spells the settings that the user didn't give."""
-    return {key: value for key, value in settings.items() if value is not None}
 
 
 def square(*, eps: float = DEFAULT_EPS, queries: int = 1000) -> Square:

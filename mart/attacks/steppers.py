@@ -42,8 +42,10 @@ class Stepper:
 
     def step(self, variable: Tensor, gradient: Tensor, value: float, index: int) -> Tensor:
         """Give the next variable, from the objective's value and gradient at step `index`."""
-        move = self.size_at(index) * self.direction(self.heading(gradient))
-        return self.project(move.add_(variable))  # in place, to spare a copy of the image
+        move = self.direction(self.heading(gradient))  # normalise
+        move = self.size_at(index) * move
+        stepped = move.add_(variable)  # in place, to spare a copy of the image
+        return self.project(stepped)
 
     def heading(self, gradient: Tensor) -> Tensor:
         """Give what the step follows in place of the gradient."""

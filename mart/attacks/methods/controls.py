@@ -1,7 +1,7 @@
 """Controls change images blindly, within the budgets of the attacks that they stand beside."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from msgspec.structs import replace
@@ -16,7 +16,8 @@ from mart.attacks.threats.patches import Patch
 from mart.storage.results import AttackDescription
 from mart.types import Detector
 
-Budget = dict[str, Any]  # a threat model, as a builder's settings
+# A threat model as the settings of `noise` or `random_patch`, such as `eps` and `norm`.
+Budget: TypeAlias = dict[str, float | str | bool]
 
 
 class Noise(Attack):
@@ -46,7 +47,8 @@ def budgets_to_match(control: Attack, attacks: Iterable[Attack]) -> list[Budget]
         budget = _budget_of(attack.threat)
         if attack.describe().control or budget.keys() != own.keys():
             continue
-        if all(budget[key] == own[key] for key in deciding) and budget | given not in budgets:
+        fits = all(budget[key] == own[key] for key in deciding)
+        if fits and budget | given not in budgets:
             budgets.append(budget | given)
     return budgets
 
@@ -73,6 +75,7 @@ def _kind_ending(budget: Budget) -> str:
 
 
 def _budget_of(threat: ThreatModel) -> Budget:
+    """Give an empty budget for a threat model that has no control."""
     if isinstance(threat, LinfBall | L2Ball):
         norm = "l2" if isinstance(threat, L2Ball) else "linf"
         return {"eps": threat.eps, "norm": norm, "masked": threat.masked}
