@@ -56,7 +56,7 @@ def open_weights(path: Path) -> Checkpoint:
         checkpoint = family.read_file(path) if family.read_file else None
         if checkpoint is not None:
             return checkpoint
-    content = read_inertly(path)
+    content = read_inertly(path, [family.library for family in families() if family.read_pickle])
     for family in families():
         checkpoint = family.read_pickle(content, path) if family.read_pickle else None
         if checkpoint is not None:
