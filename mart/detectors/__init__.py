@@ -1,6 +1,5 @@
 """Build or adapt a detector, and put defences in front of it."""
 
-from mart.detectors.adapter import Adapter
 from mart.detectors.adapters.onnx import onnx_model
 from mart.detectors.adapters.torchvision.builders import (
     faster_rcnn,
@@ -24,10 +23,9 @@ from mart.detectors.defenses.transforms import (
     Noise,
     RandomResize,
 )
-from mart.detectors.families import as_detector, from_factory, open_weights
+from mart.detectors.families import as_detector, from_factory
 
 __all__ = [
-    "Adapter",
     "BitDepth",
     "Blur",
     "ClassMap",
@@ -45,7 +43,6 @@ __all__ = [
     "from_factory",
     "hugging_face",
     "onnx_model",
-    "open_weights",
     "retinanet",
     "small_faster_rcnn",
     "torchvision_model",

@@ -1,7 +1,6 @@
 """Count several of a detector's classes as one class of the data."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,14 @@ from mart.detectors.adapter import Settings
 from mart.detectors.adapters.any_module import InFront
 from mart.detectors.fast.prepared import constant
 from mart.errors import UserError, first_few
-from mart.types import Candidates, Detections, DetectorOutput, Target, candidates_through_proposals
+from mart.types import (
+    Candidates,
+    Detections,
+    Detector,
+    DetectorOutput,
+    Target,
+    candidates_through_proposals,
+)
 
 # Above this IoU, a car and a truck are one object, which must not count as two vehicles.
 _SAME_OBJECT = 0.7
@@ -26,15 +32,16 @@ class ClassMap(InFront):
             `{"Vehicle": ["car", "bus", "truck"]}`.
     """
 
-    def __init__(self, detector: Any, classes: Mapping[str, Sequence[str] | str]) -> None:
+    def __init__(self, detector: Detector, classes: Mapping[str, Sequence[str] | str]) -> None:
         super().__init__(detector)
         names = self.class_names or []
         groups = _groups(names, classes)
         self.class_names = [*groups]
-        # Rows of one length, filled up with repeats, that hold the inner detector's columns.
+        # For each new class, the inner detector's columns, repeated so that the rows form a table.
         width = max(map(len, groups.values()))
         self._members = tuple(tuple((row * width)[:width]) for row in groups.values())
         label_of = {column: n for n, row in enumerate(self._members, start=1) for column in row}
+        # For each of the inner detector's labels, the new one, or 0 if it has none.
         self._labels = (0, *(label_of.get(column, 0) for column in range(len(names))))
 
     @property
@@ -65,14 +72,16 @@ class ClassMap(InFront):
         return [self._best_members(c) for c in candidates_through_proposals(self.inner, images)]
 
     def _merged(self, found: Detections) -> Detections:
+        """Relabel, and drop a box where a better one of another member shows the same object."""
         own = found["labels"]
         labels = constant(self._labels, own.device, torch.int64)[own]
-        rivals = (labels[:, None] == labels) & (own[:, None] != own)
-        repeats = rivals & (box_iou(found["boxes"], found["boxes"]) > _SAME_OBJECT)
+        are_merged = (labels[:, None] == labels) & (own[:, None] != own)
+        repeats = are_merged & (box_iou(found["boxes"], found["boxes"]) > _SAME_OBJECT)
         kept = (labels > 0) & ~repeats.triu().any(dim=0)
         return {key: values[kept] for key, values in {**found, "labels": labels}.items()}
 
     def _best_members(self, found: Candidates) -> Candidates:
+        """Give each new class the score and box of its best member, in each row."""
         members = constant(self._members, found.logits.device, torch.int64)
         logits, best = found.logits[:, members].max(dim=2)
         columns = members[torch.arange(len(members), device=members.device), best]
@@ -103,7 +112,8 @@ def _groups(names: Sequence[str | None], classes: object) -> dict[str, list[int]
     owners: dict[int, str] = {}
     for new, members in classes.items():
         for member in map(str, members if isinstance(members, list | tuple) else [members]):
-            if (column := columns.get(member, columns.get(member.casefold()))) is None:
+            column = columns.get(member, columns.get(member.casefold()))
+            if column is None:
                 raise UserError(
                     f"class_map= names {member}, but the detector has: {first_few(exact, 100)}."
                 )

@@ -1,6 +1,7 @@
 """Find what makes a model other than its library built it: hooks, subclasses, replaced code.
 
-Such code may act on only some pictures, so no trial could rule it out.
+mart's quicker way through a model could skip such code. Comparing detections can't rule that out,
+since the code may act on only some pictures, so the model itself is searched.
 """
 
 import sys
@@ -36,18 +37,19 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 @dataclass(frozen=True)
 class Alteration:
     path: str  # of the part, as `named_modules` gives it; empty for the whole model
-    what: str
+    what: str  # such as "a forward hook"
 
     def __str__(self) -> str:
         part = f"The model's {self.path}" if self.path else "The model"
         return f"{part} has {self.what}"
 
     def is_inside(self, *paths: str) -> bool:
+        """Whether it lies at or below one of these parts."""
         return any(f"{self.path}.".startswith(f"{path}.") for path in paths)
 
 
 def alterations(model: nn.Module, sources: tuple[str, ...] = ()) -> list[Alteration]:
-    """List them all. While the model is `frozen`, it is searched only once.
+    """List the model's alterations. While it is `frozen`, it is searched only once.
 
     Args:
         sources: The names of the Python modules whose functions the model's `forward` calls.
@@ -95,6 +97,7 @@ def _parts(model: nn.Module) -> Iterator[tuple[str, object]]:
 
 
 def _replaced_methods(part: object) -> Iterator[str]:
+    """Give the names of the methods that were set on this one object."""
     for name, value in vars(part).items():
         if name in _MODULE_INTERNALS or not callable(value) or isinstance(value, type):
             continue
@@ -104,7 +107,7 @@ def _replaced_methods(part: object) -> Iterator[str]:
 
 
 def _users_methods(kind: type) -> list[str]:
-    """Those that take the place of a library's. A new one, or `__init__`, changes no output."""
+    """Name the user's methods that override a library's. New ones and `__init__` don't count."""
     libraries = [each for each in kind.__mro__ if _is_library(each.__module__)]
     names = {name for each in libraries if each not in (nn.Module, object) for name in vars(each)}
     if issubclass(kind, nn.Module):  # other packages add methods of their own to that class

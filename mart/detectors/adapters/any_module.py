@@ -1,7 +1,7 @@
-"""A user's own detector class or function as an `Adapter`."""
+"""A user's own detector class or function as an `Adapter`, and the checks of what it returns."""
 
 import inspect
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -18,9 +18,12 @@ from mart.storage.fingerprints import named_settings
 from mart.types import (
     Candidates,
     Detections,
+    Detector,
     DetectorOutput,
+    Losses,
     SeparatesLosses,
     Target,
+    candidates_of,
     candidates_through_proposals,
     capabilities,
 )
@@ -38,16 +41,15 @@ class Wrapped(Adapter):
     `fingerprint()` covers its weights. Its code and other state are the caller's to hash.
     """
 
-    def __init__(self, detector: Any) -> None:
+    def __init__(self, detector: Callable[..., Any]) -> None:
         super().__init__()
         self.detector = detector
         self.training = getattr(detector, "training", False)
         self.class_names = getattr(detector, "class_names", None)
-        call = detector.forward if isinstance(detector, nn.Module) else detector
-        self._takes_targets = "detect" in inspect.signature(call).parameters or (
-            isinstance(detector, nn.Module) and hasattr(detector, "candidates") and _binds(call)
-        )
-        self.gives = capabilities(detector) - (set() if self._takes_targets else {"losses"})
+        self._takes_targets = _takes_targets(detector)
+        self.gives = capabilities(detector)
+        if not self._takes_targets:
+            self.gives -= {"losses"}
 
     @property
     def network(self) -> nn.Module:
@@ -80,29 +82,38 @@ class Wrapped(Adapter):
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
         if "candidates" not in self.gives:
             return super().candidates(images)
-        return list(self.detector.candidates(images))
+        return candidates_of(self.detector, images)
 
     def candidates_through_proposals(self, images: Sequence[Tensor]) -> list[Candidates]:
         return candidates_through_proposals(self.detector, images)
 
-    def losses_per_image(
-        self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> list[dict[str, Tensor]]:
+    def losses_per_image(self, images: Sequence[Tensor], targets: Sequence[Target]) -> list[Losses]:
         if isinstance(self.detector, SeparatesLosses):
             return self.detector.losses_per_image(images, targets)
         return super().losses_per_image(images, targets)
 
 
-def _binds(call: Any) -> bool:
+def _takes_targets(detector: Callable[..., object]) -> bool:
+    """Whether it is called as a `TrainableDetector`. A mere `**kwargs` doesn't show that."""
+    signature = inspect.signature(detector.forward if isinstance(detector, nn.Module) else detector)
+    if "detect" in signature.parameters:
+        return True
+    if not (isinstance(detector, nn.Module) and hasattr(detector, "candidates")):
+        return False
     try:
-        inspect.signature(call).bind([], None, detect=True)
+        signature.bind([], None, detect=True)
     except TypeError:
         return False
     return True
 
 
 def as_output(found: object, images: Sequence[Tensor], names: Sized | None) -> DetectorOutput:
-    """Check detections that are tensors, arrays or lists, and sort them by falling score."""
+    """Turn what foreign code returned for `images` into detections, or say what is wrong with it.
+
+    Args:
+        found: It should have a dict for each image, with tensors, arrays or lists in any order.
+        names: The detector's class names, beyond which no label may go.
+    """
     if not isinstance(found, list | tuple) or len(found) != len(images):
         count = f" of {len(found)}" if isinstance(found, list | tuple) else ""
         raise UserError(
@@ -121,13 +132,15 @@ def as_output(found: object, images: Sequence[Tensor], names: Sized | None) -> D
 
 
 def _checked(found: object, image: Tensor) -> Detections:
+    """Give one image's detections as tensors on its device, by falling score."""
     keys = "boxes", "scores", "labels"
     if not isinstance(found, Mapping) or not found.keys() >= set(keys):
         what = f"keys {list(found)}" if isinstance(found, Mapping) else f"a {type(found).__name__}"
         raise UserError(f"For an image the detector gave {what}. {_EXPECTED}")
     given = _as_corners(found["boxes"], image), found["scores"], found["labels"]
     boxes, scores, labels = (torch.as_tensor(each, device=image.device).detach() for each in given)
-    boxes = boxes if boxes.numel() else boxes.reshape(0, 4)
+    if not boxes.numel():
+        boxes = boxes.reshape(0, 4)
     if scores.ndim != 1 or boxes.shape != (len(scores), 4) or labels.shape != scores.shape:
         raise UserError(
             f"The detector gave boxes {tuple(boxes.shape)}, scores {tuple(scores.shape)} and "
@@ -155,7 +168,8 @@ def _as_corners(boxes: Any, image: Tensor) -> Any:
 def _require_probabilities(scores: Tensor) -> None:
     """Attacks read a score as a probability, and so does every threshold."""
     is_outside = (scores < -_LEEWAY) | (scores > 1 + _LEEWAY)
-    if (outside := scores[is_outside & scores.isfinite()]).numel():
+    outside = scores[is_outside & scores.isfinite()]
+    if outside.numel():
         raise UserError(
             f"The detector gave the score {outside[0].item():g}, and scores must be from 0 to 1. "
             "Divide percentages by 100, and take the sigmoid of log-odds."
@@ -163,14 +177,19 @@ def _require_probabilities(scores: Tensor) -> None:
 
 
 class InFront(Adapter):
-    """Stands in front of another detector, `.detector`, and passes on what that says of itself."""
+    """The base of defences and class maps, which hold another detector as `.detector`.
 
-    def __init__(self, detector: Any) -> None:
+    It passes on what that one says of itself, and `inner` is that one as an `Adapter`.
+    """
+
+    def __init__(self, detector: Detector) -> None:
         super().__init__()
         self.detector = detector
         inner = self.inner
-        self.training, self.gives = inner.training, inner.gives
-        self.class_names, self.uses_every_weight = inner.class_names, inner.uses_every_weight
+        self.training = inner.training
+        self.gives = inner.gives
+        self.class_names = inner.class_names
+        self.uses_every_weight = inner.uses_every_weight
 
     @property
     def inner(self) -> Adapter:

@@ -1,5 +1,10 @@
-"""Adapters that call a model's parts where that is safe, and else the model's own `forward`."""
+"""Adapters that call a model's parts where that is safe, and else the model's own `forward`.
 
+A library's `forward` gives detections in eval mode and losses in training mode, and hides its raw
+predictions. An attack needs all three in eval mode, so mart calls the model's parts itself.
+"""
+
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Generic, Self, TypeVar
@@ -7,9 +12,9 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from torchvision.ops import box_iou
 
 from mart.detectors.adapter import Adapter, Settings
-from mart.detectors.adapters.agreement import are_among, are_same, show_same_objects
 from mart.detectors.adapters.alterations import Alteration, alterations
 from mart.detectors.adapters.any_module import as_output
 from mart.detectors.adapters.candidates import candidate_losses
@@ -17,30 +22,47 @@ from mart.detectors.adapters.temporary import in_eval_mode
 from mart.detectors.adapters.true_gradients import past_no_grad
 from mart.errors import warn
 from mart.pixels import on_device
-from mart.runtime.isolation import frozen, own_draws, seeded
-from mart.types import Candidates, Detections, DetectorOutput, Target
+from mart.runtime.isolation import frozen, losses_one_by_one, own_draws, seeded
+from mart.types import Candidates, Detections, DetectorOutput, Losses, Target
 
-# A batch on its way to the heads, in the family's own form.
+# A batch after the layers that all outputs share, such as the backbone, in the family's own form.
 Encoding = TypeVar("Encoding")
 Result = TypeVar("Result")
-# Gives the block in which one image of a batch draws at random.
+# Gives, for an image's index in its batch, the block in which that image makes its random draws.
 Drawing = Callable[[int], AbstractContextManager[None]]
 # What the parts of a model raise when they are called in a way that they were not written for.
 _MISFITS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError, AssertionError)
-_LONGEST_TRIAL_SIDE, _TRIAL_NOISE = 2048, 0.05
+_LONGEST_TRIAL_SIDE = 2048
+_TRIAL_NOISE = 0.05
+
+# Two ways of running a model never agree bit for bit, so comparisons allow for rounding.
+# How far it may move a score. A GPU's convolutions keep fewer digits, also in float32.
+_SCORE_ON_A_CPU = 1e-3
+_SCORE_ELSEWHERE = 2e-2
+_SHARE_OF_A_SIDE = 0.02  # by which it may move a box's edge
+_TIE = 1e-6  # scores that differ by this share count as equal
+# The share of the detections that must agree. Rounding may tip an NMS or a threshold for a few.
+_MOST = 0.8
+_SAME_OBJECT = 0.5  # IoU
+_LEADERS = 20  # this many count as the best detections
 
 
 def shared_draws(_index: int) -> AbstractContextManager[None]:
+    """The `Drawing` in which all images take their numbers from one stream."""
     return nullcontext()
 
 
 class ByParts(Adapter, Generic[Encoding]):
-    """Holds a library's model as `.model`.
+    """Holds a library's model as `.model`, and runs it in one of two ways.
 
-    Calling its parts is quicker than its `forward`, and gives candidates and losses in any mode.
-    But it would skip a hook or an own method between those parts. Such a model runs as it is: the
-    detections are its own, and attacks go on from what its `forward` gave the heads. If the heads
-    alone don't explain its detections, attacks follow those detections.
+    By parts: `encode` runs the shared layers, and `_output` or `_candidates` the heads. That is
+    quicker than `forward`, but would skip a hook or a user's method that lies between those parts.
+
+    As it is, for a model with such an alteration: the detections are those of its `forward`
+    (`_own_pass`). Attacks record what that gave the heads, and run the heads on it again. If the
+    result doesn't explain the model's detections, they follow those (`_own_candidates`).
+
+    A family defines the methods that raise `NotImplementedError`.
     """
 
     # The Python modules whose functions the model's `forward` calls, and we might not.
@@ -76,10 +98,10 @@ class ByParts(Adapter, Generic[Encoding]):
         return {"as_it_is": [str(each) for each in found]} if found else {}
 
     def verify(self, image: Tensor) -> None:
-        """Compare our detections with the model's own, and say so if it runs as it is."""
+        """Compare our detections on `image` with the model's own, and warn if it runs as it is."""
         self._failed_trial = False
         with (
-            suppress(torch.OutOfMemoryError),  # the first real pass has the words for that
+            suppress(torch.OutOfMemoryError),  # the first real pass will report that
             torch.inference_mode(False),
             torch.no_grad(),
             frozen(self),
@@ -88,7 +110,8 @@ class ByParts(Adapter, Generic[Encoding]):
             self._search_before_pass()
             self._failed_trial = self._differs_on(_trial_picture(image, self.device))
         self._altered = self.alterations()
-        if between := self._between_parts():
+        between = self._between_parts()
+        if between:
             warn(
                 f"{between[0]}, so it runs as it is: by its own forward, which is slower. It is "
                 "tested in float32."
@@ -106,7 +129,7 @@ class ByParts(Adapter, Generic[Encoding]):
         self._search_before_pass()
         if not self._between_parts():
             return self._output(self.encode(images, targets), detect=detect)
-        losses = {}
+        losses: Losses = {}
         if targets is not None and self.model.training:
             losses = self._own_training_losses(images, targets)
         elif targets is not None:
@@ -118,9 +141,7 @@ class ByParts(Adapter, Generic[Encoding]):
         output.losses = losses
         return output
 
-    def losses_per_image(
-        self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> list[dict[str, Tensor]]:
+    def losses_per_image(self, images: Sequence[Tensor], targets: Sequence[Target]) -> list[Losses]:
         self._search_before_pass()
         if self._between_parts():
             return super().losses_per_image(images, targets)
@@ -135,7 +156,7 @@ class ByParts(Adapter, Generic[Encoding]):
         targets: Sequence[Target] | None = None,
         drawing: Drawing = shared_draws,
     ) -> Encoding:
-        """Run the parts that come before the heads."""
+        """Prepare the images (C, H, W) and their targets, and run the parts before the heads."""
         raise NotImplementedError
 
     def _output(self, encoded: Encoding, *, detect: bool) -> DetectorOutput:
@@ -143,17 +164,20 @@ class ByParts(Adapter, Generic[Encoding]):
         raise NotImplementedError
 
     def _candidates(self, encoded: Encoding) -> list[Candidates]:
+        """Run the heads, and give each image's predictions before NMS."""
         raise NotImplementedError
 
     def _losses_per_image(
         self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> list[dict[str, Tensor]]:
+    ) -> list[Losses]:
         """Here from a pass for each image. A family may get them all from one."""
-        losses = []
-        for index, (image, target) in enumerate(zip(images, targets, strict=True)):
-            with own_draws(index):
-                losses.append(self._output(self.encode([image], [target]), detect=False).losses)
-        return losses
+
+        def without_hooks(
+            images: Sequence[Tensor], targets: Sequence[Target] | None = None, detect: bool = True
+        ) -> DetectorOutput:  # the caller has applied the adapter's own
+            return self._output(self.encode(images, targets), detect=detect)
+
+        return losses_one_by_one(without_hooks, images, targets)
 
     def _parts_called_whole(self) -> Sequence[str]:
         """The paths of the parts that we call just as the model does, hooks and all."""
@@ -162,16 +186,18 @@ class ByParts(Adapter, Generic[Encoding]):
     def _own_pass(
         self, images: Sequence[Tensor], targets: Sequence[Target] | None = None
     ) -> tuple[list[Detections], Encoding | None]:
-        """Give the detections of `forward`, and what it gave the heads, if it called them once."""
+        """Run the model's `forward` in eval mode.
+
+        Gives its detections, and what it gave the heads, or None unless it called them just once.
+        """
         raise NotImplementedError
 
     def _own_candidates(self, image: Tensor) -> Candidates:
         """Give candidates that are made of nothing but what `forward` returns."""
         raise NotImplementedError
 
-    def _own_training_losses(
-        self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> dict[str, Tensor]:
+    def _own_training_losses(self, images: Sequence[Tensor], targets: Sequence[Target]) -> Losses:
+        """Give the losses of the model's `forward`, which is in training mode."""
         raise NotImplementedError
 
     def _search_before_pass(self) -> None:
@@ -190,22 +216,25 @@ class ByParts(Adapter, Generic[Encoding]):
 
     @contextmanager
     def _as_deployed(self) -> Iterator[None]:
+        """Run in eval mode and in float32."""
         # In half precision, a model's own decoding would round its boxes by whole pixels.
         with in_eval_mode(self.model), torch.autocast(self.device.type, enabled=False):
             yield
 
     def _differs_on(self, image: Tensor) -> bool:
+        """Whether running by parts fails, or gives other detections than `forward`."""
         with seeded(0, image.device):
             own = _attempt(lambda: self._own_pass([image])[0][0])
         if own is None or self._between_parts():  # the first real pass will show what is wrong
             return False
         with seeded(0, image.device):
             ours = _attempt(lambda: self._output(self.encode([image]), detect=True).detections[0])
-        return ours is None or not are_same(ours, own)
+        return ours is None or not _are_same(ours, own)
 
     def _read_candidates(
         self, images: Sequence[Tensor], read: Callable[[Encoding], list[Candidates]]
     ) -> list[Candidates]:
+        """Give the candidates in either way of running. `read` takes them from the heads."""
         self._search_before_pass()
         images = self.after_pre_hooks(images)
         if not self._between_parts():
@@ -227,37 +256,38 @@ class ByParts(Adapter, Generic[Encoding]):
     def _candidates_of_heads(
         self, image: Tensor, read: Callable[[Encoding], list[Candidates]]
     ) -> Candidates | None:
-        """Give None unless the model's own detections are among them."""
+        """Give the heads' candidates, or None unless the model's own detections are among them."""
         (own,), encoded = self._own_pass([image])
         if encoded is None:
             return None
         found = _attempt(lambda: read(encoded)[0])
-        return found if found is not None and are_among(own, found, image) else None
+        return found if found is not None and _are_among(own, found, image) else None
 
-    def _losses_as_deployed(
-        self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> dict[str, Tensor]:
-        """Not from training mode, in which `forward` might leave out a defence."""
+    def _losses_as_deployed(self, images: Sequence[Tensor], targets: Sequence[Target]) -> Losses:
+        """Give losses from eval mode, because in training mode `forward` may skip a defence."""
 
-        def losses() -> dict[str, Tensor]:
+        def losses() -> Losses:
             return self._losses_of_heads(images, targets) or self._own_losses(images, targets)
 
         with self._as_deployed():
             return past_no_grad(losses, images[0], lambda terms: sum(terms.values()))
 
-    def _own_losses(self, images: Sequence[Tensor], targets: Sequence[Target]) -> dict[str, Tensor]:
-        losses = list(map(candidate_losses, map(self._own_candidates, images), targets))
+    def _own_losses(self, images: Sequence[Tensor], targets: Sequence[Target]) -> Losses:
+        losses = [
+            candidate_losses(self._own_candidates(image), target)
+            for image, target in zip(images, targets, strict=True)
+        ]
         return {name: torch.stack([each[name] for each in losses]).mean() for name in losses[0]}
 
     def _losses_of_heads(
         self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> dict[str, Tensor] | None:
+    ) -> Losses | None:
         """Give None if the heads see the objects elsewhere, as when `forward` flips the picture."""
         own, encoded = self._own_pass(images, targets)
         if encoded is None:
             return None
         heads = _attempt(lambda: self._output(encoded, detect=True))
-        if heads is None or not all(map(show_same_objects, own, heads.detections)):
+        if heads is None or not all(map(_show_same_objects, own, heads.detections)):
             return None
         return heads.losses
 
@@ -273,8 +303,65 @@ def _attempt(work: Callable[[], Result]) -> Result | None:
 
 
 def _trial_picture(image: Tensor, device: torch.device) -> Tensor:
-    """Add noise, because on flat colours scores tie, and rounding would choose among them."""
-    step = -(-max(image.shape[-2:]) // _LONGEST_TRIAL_SIDE)  # masks of a huge picture fill memory
+    """Mix in some noise: on flat colours scores tie, and rounding would choose among them."""
+    # Thinned out, because the masks of a huge picture would fill the memory.
+    step = math.ceil(max(image.shape[-2:]) / _LONGEST_TRIAL_SIDE)
     image = on_device(image[..., ::step, ::step], device)
     noise = torch.rand(image.shape, generator=torch.Generator().manual_seed(0))
     return image.lerp(noise.to(image), _TRIAL_NOISE)
+
+
+def _are_same(first: Detections, second: Detections) -> bool:
+    """Whether they differ by no more than rounding could explain."""
+    return _mostly(torch.cat([_have_partners(first, second), _have_partners(second, first)]))
+
+
+def _show_same_objects(found: Detections, others: Detections) -> bool:
+    """Whether the best of `found` are among `others` in class and place, whatever their scores."""
+    best = _leaders(found)
+    overlap = box_iou(best["boxes"], others["boxes"]) > _SAME_OBJECT
+    same_place = overlap | _are_near(best["boxes"][:, None], others["boxes"])  # or has no area
+    return _mostly((same_place & (best["labels"][:, None] == others["labels"])).any(dim=1))
+
+
+def _are_among(found: Detections, candidates: Candidates, image: Tensor) -> bool:
+    """Whether each of the best detections is a candidate, with the same class, score and box."""
+    best = _leaders(found)
+    columns = best["labels"] - 1
+    if (columns >= candidates.logits.shape[1]).any():
+        return False
+    height, width = image.shape[-2:]
+    corner = best["boxes"].new_tensor([width, height] * 2)
+    boxes = candidates.boxes.detach()[:, columns].clamp(min=0).minimum(corner)
+    scores = candidates.logits.detach()[:, columns].sigmoid()
+    same = _are_near(best["boxes"], boxes) & _are_close(best["scores"], scores)
+    return bool(same.any(dim=0).all())
+
+
+def _have_partners(found: Detections, others: Detections) -> Tensor:
+    """Give (N,) bool: which of `found` have a like detection among `others`."""
+    scores = found["scores"][:, None]
+    same_place = _are_near(found["boxes"][:, None], others["boxes"])
+    same_class = found["labels"][:, None] == others["labels"]
+    # Of equal scores, as an untrained model gives them, either side may keep any.
+    ties = ((scores - found["scores"]).abs() <= _TIE * scores).sum(dim=1, keepdim=True) > 1
+    return (((same_place & same_class) | ties) & _are_close(scores, others["scores"])).any(dim=1)
+
+
+def _are_near(boxes: Tensor, others: Tensor) -> Tensor:
+    """Compare boxes (..., 4), which broadcast against each other, edge by edge."""
+    longer_side = (boxes[..., 2:] - boxes[..., :2]).amax(dim=-1).clamp(min=1)
+    return (boxes - others).abs().amax(dim=-1) <= _SHARE_OF_A_SIDE * longer_side
+
+
+def _are_close(scores: Tensor, others: Tensor) -> Tensor:
+    return (scores - others).abs() <= (_SCORE_ON_A_CPU if scores.is_cpu else _SCORE_ELSEWHERE)
+
+
+def _leaders(found: Detections) -> Detections:
+    best = found["scores"].argsort(descending=True)[:_LEADERS]
+    return {key: values.detach()[best] for key, values in found.items()}
+
+
+def _mostly(flags: Tensor) -> bool:
+    return bool(flags.sum() >= _MOST * len(flags))

@@ -1,4 +1,7 @@
-"""Measure a model that a file describes, before it takes any memory."""
+"""Measure a model that a file describes, before it takes any memory.
+
+A few bytes of config can ask for a network that no machine holds.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,7 +23,11 @@ _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torc
 
 @contextmanager
 def dry_build(source: str) -> Iterator[None]:
-    """Make tensors without values in this block, and refuse `source` once it passes a limit."""
+    """Inside the block, tensors have shapes and no values, and too many of them are an error.
+
+    Args:
+        source: What describes the model, as the subject of that error's sentence.
+    """
     with (
         torch.random.fork_rng([]),
         warnings.catch_warnings(action="ignore"),
@@ -32,7 +39,9 @@ def dry_build(source: str) -> Iterator[None]:
 
 class _Counting(TorchFunctionMode):
     def __init__(self, source: str) -> None:
-        self._source, self._tensors, self._weights = source, 0, 0
+        self._source = source
+        self._tensors = 0
+        self._weights = 0
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

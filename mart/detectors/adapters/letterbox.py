@@ -1,5 +1,6 @@
 """How a YOLO sees a picture, and how its predictions become detections, in any file format."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,10 @@ from mart.types import Detections
 
 GREY = 114 / 255
 # As ultralytics validates a model.
-LOWEST_SCORE, MOST_DETECTIONS, _NMS_OVERLAP, _MOST_BEFORE_NMS = 0.001, 300, 0.7, 30_000
+MOST_DETECTIONS = 300
+_LOWEST_SCORE = 0.001
+_NMS_OVERLAP = 0.7
+_MOST_BEFORE_NMS = 30_000
 
 
 @dataclass(frozen=True)
@@ -26,19 +30,24 @@ class Letterbox:
 
     @classmethod
     def fitting(cls, image: Tensor, frame: Size, stride: int | None) -> "Letterbox":
-        """With a `stride`, the frame shrinks to the smallest multiple that holds the picture."""
+        """Scale `image` to fit a `frame` of that height and width, and keep its shape.
+
+        With a `stride`, the canvas is only the smallest multiple of it that holds the picture.
+        """
         height, width = image.shape[-2:]
         gain = min(frame[0] / height, frame[1] / width)
         scaled = max(round(height * gain), 1), max(round(width * gain), 1)
         if stride:
-            frame = scaled[0] + -scaled[0] % stride, scaled[1] + -scaled[1] % stride
+            frame = math.ceil(scaled[0] / stride) * stride, math.ceil(scaled[1] / stride) * stride
         return cls((height, width), scaled, frame)
 
     def show(self, image: Tensor) -> Tensor:
+        """Give the image (C, H, W) on its canvas, differentiably."""
         if self.scaled != self.original:
             image = F.interpolate(image[None], self.scaled, mode="bilinear")[0]
         left, top = self._corner
-        right, bottom = (self.canvas[n] - self.scaled[n] - at for n, at in ((1, left), (0, top)))
+        right = self.canvas[1] - self.scaled[1] - left
+        bottom = self.canvas[0] - self.scaled[0] - top
         return F.pad(image, (left, right, top, bottom), value=GREY)
 
     def to_canvas(self, boxes: Tensor) -> Tensor:
@@ -50,8 +59,8 @@ class Letterbox:
         return (boxes - shift) / gain
 
     def detections(self, boxes: Tensor, scores: Tensor, classes: Tensor) -> Detections:
-        """Take xyxy boxes on the canvas, and classes that count from 0."""
-        kept = torch.where(scores > LOWEST_SCORE)[0]
+        """Make the picture's detections from xyxy boxes on the canvas and classes from 0."""
+        kept = torch.where(scores > _LOWEST_SCORE)[0]
         boxes = clip_boxes_to_image(self.to_original(boxes[kept]), self.original)
         return {"boxes": boxes, "scores": scores[kept], "labels": classes[kept].long() + 1}
 
@@ -67,7 +76,7 @@ class Letterbox:
 def suppressed(boxes: Tensor, scores: Tensor, limit: int) -> tuple[Tensor, Tensor, Tensor]:
     """Give the boxes, scores and classes that NMS leaves of (N, 4) boxes with (N, K) scores."""
     best, classes = scores.max(dim=1)
-    kept = torch.where(best > LOWEST_SCORE)[0]
+    kept = torch.where(best > _LOWEST_SCORE)[0]
     if len(kept) > _MOST_BEFORE_NMS:
         kept = best.topk(_MOST_BEFORE_NMS).indices
     kept = kept[batched_nms(boxes[kept], best[kept], classes[kept], _NMS_OVERLAP)[:limit]]

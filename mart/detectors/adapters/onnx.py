@@ -25,9 +25,11 @@ _DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 class OnnxDetector(Adapter):
     """Runs on the CPU, an image at a time. Its one weight, `graph`, is the file's bytes.
 
-    Attributes:
-        first_label: Of a torchvision file, the label that has the first name: 1, or 0 where that is
-            a class too. Labels without a name are dropped. None until data has shown which it is.
+    A YOLO's file has notes with its names and size, and gets its pictures in a letterbox. Any
+    other file is taken for torchvision's, which resizes by itself and gives final detections.
+
+    Args:
+        first_label: As `Adapter` describes it. Labels without a name are dropped.
     """
 
     gives = frozenset({"detections"})
@@ -42,8 +44,9 @@ class OnnxDetector(Adapter):
         inputs = self._session.get_inputs()
         if len(inputs) != 1 or inputs[0].type not in _DTYPES or len(inputs[0].shape) not in (3, 4):
             raise self._unknown_layout()
+        # The input's sides, with None for a dynamic one.
         self._shape = [side if isinstance(side, int) else None for side in inputs[0].shape]
-        self._frame: tuple[int, int] | None = None
+        self._frame: tuple[int, int] | None = None  # a YOLO's height and width
         self._stride: int | None = None
         if self._shape[-3] not in (3, None):
             raise self._unknown_layout()
@@ -57,7 +60,7 @@ class OnnxDetector(Adapter):
                 f"{MOST_SIDE:,}."
             )
         self.first_label = 1
-        self._detect(torch.zeros(3, *example))  # may refuse it
+        self._detect(torch.zeros(3, *example))  # refuses outputs of an unknown layout
         self.first_label = 1 if self._frame else first_label
 
     def _read_yolo_notes(self, notes: dict[str, str]) -> None:
@@ -102,7 +105,8 @@ class OnnxDetector(Adapter):
             return self._as_torchvision(image)
         frame = Letterbox.fitting(image, self._frame, self._stride)
         rows = self._run(frame.show(image))[0][0].float()
-        if rows.ndim == 2 and rows.shape[1] == 6:  # chosen inside the graph
+        # Either (N, 6) final detections as xyxy, score and class, or (4 + K, N) before NMS.
+        if rows.ndim == 2 and rows.shape[1] == 6:
             return frame.detections(rows[:, :4], rows[:, 4], rows[:, 5])
         if rows.ndim != 2 or len(rows) - 4 != self._count:
             raise self._unknown_layout()
@@ -128,6 +132,7 @@ class OnnxDetector(Adapter):
         return self._named(found)
 
     def _named(self, found: Detections) -> Detections:
+        """Turn the file's labels into ours, and drop those without a name."""
         if self.first_label is None and (found["scores"][found["labels"] == 0] > 0.5).any():
             raise UserError(
                 "The ONNX model uses its label 0 as a class. Give the data as a "
@@ -167,7 +172,8 @@ def _open(graph: bytes) -> Any:
         raise UserError('An ONNX model needs an extra: pip install ".[onnx]"') from error
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # fatal errors only
     try:
         return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its own kinds derive from nothing narrower
@@ -188,11 +194,14 @@ def _read_file(path: Path) -> Checkpoint | None:
 
 
 def _adapt(model: object) -> Adapter | None:
-    saved = _read_file(Path(model).expanduser()) if isinstance(model, str | Path) else None
+    if not isinstance(model, str | Path):
+        return None
+    saved = _read_file(Path(model).expanduser())
     return None if saved is None else onnx_model(saved=saved)
 
 
 def onnx_model(*, channels: int = 3, saved: Checkpoint | None = None) -> OnnxDetector:
+    """Open the ONNX file that `weights=` names, which arrives as `saved`."""
     require_colours("onnx", channels)
     if saved is None or "graph" not in saved.state_dict:
         raise UserError("model=onnx needs the file: weights=model.onnx.")

@@ -34,7 +34,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def recorded_inputs(part: object) -> Iterator[list[list[Any]]]:
-    """Keep the arguments of each call of `part` inside the block, if it is a module."""
+    """Collect the arguments of each call of `part` inside the block, if it is a module."""
     calls: list[list[Any]] = []
 
     def record(_part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -1,14 +1,19 @@
-"""An input transform in front of a detector, and the gradient that attacks get through it."""
+"""An input transform in front of a detector, and the gradient that attacks get through it.
+
+A transform such as JPEG has a useless gradient, and a detector behind it would look more robust
+than it is. Attacks then use another gradient on the way back: BPDA, from Athalye et al., 2018,
+"Obfuscated Gradients Give a False Sense of Security".
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mart.bpda import BPDA, straight_through
+from mart.detectors.adapter import Settings
 from mart.detectors.adapters.any_module import InFront
 from mart.detectors.defenses.transforms import Moved
 from mart.errors import UserError, require_choice
@@ -20,12 +25,14 @@ from mart.types import (
     DefenseFindings,
     Detector,
     DetectorOutput,
+    Losses,
     Target,
     candidates_through_proposals,
 )
 
 Transform = Callable[[Tensor], Tensor | Moved]
-# Each way for the gradient, and how much it must beat the plainer ones before it by.
+# The gradients that `auto` chooses from. Each one's gain is divided by its number, so that a less
+# plain one must be clearly better.
 _GRADIENTS = {"straight_through": 1.0, "true": 1.02, "unmasked": 1.2}
 _TRIAL_STEP = 4 / 255
 
@@ -47,21 +54,22 @@ class Defended(InFront):
         self._findings: DefenseFindings | None = None
 
     @property
-    def undefended(self) -> Any:
-        return getattr(self.detector, "undefended", self.detector)
+    def undefended(self) -> Detector:
+        """The detector behind this defence and any that follow it."""
+        bare: Detector = getattr(self.detector, "undefended", self.detector)
+        return bare
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         own = {"transform": named_settings(self.transform), "gradient": self.gradient}
         return {**super().settings(), **own}
 
     def examine(self, image: Tensor) -> DefenseFindings:
-        """Try the transform on a made-up picture of this size, once."""
+        """Choose the gradient and test for randomness, on a made-up picture of this size, once."""
         if self._findings is None:
             device = image.device
             with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-                self._findings = self._tried(
-                    *_trial_picture(image.shape[1], image.shape[2], device)
-                )
+                picture, weights = _trial_picture(image.shape[1], image.shape[2], device)
+                self._findings = self._tried(picture, weights)
         return self._findings
 
     def forward(
@@ -89,13 +97,12 @@ class Defended(InFront):
         seen, moves = self._transformed(self.after_pre_hooks(images))
         return _moved_back(candidates_through_proposals(self.detector, seen), moves)
 
-    def losses_per_image(
-        self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> list[dict[str, Tensor]]:
+    def losses_per_image(self, images: Sequence[Tensor], targets: Sequence[Target]) -> list[Losses]:
         seen, moves = self._transformed(self.after_pre_hooks(images))
         return self.inner.losses_per_image(seen, _moved_targets(targets, moves))
 
     def _transformed(self, images: Sequence[Tensor]) -> tuple[list[Tensor], list[Moved | None]]:
+        """Give the images as the detector sees them, and for each how it was moved, if at all."""
         seen, moves = [], []
         for index, image in enumerate(images):
             gradient = self.examine(image)["gradient"] if image.requires_grad else "true"
@@ -108,6 +115,7 @@ class Defended(InFront):
         return seen, moves
 
     def _applied(self, colours: Tensor, gradient: str) -> tuple[Tensor, Moved | None]:
+        """Transform one image's colours (3, H, W), with this gradient on the way back."""
         # A copy, because a transform may well work in place.
         given = (colours.detach() if gradient == "straight_through" else colours).clone()
         if gradient == "unmasked":
@@ -129,22 +137,28 @@ class Defended(InFront):
             seen = straight_through(seen, _moved_alike(colours, move) if move else colours)
         return seen, move
 
-    def _tried(self, picture: Tensor, wish: Tensor) -> DefenseFindings:
+    def _tried(self, picture: Tensor, weights: Tensor) -> DefenseFindings:
+        """Test the transform alone, without the detector.
+
+        Its response is the weighted sum of its output. The best gradient is the one along whose
+        sign a small step moves that response furthest.
+        """
+
         def response(colours: Tensor, gradient: str, draws: Draws | None = None) -> Tensor:
             with (draws or Draws(0, picture.device)).resumed():
                 seen, _ = self._applied(colours, gradient)
-            return (seen * F.interpolate(wish[None], seen.shape[1:])[0]).sum()
+            return (seen * F.interpolate(weights[None], seen.shape[1:])[0]).sum()
 
         def gain(gradient: str) -> float:
             """How far a step along this gradient really moves the response."""
             pixels = picture.clone().requires_grad_()
             try:
                 with torch.enable_grad():
-                    (slope,) = torch.autograd.grad(response(pixels, gradient), pixels)
+                    (direction,) = torch.autograd.grad(response(pixels, gradient), pixels)
             except RuntimeError:  # there is no gradient, or the transform can't take one
                 return 0.0
-            step = _TRIAL_STEP * slope.nan_to_num(0).sign()
-            ends = [response(picture + way * step, "true") for way in (1, -1)]
+            step = _TRIAL_STEP * direction.nan_to_num(0).sign()
+            ends = [response(picture + sign * step, "true") for sign in (1, -1)]
             return max((ends[0] - ends[1]).item(), 0.0)
 
         with torch.no_grad():
@@ -152,13 +166,13 @@ class Defended(InFront):
             varies = bool(response(picture, "true") != response(picture, "true", draws))
             chosen = self.gradient
             if chosen == "auto":
-                chosen = max(_GRADIENTS, key=lambda way: gain(way) / _GRADIENTS[way])
+                chosen = max(_GRADIENTS, key=lambda name: gain(name) / _GRADIENTS[name])
         (name,) = named_settings(self.transform)
         return {"name": name, "gradient": chosen, "random": varies or draws.were_used()}
 
 
 def _trial_picture(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Give a picture with smooth shapes and some grain, and a pattern to wish for in it."""
+    """Give a picture (3, H, W) with smooth shapes and some grain, and random weights like it."""
 
     def pattern(cell: int) -> Tensor:
         coarse = torch.rand(1, 3, height // cell + 1, width // cell + 1) - 0.5
@@ -169,7 +183,7 @@ def _trial_picture(height: int, width: int, device: torch.device) -> tuple[Tenso
 
 
 def _moved_alike(colours: Tensor, move: Moved) -> Tensor:
-    """The colours moved as the transform says that it moved them, and not changed otherwise."""
+    """Only move the colours as the transform did: the stand-in for a straight-through gradient."""
     axes = []
     for axis in 0, 1:
         places = torch.arange(move.colours.shape[2 - axis], device=colours.device) + 0.5

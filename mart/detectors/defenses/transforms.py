@@ -29,18 +29,22 @@ class Moved:
         return self._ordered((boxes - shift) / scale)
 
     def _along(self, boxes: Tensor) -> Tensor:
+        """Give (2, 4): the scale and the shift for each of a box's four numbers."""
         values = torch.tensor([2 * self.scale, 2 * self.shift], dtype=boxes.dtype)
         return values.to(boxes.device, non_blocking=boxes.is_cuda)
 
     def _ordered(self, boxes: Tensor) -> Tensor:
-        """A mirror swaps the sides."""
+        """Put left before right and top before bottom again, which a mirror has swapped."""
         x, y = (2 * (factor < 0) for factor in self.scale)
         return boxes[..., [x, 1 + y, 2 - x, 3 - y]] if x or y else boxes
 
 
 @dataclass
 class Jpeg:
-    """Compress and decode again, at a `quality` from 1 to 100."""
+    """Compress and decode again, at a `quality` from 1 to 100.
+
+    See Dziugaite et al., 2016, "A study of the effect of JPG compression on adversarial images".
+    """
 
     quality: int = 75
 
@@ -53,7 +57,10 @@ class Jpeg:
 
 @dataclass
 class BitDepth:
-    """Round each colour to `bits` bits."""
+    """Round each colour to `bits` bits.
+
+    See Xu et al., 2018, "Feature Squeezing", arXiv:1704.01155.
+    """
 
     bits: int = 4
 
@@ -99,7 +106,10 @@ class Blur:
 
 @dataclass
 class Median:
-    """Give each value the median of the `size` by `size` pixels around it."""
+    """Give each value the median of the `size` by `size` pixels around it.
+
+    See Xu et al., 2018, "Feature Squeezing", arXiv:1704.01155.
+    """
 
     size: int = 3
 
@@ -115,7 +125,10 @@ class Median:
 
 @dataclass
 class RandomResize:
-    """Shrink to between `smallest` and 1 of the size, and pad back at a random place."""
+    """Shrink to between `smallest` and 1 of the size, and pad back at a random place.
+
+    After Xie et al., 2018, "Mitigating Adversarial Effects Through Randomization".
+    """
 
     smallest: float = 0.8
 

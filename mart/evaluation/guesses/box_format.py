@@ -20,10 +20,11 @@ from mart.errors import UserError
 from mart.evaluation.splits import Split
 from mart.pixels import on_device, require_image
 from mart.runtime.isolation import seeded
-from mart.types import Target
+from mart.types import Detector, Target
 
-_MOST_PASSES, _MOST_READ_FOR_A_PASS = 8, 8
-_FITS = 0.7  # an IoU
+_MOST_PASSES = 8  # of the detector
+_MOST_READ_FOR_A_PASS = 8  # pictures, in search of one with objects
+_FITS = 0.7  # the IoU from which a box fits an object
 _OTHER_FORMATS = {
     "xywh": "xywh (left, top, width, height)",
     "cxcywh": "cxcywh (centre, width, height)",
@@ -35,7 +36,7 @@ _Pair = tuple[Tensor, Tensor]
 
 
 def require_pixel_boxes(
-    detector: Any, split: Split, batcher: Batcher[Any], device: torch.device
+    detector: Detector, split: Split, batcher: Batcher[Any], device: torch.device
 ) -> None:
     """Look at a few pictures, until they show that the boxes are right."""
     while isinstance(detector, InFront):
@@ -48,7 +49,8 @@ def require_pixel_boxes(
         require_image(image)
         with seeded(0, device):
             (found,) = batcher.run([detections_of(image)])
-        if len(boxes := _finite(found["boxes"])):
+        boxes = _finite(found["boxes"])
+        if len(boxes):
             pairs.append((boxes, _finite(target["boxes"])))
         fitting = _fitting_boxes(pairs)
         if fitting["xyxy"] > 1 + max(fitting[name] for name in _OTHER_FORMATS):
@@ -69,6 +71,7 @@ def _spread_samples(split: Split) -> Iterator[tuple[Tensor, Target]]:
 
 
 def _judge(pairs: list[_Pair], height: int, width: int) -> None:
+    """Raise an error if the boxes are clearly shares of the picture, or in another format."""
     boxes = torch.cat([found for found, _ in pairs])
     example = f"such as {[round(each, 3) for each in boxes[0].tolist()]}"
     if look_normalized(boxes, height, width):
@@ -97,21 +100,21 @@ def _judge(pairs: list[_Pair], height: int, width: int) -> None:
 
 
 def _fitting_boxes(pairs: Iterable[_Pair]) -> Counter[str]:
-    """Count the objects that the leading boxes fit, under each reading of their numbers."""
+    """Count the objects that the leading boxes fit, in each format that they may have."""
     counts = Counter[str]()
     for found, true in pairs:
         leading = found[: 2 * len(true)]
-        readings = {
+        formats = {
             "xyxy": leading,
             "xywh": box_convert(leading, "xywh", "xyxy"),
             "cxcywh": box_convert(leading, "cxcywh", "xyxy"),
             "yxyx": leading[:, [1, 0, 3, 2]],
         }
-        for name, boxes in readings.items():
+        for name, boxes in formats.items():
             counts[name] += int((box_iou(boxes, true) >= _FITS).any(dim=0).sum())
     return counts
 
 
-def _finite(given: Any) -> Tensor:
+def _finite(given: object) -> Tensor:
     boxes = torch.as_tensor(given).as_subclass(Tensor).detach().float().cpu().reshape(-1, 4)
     return boxes[boxes.isfinite().all(dim=1)]

@@ -1,4 +1,8 @@
-"""Refuse a guessed order of classes where the detector clearly has another."""
+"""Refuse a guessed order of classes where the detector clearly has another.
+
+Each object that the detector finds votes, with its score, for the label that it was found under.
+If the objects of a class steadily vote for another label than their own, the guess is wrong.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -9,11 +13,12 @@ from mart.data.classes import ClassNames, labels_by_name
 from mart.errors import UserError, first_few
 from mart.evaluation.guesses.trial import FIRST_PICTURES, MOST_PICTURES, Observation, Trial
 
-# Sums of scores: that which raises a doubt, and that which settles it.
-_DOUBT, _PROOF = 1.0, 3.0
+# Sums of scores against the guess: enough to look at more pictures, and enough to refuse it.
+_DOUBT = 1.0
+_PROOF = 3.0
 _CLEAR_SHARE = 0.75  # of a class's scores that one label must have
-_FOUND_SHARE = 0.25  # of a class's objects
-_CONFIDENT = 0.5
+_FOUND_SHARE = 0.25  # of a class's objects that must be found under that label
+_CONFIDENT = 0.5  # the mean score of those
 
 # For each label that the guess gives a class, the detector's labels with their summed scores.
 Votes = Mapping[int, Mapping[int, float]]
@@ -82,9 +87,11 @@ def _evidence(
     *,
     fewest_pictures: int,
 ) -> float:
-    """Sum the scores that speak for another order. A weak detector's mistakes count for nothing.
+    """Sum the scores that speak for another order, and leave out a weak detector's mistakes.
 
-    It gives several classes one label, or one class several, or it finds few of the objects.
+    A weak detector gives several classes one label, or one class several, or finds few of the
+    objects. `own` is the label that the guess gives a class, and its favourite the one with most
+    votes, which must come from at least `fewest_pictures`.
     """
     votes = _votes(observations, guessed)
     favourite = {own: max(labels, key=labels.__getitem__) for own, labels in votes.items()}
@@ -98,7 +105,7 @@ def _evidence(
             if match.label == favourite[own]:
                 scores[own].append(match.score)
                 pictures[own].add(number)
-    margins = {}
+    margins = {}  # for each class that clearly has another label, by how much
     for own, label in favourite.items():
         total = sum(votes[own].values())
         margin = (votes[own][label] - _CLEAR_SHARE * total) / (1 - _CLEAR_SHARE)

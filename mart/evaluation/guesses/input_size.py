@@ -119,7 +119,7 @@ def _found(observations: Sequence[Observation]) -> int:
 
 
 def _share(observations: Sequence[Observation]) -> float:
-    """The mean over the pictures, so that one crowd of small objects doesn't decide."""
+    """Give the share of found objects, as a mean over pictures, so that no one crowd decides."""
     shares = [len(seen.matches) / len(seen.objects) for seen in observations if seen.objects]
     return sum(shares) / max(len(shares), 1)
 

@@ -23,10 +23,10 @@ def name_after_data(
     Args:
         mapped: The detector's classes that a class map names.
     """
-    if (count := detector.class_count) is not None:
+    if detector.class_count is not None:
         names = names_for_unnamed_head(
             dataset.annotations,
-            count + 1,
+            detector.class_count + 1,
             may_lack_background=detector.may_lack_background,
             mapped=mapped,
         )
@@ -60,7 +60,8 @@ def try_guesses(
         device: Where a detector without weights, such as a function, takes its pictures.
     """
     if detector.has_hidden_head and isinstance(dataset, CocoDetection):
-        if detector.first_label is None and (names := detector.class_names):
+        names = detector.class_names
+        if detector.first_label is None and names:
             _choose_numbering(detector, dataset, [Numbering(1, names), Numbering(0, names)])
         return
     size = size or detector.guesses_size
@@ -77,9 +78,14 @@ def try_guesses(
 def _choose_numbering(
     detector: Adapter, dataset: CocoDetection, numberings: Sequence[Numbering]
 ) -> Trial:
-    """An ONNX file shows no head, so the labels that it gives must tell how it counts."""
+    """Give a detector with a hidden head the numbering that best explains its labels.
+
+    Gives the trial, with its observations under the chosen labels.
+    """
     given = detector.class_names
-    detector.class_names, detector.first_label = None, 0  # a label is then its own plus 1
+    # So that no label is dropped during the trial. Each then arrives as the network's own plus 1.
+    detector.class_names = None
+    detector.first_label = 0
     trial = Trial(detector, dataset)
     observations = trial.observe_first(FIRST_PICTURES)
     fits = [_fit(each, observations, dataset) for each in numberings]
@@ -105,7 +111,7 @@ def _choose_numbering(
 def _fit(
     numbering: Numbering, observations: Sequence[Observation], dataset: CocoDetection
 ) -> tuple[float, int]:
-    """Give the scores of the objects that it names rightly, and the detections that it names."""
+    """Rate a numbering: the scores of the objects named rightly, then the detections named."""
     first, names = numbering
     labels = [label for seen in observations for label in seen.labels]
     if first == 0 and 1 not in labels:  # nothing shows that the file uses its label 0

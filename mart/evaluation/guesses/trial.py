@@ -20,9 +20,9 @@ from mart.pixels import on_device
 from mart.runtime.isolation import frozen, seeded
 from mart.types import Target
 
-# A guess that holds on the first pictures costs no more. A doubt is settled on the most.
-FIRST_PICTURES, MOST_PICTURES = 4, 32
-_MOST_CONSIDERED = 1000
+FIRST_PICTURES = 4  # a guess that holds on these is not tried further
+MOST_PICTURES = 32  # to settle a doubt
+_MOST_CONSIDERED = 1000  # pictures, from which those are chosen
 _SAME_OBJECT = 0.5  # IoU
 
 
@@ -37,7 +37,7 @@ class Match:
 
 @dataclass(frozen=True)
 class Observation:
-    """One picture, on which the detector's best detections count: as many as it has objects."""
+    """What the detector found in one picture. Of its detections, the best count, one per object."""
 
     objects: list[int]  # their categories
     matches: list[Match]
@@ -46,22 +46,30 @@ class Observation:
 
 
 class Trial:
-    """The pictures with the most different classes come first, and each is detected once."""
+    """A detector and the pictures that it is tried on, those with the most varied classes first.
+
+    Attributes:
+        pictures: Their indices in the data set.
+        seen: The observations so far, of the first of them.
+    """
 
     def __init__(
         self, detector: Adapter, dataset: CocoDetection | Split, device: torch.device | None = None
     ) -> None:
-        self.detector, self.dataset = detector, dataset
+        self.detector = detector
+        self.dataset = dataset
         has_weights = next(chain(detector.parameters(), detector.buffers()), None) is not None
         self._device = detector.device if has_weights or device is None else device
         self.pictures = list(islice(_most_varied(_categories_by_picture(dataset)), MOST_PICTURES))
         self.seen: list[Observation] = []
 
     def observe_first(self, count: int) -> list[Observation]:
+        """Give the observations of the first `count` pictures. Each is detected only once."""
         self.seen += [self.observe(index) for index in self.pictures[len(self.seen) : count]]
         return self.seen[:count]
 
     def observe(self, index: int) -> Observation:
+        """Detect in the data set's picture `index` anew."""
         image, truth = self._sample(index)
         with _without_a_trace(self.detector, self._device):
             (found,) = self.detector([on_device(image, self._device)]).detections
@@ -99,7 +107,7 @@ def _without_a_trace(detector: Adapter, device: torch.device) -> Iterator[None]:
 
 
 def _categories_by_picture(dataset: CocoDetection | Split) -> dict[int, set[int]]:
-    """Of pictures with objects, from all over the set."""
+    """Give the categories in each of some pictures that have objects, from all over the set."""
     if not isinstance(dataset, CocoDetection):  # few, because each must be read
         every = math.ceil(len(dataset) / MOST_PICTURES)
         labels = {at: dataset[at][1]["labels"] for at in range(0, len(dataset), every)}
@@ -111,7 +119,7 @@ def _categories_by_picture(dataset: CocoDetection | Split) -> dict[int, set[int]
 
 
 def _most_varied(kinds: dict[int, set[int]]) -> Iterator[int]:
-    """Take out the pictures, each time the one with most of the classes seen least."""
+    """Take the pictures out of `kinds`, each time the one with most classes seen least so far."""
     seen: Counter[int] = Counter()
     while kinds:
         chosen = max(kinds, key=lambda at: sum(0.25 ** seen[kind] for kind in kinds[at]))

@@ -26,13 +26,19 @@ from mart.detectors.fast.prepared import constant, joined, kept
 from mart.errors import UserError
 from mart.storage.checkpoints import find_weight
 from mart.storage.fingerprints import layer_settings
-from mart.types import Candidates, Detections, Target
+from mart.types import Candidates, Detections, Losses, Target
 
-# Of the heads of RetinaNet and FCOS, of SSD, and of SSDlite.
-_LAST_LAYERS = ("cls_logits", "bbox_reg"), ("module_list.0",) * 2, ("module_list.0.1",) * 2
+# The last layers of a one-stage head, for classes and for boxes.
+_LAST_LAYERS = (
+    ("cls_logits", "bbox_reg"),  # RetinaNet and FCOS
+    ("module_list.0", "module_list.0"),  # SSD
+    ("module_list.0.1", "module_list.0.1"),  # SSDlite
+)
 _KEYS = "boxes", "scores", "labels"
 # With these, a model's detections include the weak ones and the neighbours that NMS would drop.
-_LOW_THRESHOLD, _NO_NMS, _MANY_DETECTIONS = 0.001, 1.0, 2000
+_LOW_THRESHOLD = 0.001
+_NO_NMS = 1.0
+_MANY_DETECTIONS = 2000
 
 
 @dataclass
@@ -40,6 +46,10 @@ class Encoded:
     """A batch after the backbone. Targets and anchors are in the resized images' pixels.
 
     Attributes:
+        images: Resized, normalised and padded to one size.
+        features: The backbone's levels by name, each (B, channels, rows, columns).
+        original_sizes: Each image's height and width as it was given.
+        original_boxes: The targets' boxes in those pixels.
         pooled_features: What a Faster R-CNN's own `forward` pooled from, in place of `features`.
     """
 
@@ -51,14 +61,14 @@ class Encoded:
     pooled_features: dict[str, Tensor] | None = None
 
     def anchors(self, generator: nn.Module) -> list[Tensor]:
-        """Give each image's anchors. They may be shared, and are only to be read."""
+        """Give each image's anchors (N, 4). Images may share one tensor, so don't write to it."""
         pixels, sizes = self.images.tensors, self.images.image_sizes
         grids = tuple(level.shape[-2:] for level in self.features.values())
         if type(generator) is not AnchorGenerator:
             return list(generator(self.images, _empty_levels(grids, pixels.device)))
         # Bounded, because a data set may have hundreds of sizes.
-        recall = kept(("anchors", generator), lambda: lru_cache(4)(partial(_anchors, generator)))
-        return [recall(pixels.shape[-2:], grids, pixels.device)] * len(sizes)
+        cached = kept(("anchors", generator), lambda: lru_cache(4)(partial(_anchors, generator)))
+        return [cached(pixels.shape[-2:], grids, pixels.device)] * len(sizes)
 
     def to_original(self, boxes: Tensor, index: int) -> Tensor:
         """Scale boxes (..., 4) of image `index` back to the picture as it was given."""
@@ -92,7 +102,7 @@ class TorchvisionDetector(ByParts[Encoded]):
         "torchvision.models.detection.rpn",
         "torchvision.models.detection.transform",
     )
-    _shift = 0  # from the model's labels to ours
+    _shift = 0  # added to the model's labels; 1 where its label 0 is a class
 
     def __init__(self, model: nn.Module, *, fast_paths: bool = True) -> None:
         super().__init__(model)
@@ -113,7 +123,8 @@ class TorchvisionDetector(ByParts[Encoded]):
     def blueprint(self) -> Blueprint | None:
         """torchvision sets the norms' epsilon with some weights, and no state dict holds it."""
         norms = (each for each in self.model.modules() if isinstance(each, FrozenBatchNorm2d))
-        return next(({"norm_eps": norm.eps} for norm in norms), None)
+        first = next(norms, None)
+        return None if first is None else {"norm_eps": first.eps}
 
     def settings(self) -> Settings:
         return {"fast_paths": self.fast_paths, **layer_settings(self.model), **super().settings()}
@@ -180,6 +191,7 @@ class TorchvisionDetector(ByParts[Encoded]):
         )
 
     def _own_detections(self, images: Sequence[Tensor]) -> list[Detections]:
+        """Call the model's `forward`, and give its detections under our labels."""
         with true_gradients(self.model, images[0]):
             # Copies, because a hook may well work in place.
             outputs = self.model([image.clone() for image in images])
@@ -205,6 +217,7 @@ class TorchvisionDetector(ByParts[Encoded]):
         return as_candidates(found, self.class_count or len(self.class_names or ()))
 
     def _keeping_more(self) -> AbstractContextManager[None]:
+        """Relax the model's thresholds, so that its detections can stand in for candidates."""
         if self._has_masks_or_keypoints:  # for so many detections, they would fill the memory
             return nullcontext()
         return with_attributes(
@@ -214,9 +227,7 @@ class TorchvisionDetector(ByParts[Encoded]):
             detections_per_img=max(self.detection_limit or 0, _MANY_DETECTIONS),
         )
 
-    def _own_training_losses(
-        self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> dict[str, Tensor]:
+    def _own_training_losses(self, images: Sequence[Tensor], targets: Sequence[Target]) -> Losses:
         plain = [
             {"boxes": t["boxes"].clone(), "labels": t["labels"] - self._shift} for t in targets
         ]
@@ -237,7 +248,7 @@ def _resized(
     """Do what `transform` does, without uploading its constants anew for each image."""
     plain: list[Target] = [{"boxes": t["boxes"], "labels": t["labels"]} for t in targets or ()]
     is_stock = type(transform) is GeneralizedRCNNTransform
-    # It also has the words for an image of the wrong kind.
+    # The transform itself also gives the error for an image of the wrong kind.
     if not is_stock or not all(image.ndim == 3 and image.is_floating_point() for image in images):
         batch, resized_targets = transform(list(images), plain or None)
         return batch, resized_targets
@@ -265,11 +276,13 @@ def _size(image: Tensor) -> Size:
 
 def count_outputs(weights: Mapping[str, Tensor]) -> int | None:
     """Read the number of classes, with the background, from a torchvision state dict."""
-    if (scores := find_weight(weights, "roi_heads.box_predictor.cls_score.weight")) is not None:
+    scores = find_weight(weights, "roi_heads.box_predictor.cls_score.weight")
+    if scores is not None:
         return len(scores)
     for classes, coordinates in _LAST_LAYERS:
         scores = find_weight(weights, f"head.classification_head.{classes}.weight")
         boxes = find_weight(weights, f"head.regression_head.{coordinates}.weight")
         if scores is not None and boxes is not None:
-            return len(scores) // max(len(boxes) // 4, 1)
+            anchors_per_cell = max(len(boxes) // 4, 1)
+            return len(scores) // anchors_per_cell
     return None

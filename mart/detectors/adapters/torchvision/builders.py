@@ -9,7 +9,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.ops import MultiScaleRoIAlign
-from torchvision.ops.feature_pyramid_network import LastLevelP6P7
+from torchvision.ops.feature_pyramid_network import ExtraFPNBlock, LastLevelP6P7
 
 from mart.detectors.adapters.torchvision.backbones import resnet, set_frozen_eps
 from mart.detectors.adapters.torchvision.one_stage import OneStageDetector
@@ -45,7 +45,12 @@ class _Settings:
         return max(1000, 3 * self.detections_per_image)
 
     def pyramid(
-        self, name: str, stages: dict[int, int], *, width: int = 256, top: Any = None
+        self,
+        name: str,
+        stages: dict[int, int],
+        *,
+        width: int = 256,
+        top: ExtraFPNBlock | None = None,
     ) -> BackboneWithFPN:
         """An FPN on the given stages (number: channels) of a ResNet."""
         body = resnet(
@@ -62,7 +67,7 @@ class _Settings:
         """A model of our own is kept channels-last, which saves training a copy in each step."""
         return model.to(memory_format=torch.channels_last) if self.fast_paths else model
 
-    def input_arguments(self) -> dict[str, Any]:
+    def input_arguments(self) -> dict[str, object]:
         return {
             "min_size": self.min_size,
             "max_size": self.max_size,

@@ -20,7 +20,9 @@ from mart.errors import UserError, require_choice, require_int
 from mart.storage.checkpoints import Checkpoint, find_weight
 
 ARCHITECTURES: list[str] = models.list_models(detection)
-_BOXES_PER_DETECTION, _USUAL_BOXES = 3, 1000
+# How many boxes NMS chooses from: for each detection that it keeps, and by torchvision's default.
+_BOXES_PER_DETECTION = 3
+_USUAL_BOXES = 1000
 
 
 def adapt(model: object, *, fast_paths: bool = True) -> TorchvisionDetector | None:
@@ -101,6 +103,7 @@ def _pretrained(arch: str) -> Any:
 
 
 def _shaped_like(arch: str, num_classes: int | None, saved: Checkpoint | None) -> Any:
+    """Build `arch` with random weights, in the variant whose layers `saved` fits."""
     weights = {} if saved is None else saved.state_dict
     keypoints = find_weight(weights, "kps_score_lowres.bias") if "keypoint" in arch else None
     extra = {} if keypoints is None else {"num_keypoints": len(keypoints)}
@@ -108,8 +111,8 @@ def _shaped_like(arch: str, num_classes: int | None, saved: Checkpoint | None) -
     tail = find_weight(weights, "backbone.features.1.3.0.weight") if "ssdlite" in arch else None
     if tail is not None and len(tail) != model.backbone.features[1][3].out_channels:
         _give_full_tail(model, num_classes or 91)
-    counted = [key for key in weights if key.endswith("num_batches_tracked")]
-    if weights and not counted:
+    has_live_norms = any(key.endswith("num_batches_tracked") for key in weights)
+    if weights and not has_live_norms:
         _freeze_norms(model)
     return model
 

@@ -1,4 +1,8 @@
-"""torchvision's RetinaNet and FCOS as a `Detector`."""
+"""torchvision's RetinaNet and FCOS as a `Detector`.
+
+RetinaNet is from Lin et al., 2017, "Focal Loss for Dense Object Detection", and FCOS from Tian et
+al., 2019, "FCOS: Fully Convolutional One-Stage Object Detection".
+"""
 
 from collections.abc import Sequence
 
@@ -12,7 +16,7 @@ from mart.detectors.adapters.candidates import likeliest, log_odds, not_finite
 from mart.detectors.adapters.torchvision.base import Encoded, TorchvisionDetector
 from mart.detectors.fast.prepared import widened
 from mart.runtime.isolation import own_draws
-from mart.types import Candidates, Detections, DetectorOutput, Target
+from mart.types import Candidates, Detections, DetectorOutput, Losses, Target
 
 
 class OneStageDetector(TorchvisionDetector):
@@ -48,22 +52,24 @@ class OneStageDetector(TorchvisionDetector):
 
     def _losses_per_image(
         self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> list[dict[str, Tensor]]:
+    ) -> list[Losses]:
         encoded = self.encode(images, targets, own_draws)
         outputs, anchors, per_level = self._head(encoded)
-        rows = zip(*(values.split(1) for values in outputs.values()), strict=True)
-        return [
-            self._losses([target], dict(zip(outputs, own, strict=True)), [own_anchors], per_level)
-            for target, own, own_anchors in zip(encoded.targets, rows, anchors, strict=True)
-        ]
+        by_image = {name: values.split(1) for name, values in outputs.items()}
+        losses = []
+        for index, target in enumerate(encoded.targets):
+            own = {name: rows[index] for name, rows in by_image.items()}
+            losses.append(self._losses([target], own, [anchors[index]], per_level))
+        return losses
 
     def _candidates(self, encoded: Encoded) -> list[Candidates]:
         outputs, anchors, _ = self._head(encoded)
-        is_fcos, coder = isinstance(self.model, FCOS), self.model.box_coder
+        is_fcos = isinstance(self.model, FCOS)
+        coder = self.model.box_coder
         found = []
         for index, image_anchors in enumerate(anchors):
             logits = outputs["cls_logits"][index, :, 1 - self._shift :]
-            if is_fcos:  # its score is the geometric mean of two
+            if is_fcos:  # its score is a geometric mean with the centre-ness
                 centred = F.logsigmoid(outputs["bbox_ctrness"][index])
                 logits = log_odds((F.logsigmoid(logits) + centred) / 2)
             best = likeliest(logits)
@@ -74,6 +80,7 @@ class OneStageDetector(TorchvisionDetector):
         return found
 
     def _head(self, encoded: Encoded) -> tuple[dict[str, Tensor], list[Tensor], list[int]]:
+        """Give the head's outputs (B, N, ...), each image's anchors (N, 4), and N by level."""
         features = list(encoded.features.values())
         outputs = {name: widened(values) for name, values in self.model.head(features).items()}
         generator = self.model.anchor_generator
@@ -87,7 +94,7 @@ class OneStageDetector(TorchvisionDetector):
         outputs: dict[str, Tensor],
         anchors: list[Tensor],
         per_level: list[int],
-    ) -> dict[str, Tensor]:
+    ) -> Losses:
         levels = [per_level] if isinstance(self.model, FCOS) else []
         shifted = [{**target, "labels": target["labels"] - self._shift} for target in targets]
         return dict(self.model.compute_loss(shifted, outputs, anchors, *levels))

@@ -1,4 +1,8 @@
-"""The settings of a torchvision detector that was pickled whole. No state dict holds them."""
+"""The settings of a torchvision detector that was pickled whole, which no state dict holds.
+
+The file's layers arrive as placeholders. mart builds the detector anew, copies attributes such as
+thresholds and anchor sizes onto it, and refuses the file if the two would still differ.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -43,6 +47,9 @@ class _Attributes(TypedDict, total=False):
     eps: float
 
 
+# Attributes by name, under the path of their layer.
+LayerAttributes = dict[str, dict[str, object]]
+
 _SET = tuple(_Attributes.__annotations__)
 # These shape a layer, so they must be those of our build.
 _COMPARED = ("stride", "padding", "dilation", "padding_mode", "kernel_size", "ceil_mode", "coding")
@@ -82,7 +89,7 @@ def read_settings(content: object, checkpoint: Checkpoint, path: Path) -> Checkp
 
 def differences(
     network: nn.Module, checkpoint: Checkpoint, path: Path, *, keep_eps: bool
-) -> dict[str, dict[str, Any]]:
+) -> LayerAttributes:
     """Give, by layer, the attributes that make our build the same as the pickled detector.
 
     Args:
@@ -93,7 +100,7 @@ def differences(
     require_type(stored, dict[str, _Attributes], path)
     require_type(kinds, dict[str, str], path)
     _require_same_kinds(layers, kinds, path)
-    changed: dict[str, dict[str, Any]] = {}
+    changed: LayerAttributes = {}
     for place in sorted(stored.keys() & layers.keys()):
         own = _attributes_of(layers[place])
         for name, value in stored[place].items():
@@ -108,20 +115,24 @@ def differences(
     return changed
 
 
-def apply_settings(network: nn.Module, attributes: Mapping[str, Mapping[str, Any]]) -> None:
+def apply_settings(network: nn.Module, attributes: LayerAttributes) -> None:
     for place, values in attributes.items():
         layer = network.get_submodule(place)
         vars(layer).update(values)
         _renew_anchors(layer)
 
 
-def _require_same_kinds(layers: Mapping[str, Any], kinds: Mapping[str, str], path: Path) -> None:
+def _require_same_kinds(
+    layers: Mapping[str, nn.Module], kinds: Mapping[str, str], path: Path
+) -> None:
     """Compare the layers without weights, which a state dict doesn't show."""
     anywhere = {type(layer).__name__ for layer in layers.values()} | {*_WITHOUT_EFFECT}
     for place, kind in kinds.items():
         # Older releases of torchvision keep some layers in other places.
-        is_in_place = place in layers and not layers[place]._modules
-        if kind not in ([type(layers[place]).__name__] if is_in_place else anywhere):
+        allowed = anywhere
+        if place in layers and not layers[place]._modules:
+            allowed = {type(layers[place]).__name__}
+        if kind not in allowed:
             raise UserError(
                 f"The {place} in {path} is a {kind}, which mart doesn't build there. {_WAY_OUT}"
             )
@@ -131,12 +142,13 @@ def _is_detector(layer: Any) -> bool:
     return type(layer._modules.get("transform")).__name__ == "GeneralizedRCNNTransform"
 
 
-def _attributes_of(layer: Any) -> dict[str, Any]:
+def _attributes_of(layer: object) -> dict[str, object]:
     own = dict(vars(layer))
     if "featmap_names" in own:
         own.pop("scales", None)  # RoI pooling works them out in its first pass
-    if (weights := getattr(own.get("box_coder"), "weights", None)) is not None:
-        own["coding"] = weights
+    coder_weights = getattr(own.get("box_coder"), "weights", None)
+    if coder_weights is not None:
+        own["coding"] = coder_weights
     return {name: _as_lists(own[name]) for name in (*_SET, *_COMPARED) if name in own}
 
 
@@ -147,7 +159,7 @@ def _as_lists(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") and value.numel() <= 100 else value
 
 
-def _model_settings(layers: Mapping[str, Any]) -> dict[str, Any]:
+def _model_settings(layers: Mapping[str, object]) -> dict[str, object]:
     """Those that are keys of the `model` config, which a command may override."""
     transform, head = vars(layers["transform"]), vars(layers.get("roi_heads", layers[""]))
     settings = {"detections_per_image": head.get("detections_per_img")}
@@ -158,7 +170,8 @@ def _model_settings(layers: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def _renew_anchors(layer: Any) -> None:
+def _renew_anchors(layer: nn.Module) -> None:
+    """Anchor generators work out their base anchors when they are made."""
     if isinstance(layer, AnchorGenerator):
         layer.cell_anchors = AnchorGenerator(layer.sizes, layer.aspect_ratios).cell_anchors
     elif isinstance(layer, DefaultBoxGenerator):

@@ -1,4 +1,7 @@
-"""torchvision's SSD and SSDlite as a `Detector`."""
+"""torchvision's SSD and SSDlite as a `Detector`.
+
+SSD is from Liu et al., 2016, "SSD: Single Shot MultiBox Detector".
+"""
 
 import torch
 from torch import Tensor
@@ -41,11 +44,13 @@ class SSDDetector(TorchvisionDetector):
         return found
 
     def _head(self, encoded: Encoded) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """Give the head's outputs (B, N, ...), and each image's anchors (N, 4)."""
         outputs = self.model.head(list(encoded.features.values()))
         anchors = encoded.anchors(self.model.anchor_generator)
         return {name: widened(values) for name, values in outputs.items()}, anchors
 
     def _match(self, target: Target, anchors: Tensor) -> Tensor:
+        """Give (N,): for each anchor the index of its object, or -1 for the background."""
         if not len(target["boxes"]):
             return anchors.new_full((len(anchors),), -1, dtype=torch.int64)
         return torch.as_tensor(self.model.proposal_matcher(box_iou(target["boxes"], anchors)))

@@ -1,4 +1,7 @@
-"""torchvision's Faster R-CNN as a `Detector`."""
+"""torchvision's Faster R-CNN as a `Detector`, and Mask and Keypoint R-CNN by their boxes.
+
+See Ren et al., 2015, "Faster R-CNN", arXiv:1506.01497.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +16,7 @@ from mart.detectors.fast.rcnn.lean_heads import LeanHeads, has_stock_heads
 from mart.detectors.fast.rcnn.roi_pooling import can_pool
 from mart.detectors.fast.rcnn.stock_heads import StockHeads
 from mart.runtime.isolation import own_draws
-from mart.types import Candidates, Detections, DetectorOutput, Target
+from mart.types import Candidates, Detections, DetectorOutput, Losses, Target
 
 
 class FasterRCNNDetector(TorchvisionDetector):
@@ -27,17 +30,19 @@ class FasterRCNNDetector(TorchvisionDetector):
         return self._read_candidates(images, partial(self._candidates, through_proposals=True))
 
     def _output(self, encoded: Encoded, *, detect: bool) -> DetectorOutput:
-        heads, output = self._heads(encoded), DetectorOutput()
+        heads = self._heads(encoded)
+        output = DetectorOutput()
         if encoded.targets:
             output.losses = heads.losses()
         if detect:
             found, output.overflowed = heads.detections()
+            # They are computed when first read, which a training step seldom does.
             output.detections = found if self.training and encoded.targets else list(found)
         return output
 
     def _losses_per_image(
         self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> list[dict[str, Tensor]]:
+    ) -> list[Losses]:
         return self._heads(self.encode(images, targets, own_draws)).losses_per_image()
 
     def _candidates(self, encoded: Encoded, *, through_proposals: bool = False) -> list[Candidates]:
@@ -56,8 +61,9 @@ class FasterRCNNDetector(TorchvisionDetector):
 
     def _heads(self, encoded: Encoded) -> LeanHeads | StockHeads:
         is_stock = all(each.is_inside("backbone") for each in self._altered)
-        is_lean = self.fast_paths and is_stock and has_stock_heads(self.model)
-        return (LeanHeads if is_lean else StockHeads)(self.model, encoded)
+        if self.fast_paths and is_stock and has_stock_heads(self.model):
+            return LeanHeads(self.model, encoded)
+        return StockHeads(self.model, encoded)
 
     @property
     def _pooler(self) -> object:

@@ -1,11 +1,16 @@
-"""Hugging Face's object detectors, DETR and its descendants, as a `Detector`."""
+"""Hugging Face's object detectors, DETR and its descendants, as a `Detector`.
+
+See Carion et al., 2020, "End-to-End Object Detection with Transformers". Such a model gives, for
+each of its Q queries, class logits and one box, as cxcywh in shares of the input's sides. An
+image's `extent` (4,) is the width, height, width and height by which those shares become pixels.
+"""
 
 import copy
 import inspect
 import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +29,14 @@ from mart.detectors.adapters.transformers.inputs import (
 from mart.detectors.adapters.true_gradients import past_no_grad, true_gradients
 from mart.detectors.fast.prepared import constant, widened
 from mart.errors import UserError, require_int
-from mart.types import Candidates, Detections, DetectorOutput, Target
+from mart.types import Candidates, Detections, DetectorOutput, Losses, Target
+
+
+class _Labels(TypedDict):
+    """One image's truth, as the losses of transformers take it."""
+
+    class_labels: Tensor  # (M,), from 0
+    boxes: Tensor  # (M, 4) cxcywh, as shares
 
 
 class HuggingFaceDetector(Adapter):
@@ -84,7 +96,7 @@ class HuggingFaceDetector(Adapter):
 
     @property
     def _takes_mask(self) -> bool:
-        """A user's own `forward` may pass on whatever the library's takes."""
+        """Whether the model takes a `pixel_mask`, also through a subclass's `**kwargs`."""
         own = inspect.signature(self.model.forward).parameters
         if "pixel_mask" in own or all(each.kind is not each.VAR_KEYWORD for each in own.values()):
             return "pixel_mask" in own
@@ -121,9 +133,7 @@ class HuggingFaceDetector(Adapter):
             output.overflowed = not_finite(logits, boxes)
         return output
 
-    def losses_per_image(
-        self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> list[dict[str, Tensor]]:
+    def losses_per_image(self, images: Sequence[Tensor], targets: Sequence[Target]) -> list[Losses]:
         inputs, extents = self._inputs(self.after_pre_hooks(images))
         logits, boxes, _ = self._predict(inputs)
         return [
@@ -137,18 +147,24 @@ class HuggingFaceDetector(Adapter):
         return list(map(self._as_candidates, logits, boxes, extents))
 
     def _inputs(self, images: Sequence[Tensor]) -> tuple[dict[str, Tensor], list[Tensor]]:
-        """Give the model's arguments, and for each image the pixels that its boxes' 1 means."""
-        resized, canvas = [self.preprocessing(i) for i in images], self.preprocessing.canvas
+        """Give the model's arguments, and each image's extent."""
+        resized = [self.preprocessing(image) for image in images]
+        canvas = self.preprocessing.canvas
         pixels, mask = padded(resized, canvas)
-        extents, takes_mask = [], self._takes_mask
+        takes_mask = self._takes_mask
+        extents = []
         for image, seen in zip(images, resized, strict=True):
+            # A model that is told where the padding lies gives shares of the picture without it.
             frame = seen if takes_mask and not canvas else pixels
             sides = tuple(image.shape[n] * frame.shape[n] / seen.shape[n] for n in (-1, -2))
             extents.append(constant(sides * 2, image.device))
         masks = {"pixel_mask": mask} if takes_mask else {}
         return {"pixel_values": pixels, **masks}, extents
 
-    def _predict(self, inputs: dict[str, Tensor], labels: Any = None) -> tuple[Tensor, Tensor, Any]:
+    def _predict(
+        self, inputs: dict[str, Tensor], labels: list[_Labels] | None = None
+    ) -> tuple[Tensor, Tensor, Any]:
+        """Give logits (B, Q, classes) and boxes (B, Q, 4) in float32, and the whole output."""
         pixels = inputs["pixel_values"]
         is_halved = torch.is_autocast_enabled(pixels.device.type)
         with (
@@ -157,11 +173,13 @@ class HuggingFaceDetector(Adapter):
         ):
             given = inputs if labels is None else {**inputs, "labels": labels}
             outputs = past_no_grad(lambda: self.model(**given), pixels, lambda out: out.logits)
+        # In training, denoising queries come before the real ones.
         denoising = getattr(outputs, "denoising_meta_values", None)
         first = denoising["dn_num_split"][0] if denoising else 0
         return widened(outputs.logits[:, first:]), widened(outputs.pred_boxes[:, first:]), outputs
 
-    def _losses(self, logits: Tensor, boxes: Tensor, labels: Any) -> dict[str, Tensor]:
+    def _losses(self, logits: Tensor, boxes: Tensor, labels: list[_Labels]) -> Losses:
+        """Give the library's own loss terms for the last decoder layer alone."""
         last_layer = copy.copy(self.model.config)
         last_layer.auxiliary_loss = False
         # Matching raises on an overflow. A loss that isn't finite gets the step redone instead.
@@ -172,7 +190,8 @@ class HuggingFaceDetector(Adapter):
             )
         return {name: term * (1 + overflow) for name, term in self._weighted(terms).items()}
 
-    def _weighted(self, terms: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _weighted(self, terms: Losses) -> Losses:
+        """Keep the last layer's terms, each with the weight that it has in the model's loss."""
         if "loss_ce" not in terms:  # RT-DETR and its descendants have weighted them
             return {name: term for name, term in terms.items() if re.fullmatch("loss_[a-z]+", name)}
         config = self.model.config
@@ -199,7 +218,7 @@ class HuggingFaceDetector(Adapter):
         return {"boxes": boxes, "scores": best.sigmoid(), "labels": columns + 1}
 
 
-def _as_labels(target: Target, extent: Tensor) -> dict[str, Tensor]:
+def _as_labels(target: Target, extent: Tensor) -> _Labels:
     boxes = box_convert(target["boxes"] / extent, "xyxy", "cxcywh")
     return {"class_labels": target["labels"] - 1, "boxes": boxes}
 

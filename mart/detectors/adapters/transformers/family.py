@@ -34,6 +34,7 @@ def _adapt(model: Any) -> Adapter | None:
 def _with_processor(
     model: Any, saved: Any, sides: ChosenSides, limit: int | None
 ) -> HuggingFaceDetector:
+    """Adapt the model with its `saved` processor, or if that is None with the usual one."""
     processor = saved or usual_processor(model.config)
     set_sides(processor, sides)
     detector = HuggingFaceDetector(model, processor=processor, detections_per_image=limit)

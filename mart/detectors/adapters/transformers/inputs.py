@@ -11,13 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms.v2.functional import resize
 
+from mart.detectors.adapter import Settings, Sides
 from mart.detectors.fast.box_coding import Size
 from mart.detectors.fast.prepared import constant
 from mart.errors import UserError, require_int
 from mart.storage.checkpoints import MOST_SIDE
 
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_MEAN = (0.485, 0.456, 0.406)
+_STD = (0.229, 0.224, 0.225)
 _FILES = ("preprocessor_config.json", "processor_config.json")
+# The pairs of keys by which a processor may state its size.
 _SIZE_KEYS = ("shortest_edge", "longest_edge"), ("max_height", "max_width"), ("height", "width")
 # transformers has no processor on record for these kinds.
 _USUAL = {
@@ -25,7 +28,8 @@ _USUAL = {
     "d_fine": "RTDetrImageProcessor",
     "rt_detr_v2": "RTDetrImageProcessor",
 }
-# `min_size` and `max_size`. Where every picture gets one size, they are its height and width.
+# `min_size` and `max_size`, with None for the processor's own. Where every picture gets one size,
+# they are its height and width.
 ChosenSides = tuple[int | None, int | None]
 
 
@@ -47,11 +51,11 @@ class Preprocessing:
         )
 
     @property
-    def sides(self) -> tuple[int, int]:
+    def sides(self) -> Sides:
         return self.min_size, self.max_size
 
     @sides.setter
-    def sides(self, sides: tuple[int, int]) -> None:
+    def sides(self, sides: Sides) -> None:
         self.min_size, self.max_size = sides
 
     @property
@@ -59,7 +63,7 @@ class Preprocessing:
         """The size that every picture is padded to, if there is one."""
         return None
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         return dict(vars(self))
 
     def __call__(self, image: Tensor) -> Tensor:
@@ -68,9 +72,10 @@ class Preprocessing:
 
 
 class OwnPreprocessing(Preprocessing):
-    """That of the model's image processor, without its rounding to 8 bits after resizing.
+    """Prepares a picture as the model's image processor does, but without rounding to 8 bits.
 
-    Its usual steps are quicker to take here. Where they don't give its pixels, it runs itself.
+    Resizing, rescaling and normalising in torch is quicker than calling the processor. Both are
+    compared once on noise, and if they differ, the processor itself runs.
     """
 
     def __init__(self, processor: Any) -> None:
@@ -80,7 +85,7 @@ class OwnPreprocessing(Preprocessing):
         noise = torch.rand(shape, generator=torch.Generator().manual_seed(0))
         with torch.inference_mode(False), torch.enable_grad():
             expected = self._by_itself(noise.clone().requires_grad_()).detach()
-        self._antialias: bool | None = None
+        self._antialias: bool | None = None  # None if our steps don't give its pixels
         # Code of the user's may act on only some pictures.
         is_stock = type(processor).__module__.startswith("transformers.")
         if is_stock and not any(map(inspect.isroutine, vars(processor).values())):
@@ -98,11 +103,11 @@ class OwnPreprocessing(Preprocessing):
         return f"{name} resizes pictures to {', '.join(f'{key}={size[key]}' for key in keys)}."
 
     @property
-    def sides(self) -> tuple[int, int]:
+    def sides(self) -> Sides:
         return sides_of(self.processor)
 
     @sides.setter
-    def sides(self, sides: tuple[int, int]) -> None:
+    def sides(self, sides: Sides) -> None:
         set_sides(self.processor, sides)
 
     @property
@@ -116,7 +121,7 @@ class OwnPreprocessing(Preprocessing):
         given = inspect.signature(self.processor.post_process_object_detection).parameters
         return given["top_k"].default if "top_k" in given else None
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         stored = {"processor": self.processor.to_json_string()}
         return stored if self._antialias else {**stored, "antialias": self._antialias}
 
@@ -188,6 +193,7 @@ def saved_processor(source: str) -> Any:
 
 
 def usual_processor(config: Any) -> Any:
+    """Make the processor that this kind of model has by default."""
     import transformers
     from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING
 
@@ -216,7 +222,7 @@ def prepares_as_detr(processor: Any) -> bool:
     )
 
 
-def sides_of(processor: Any) -> tuple[int, int]:
+def sides_of(processor: Any) -> Sides:
     first, second = map(processor.size.get, _size_keys(processor))
     return first or 1, second or first or 1
 
@@ -233,7 +239,7 @@ def _size_keys(processor: Any) -> tuple[str, str]:
 
 
 def padded(images: Sequence[Tensor], canvas: Size | None) -> tuple[Tensor, Tensor]:
-    """Give the images as one batch, and the mask of what is no padding."""
+    """Give the images as one batch (B, 3, H, W), and a mask (B, H, W) that is 0 on the padding."""
     sizes = [image.shape[1:] for image in images]
     height, width = map(max, zip(canvas or (0, 0), *sizes, strict=True))
     pairs = [(each, (0, width - each.shape[2], 0, height - each.shape[1])) for each in images]

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ def load_model(
     trainable_backbone_layers: int | None,
     fast_paths: bool,
 ) -> Any:
+    """Give the model in training mode. The arguments are those of the builders."""
     if repo is None:
         raise UserError("repo= must be set, to a name on the hub or to a folder.")
     if trainable_backbone_layers not in (None, _ALL_LAYERS):
@@ -94,6 +96,7 @@ def _load(transformers: Any, repo: str, num_classes: int | None, pretrained: boo
 
 
 def _require_allowed(repo: str, key: str, value: Any) -> None:
+    """Refuse a config value, at any depth under `key`, that runs code or passes a limit."""
     name = key.rpartition(".")[2]
     # transformers would fetch a kernel's code, and timm another model's config.
     names_code = "_implementation" in name and value not in (None, True, False, "eager", "sdpa")
@@ -115,7 +118,7 @@ def _require_allowed(repo: str, key: str, value: Any) -> None:
                 raise UserError(f"The config of {repo} has {key}={value}; the limit is {limit:,}.")
 
 
-def _require_loaded(repo: str, report: dict[str, Any], replaces_head: bool) -> None:
+def _require_loaded(repo: str, report: Mapping[str, Any], replaces_head: bool) -> None:
     """transformers leaves a tensor random where the files lack it, or hold another shape."""
     problems = [
         f"{key} is {tuple(stored)} there and {tuple(built)} here"
@@ -136,7 +139,7 @@ def _require_loaded(repo: str, report: dict[str, Any], replaces_head: bool) -> N
 
 
 class _FoldedResNet50(nn.Module):
-    """Stands in for timm's ResNet-50, whose weights have the same names."""
+    """Stands in for timm's ResNet-50, with the same weights, and folds its frozen norms."""
 
     def __init__(self, original: nn.Module) -> None:
         super().__init__()

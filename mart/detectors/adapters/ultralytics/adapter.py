@@ -1,11 +1,15 @@
-"""An ultralytics YOLO as a `Detector`."""
+"""An ultralytics YOLO as a `Detector`.
+
+A YOLO predicts one box and K scores for each of the N cells of its feature levels. YOLOv10 and
+YOLO26 have two heads: `one2many`, whose boxes go through NMS, and `one2one`, which needs none.
+"""
 
 import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -29,13 +33,19 @@ from mart.detectors.adapters.true_gradients import true_gradients
 from mart.detectors.fast.prepared import constant, kept, widened
 from mart.errors import UserError, require_int
 from mart.storage.fingerprints import layer_settings
-from mart.types import Candidates, Detections, DetectorOutput, Target
+from mart.types import Candidates, Detections, DetectorOutput, Losses, Target
 
 LOSS_GAINS = {"box": 7.5, "cls": 0.5, "dfl": 1.5}  # ultralytics' defaults
-# A head's `boxes` (B, 4 * bins, N) and `scores` (B, K, N), with the levels that it read as `feats`.
-Raw = dict[str, Any]
 # The box and class layers of the head with NMS, and of the one without.
 _BRANCHES = {True: ("cv2", "cv3"), False: ("one2one_cv2", "one2one_cv3")}
+
+
+class Raw(TypedDict):
+    """A head's outputs before decoding, under the names that ultralytics' losses read."""
+
+    boxes: Tensor  # (B, 4 * bins, N): how far each edge lies from the cell's centre, in strides
+    scores: Tensor  # (B, K, N) logits
+    feats: list[Tensor]  # the feature levels that the head read
 
 
 @dataclass
@@ -78,7 +88,8 @@ class YoloDetector(ByParts[Predicted]):
         trained_with = arguments_of(model)
         self.gains = {name: trained_with.get(name, gain) for name, gain in LOSS_GAINS.items()}
         names = [str(model.names[index]) for index in range(self.class_count)]
-        self.class_names = None if names == list(map(str, range(len(names)))) else [*names]
+        are_placeholders = names == [str(index) for index in range(len(names))]
+        self.class_names = None if are_placeholders else [*names]
 
     @property
     def class_count(self) -> int:
@@ -121,7 +132,8 @@ class YoloDetector(ByParts[Predicted]):
             return Predicted(frames, self._raw(self._levels(pixels), self.nms), targets)
 
     def _output(self, encoded: Predicted, *, detect: bool) -> DetectorOutput:
-        frames, raw, output = encoded.frames, encoded.raw, DetectorOutput()
+        frames, raw = encoded.frames, encoded.raw
+        output = DetectorOutput()
         if encoded.targets is not None:
             output.losses = self._losses(raw, frames, encoded.targets)
         if detect:
@@ -135,16 +147,20 @@ class YoloDetector(ByParts[Predicted]):
         return output
 
     def _chosen(self, frame: Letterbox, boxes: Tensor, scores: Tensor) -> Detections:
+        """Choose one image's detections from its boxes (N, 4) on the canvas and scores (N, K)."""
         choose = suppressed if self.nms else best_pairs
         return frame.detections(*choose(boxes, scores, min(self.limit, len(boxes))))
 
     def _losses_per_image(
         self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> list[dict[str, Tensor]]:
-        encoded, losses = self.encode(images), []
+    ) -> list[Losses]:
+        encoded = self.encode(images)
+        losses = []
         for index, (frame, target) in enumerate(zip(encoded.frames, targets, strict=True)):
-            own = {key: encoded.raw[key][index : index + 1] for key in ("boxes", "scores")}
-            losses.append(self._losses(encoded.raw | own, [frame], [target]))
+            own = encoded.raw.copy()
+            own["boxes"] = own["boxes"][index : index + 1]
+            own["scores"] = own["scores"][index : index + 1]
+            losses.append(self._losses(own, [frame], [target]))
         return losses
 
     def _candidates(self, encoded: Predicted) -> list[Candidates]:
@@ -176,9 +192,7 @@ class YoloDetector(ByParts[Predicted]):
         found = {"boxes": boxes, "scores": rows[:, 4], "labels": labels}
         return as_candidates(found, self.class_count)
 
-    def _own_training_losses(
-        self, images: Sequence[Tensor], targets: Sequence[Target]
-    ) -> dict[str, Tensor]:
+    def _own_training_losses(self, images: Sequence[Tensor], targets: Sequence[Target]) -> Losses:
         frames, pixels = self._letterboxed(images)
         outputs = self.model(pixels)
         raw = _raw_among(outputs, self.nms)
@@ -223,15 +237,15 @@ class YoloDetector(ByParts[Predicted]):
         return [each for each in layers if each is not None]
 
     def _letterboxed(self, images: Sequence[Tensor]) -> tuple[list[Letterbox], Tensor]:
+        """Give each image's letterbox, and all as one batch, padded at the right and the bottom."""
         size = self.max_size, self.max_size
         frames = [Letterbox.fitting(image, size, self.stride) for image in images]
         height, width = map(max, zip(*(frame.canvas for frame in frames), strict=True))
-        pixels = torch.stack(
-            [
-                F.pad(f.show(image), (0, width - f.canvas[1], 0, height - f.canvas[0]), value=GREY)
-                for f, image in zip(frames, images, strict=True)
-            ]
-        )
+        padded = []
+        for frame, image in zip(frames, images, strict=True):
+            padding = 0, width - frame.canvas[1], 0, height - frame.canvas[0]
+            padded.append(F.pad(frame.show(image), padding, value=GREY))
+        pixels = torch.stack(padded)
         if self.model.yaml.get("channels") == 1:
             pixels = rgb_to_grayscale(pixels)
         return frames, pixels
@@ -248,6 +262,7 @@ class YoloDetector(ByParts[Predicted]):
         return [outputs[source] for source in self._head.f]
 
     def _raw(self, levels: list[Tensor], nms: bool) -> Raw:
+        """Run the layers of the head with NMS, or of the one without."""
         # In training, the head without NMS follows the backbone and doesn't steer it.
         follows = self.training and not nms and self._branches(True)
         inputs = [level.detach() for level in levels] if follows else levels
@@ -276,7 +291,12 @@ class YoloDetector(ByParts[Predicted]):
         frames: Sequence[Letterbox],
         targets: Sequence[Target],
         other_head: Raw | None = None,
-    ) -> dict[str, Tensor]:
+    ) -> Losses:
+        """Give ultralytics' own loss terms, as means over the batch.
+
+        Args:
+            other_head: In training, the outputs of the head that doesn't detect, if they are known.
+        """
         device, first_stride = raw["boxes"].device, int(self._head.stride[0])
         height, width = (side * first_stride for side in raw["feats"][0].shape[-2:])
         boxes = [frame.to_canvas(t["boxes"]) for frame, t in zip(frames, targets, strict=True)]
@@ -289,7 +309,7 @@ class YoloDetector(ByParts[Predicted]):
             "bboxes": box_convert(torch.cat(boxes), "xyxy", "cxcywh") / extent,
         }
         criterion = kept(("criterion", self.model, device), self._criterion)
-        predictions: Any = raw
+        predictions: object = raw
         if self.model.training and self._branches(not self.nms):  # both heads learn
             other_head = other_head or self._raw(raw["feats"], not self.nms)
             both = {self.nms: raw, not self.nms: other_head}
@@ -318,7 +338,8 @@ def _raw_among(outputs: object, nms: bool) -> Raw | None:
         outputs = outputs.get("one2many" if nms else "one2one", outputs)
     if not isinstance(outputs, Mapping) or not outputs.keys() >= {"boxes", "scores", "feats"}:
         return None
-    return {**outputs, "boxes": widened(outputs["boxes"]), "scores": widened(outputs["scores"])}
+    boxes, scores = widened(outputs["boxes"]), widened(outputs["scores"])
+    return {"boxes": boxes, "scores": scores, "feats": outputs["feats"]}
 
 
 def arguments_of(model: Any) -> Mapping[str, Any]:

@@ -33,15 +33,17 @@ from mart.storage.checkpoints import MOST_CLASSES, Checkpoint, checked_checkpoin
 from mart.storage.unpickling import MOST_LAYERS, layers_of, require_plain, weights_of
 
 _HEADS = ("Detect", "v10Detect")
-# ultralytics hands a model's `activation` to `eval`.
+# ultralytics hands a model's `activation` to `eval`, so it may only name a layer of torch.
 _ACTIVATION = re.compile(r"(torch\.)?nn\.[A-Z]\w*\([\d., ]*(inplace=)?(True|False)?\)")
 _MOST_ROWS = 1_000
 _Word = Annotated[str, msgspec.Meta(max_length=200)]
-# Its inputs, its repeats, its kind and its arguments.
+# A layer: its inputs, its repeats, its kind and its arguments.
 _Row = tuple[int | list[int], int, str, list[float | bool | _Word | list[Any] | None]]
 
 
 class _Layers(TypedDict):
+    """What a model's YAML may hold."""
+
     backbone: Annotated[list[_Row], msgspec.Meta(max_length=_MOST_ROWS)]
     head: Annotated[list[_Row], msgspec.Meta(min_length=1, max_length=_MOST_ROWS)]
     nc: Annotated[int, msgspec.Meta(le=MOST_CLASSES)]
@@ -53,13 +55,14 @@ class _Layers(TypedDict):
 
 class _Blueprint(TypedDict):
     layers: _Layers
-    gains: NotRequired[dict[str, float]]
-    activations: NotRequired[dict[str, str]]
+    gains: NotRequired[dict[str, float]]  # of the loss terms
+    activations: NotRequired[dict[str, str]]  # the kind of each, by its path in the pickled model
 
 
 def _adapt(model: Any) -> Adapter | None:
     if not any(kind.__module__.startswith("ultralytics.") for kind in type(model).__mro__):
         return None
+    # A `YOLO` holds the `DetectionModel`.
     network = model if hasattr(type(model), "init_criterion") else model.model
     if not isinstance(network, nn.Module):
         raise UserError("This YOLO holds an exported model. Give its .pt or .onnx file instead.")
@@ -87,7 +90,8 @@ def _read_pickle(content: object, path: Path) -> Checkpoint | None:
         raise UserError(f"{path} holds no YOLO as ultralytics saves it ({error}).") from error
 
 
-def _stored_by_trainer(model: Any, train_args: Any, path: Path) -> dict[str, Any]:
+def _stored_by_trainer(model: Any, train_args: Any, path: Path) -> dict[str, object]:
+    """Give the fields of a `Checkpoint`, yet unchecked, from the placeholder of a model."""
     own = vars(model)
     arguments = {**arguments_of(model), **(train_args or {})}
     names, layers = own.get("names") or {}, own.get("yaml") or {}
@@ -152,7 +156,8 @@ def yolo(
     )
 
 
-def _built(tasks: Any, layers: dict[str, Any], classes: int | None) -> Any:
+def _built(tasks: Any, layers: _Layers, classes: int | None) -> Any:
+    """Build the `DetectionModel`, after a dry build has shown that it fits in memory."""
     layers = {**layers, "nc": classes or layers["nc"]}
     channels, activation = layers.get("channels", 3), tasks.Conv.default_act
     try:
@@ -218,7 +223,7 @@ def _layers_of_arch(tasks: Any, arch: str | None) -> Any:
     raise UserError(f"arch={arch} is no file and no model of ultralytics, such as yolo11n.yaml.")
 
 
-def _require_known_layers(tasks: Any, layers: Mapping[str, Any]) -> None:
+def _require_known_layers(tasks: Any, layers: _Layers) -> None:
     """Let a list of layers name only layers, and none that downloads."""
     rows = layers["backbone"] + layers["head"]
     _require_detection_head(rows[-1][2])
@@ -238,7 +243,8 @@ def _require_known_layers(tasks: Any, layers: Mapping[str, Any]) -> None:
         is_layer = is_class and home.startswith(("torch.nn.modules.", "ultralytics.nn.modules."))
         if not (is_layer or name == "Silence") or name == "TorchVision":
             raise UserError(f"The YOLO has a layer {name}, which mart doesn't build from a file.")
-    if (activation := layers.get("activation")) and not _ACTIVATION.fullmatch(str(activation)):
+    activation = layers.get("activation")
+    if activation and not _ACTIVATION.fullmatch(str(activation)):
         raise UserError(f"The YOLO's activation is {activation!r}, and weights never run code.")
 
 
