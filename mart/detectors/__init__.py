@@ -8,8 +8,6 @@ from mart.detectors.adapters.torchvision.builders import (
     small_faster_rcnn,
 )
 from mart.detectors.adapters.torchvision.models import torchvision_model
-from mart.detectors.adapters.torchvision.one_stage import OneStageDetector
-from mart.detectors.adapters.torchvision.two_stage import FasterRCNNDetector
 from mart.detectors.adapters.transformers.family import hugging_face, transformers_model
 from mart.detectors.adapters.ultralytics.family import yolo
 from mart.detectors.class_map import ClassMap
@@ -30,12 +28,10 @@ __all__ = [
     "Blur",
     "ClassMap",
     "Defended",
-    "FasterRCNNDetector",
     "Jpeg",
     "Median",
     "Moved",
     "Noise",
-    "OneStageDetector",
     "RandomResize",
     "as_detector",
     "faster_rcnn",

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from mart.bpda import straight_through
+from mart.bpda import stop_gradient, straight_through
 from mart.types import Candidates, Detections, Losses, Target
 
 # Of up to 200,000 anchors, objectives get this many: those with the best scores.
@@ -56,7 +56,7 @@ def best_pairs(boxes: Tensor, scores: Tensor, limit: int) -> tuple[Tensor, Tenso
 
 def not_finite(*batches: Tensor) -> Tensor:
     """Give (B,) bool: which images have a value that isn't finite in any tensor (B, ...)."""
-    sums = [each.detach().flatten(1).sum(dim=1, dtype=torch.float32) for each in batches]
+    sums = [stop_gradient(each).flatten(1).sum(dim=1, dtype=torch.float32) for each in batches]
     return ~torch.stack(sums).isfinite().all(dim=0)
 
 

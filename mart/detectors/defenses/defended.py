@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mart.bpda import BPDA, straight_through
+from mart.bpda import BPDA, no_bpda, stop_gradient, straight_through
 from mart.detectors.adapter import Settings
 from mart.detectors.adapters.any_module import InFront
 from mart.detectors.defenses.transforms import Moved
@@ -67,7 +67,7 @@ class Defended(InFront):
         """Choose the gradient and test for randomness, on a made-up picture of this size, once."""
         if self._findings is None:
             device = image.device
-            with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+            with torch.inference_mode(False), torch.autocast(device.type, enabled=False), no_bpda():
                 picture, weights = _trial_picture(image.shape[1], image.shape[2], device)
                 self._findings = self._tried(picture, weights)
         return self._findings
@@ -117,13 +117,13 @@ class Defended(InFront):
     def _applied(self, colours: Tensor, gradient: str) -> tuple[Tensor, Moved | None]:
         """Transform one image's colours (3, H, W), with this gradient on the way back."""
         # A copy, because a transform may well work in place.
-        given = (colours.detach() if gradient == "straight_through" else colours).clone()
+        given = (stop_gradient(colours) if gradient == "straight_through" else colours).clone()
         if gradient == "unmasked":
             with BPDA(colours):
                 result = self.transform(given)
         elif self.gradient == "true" and given.requires_grad:
-            # The user's choice holds even where an attack unmasks the whole detector.
-            with torch._C.DisableTorchFunction():
+            # The user's choice holds even where an attack applies BPDA to the whole detector.
+            with no_bpda():
                 result = self.transform(given)
         else:
             result = self.transform(given)
