@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import mart
+from mart.detectors.adapters.transformers.adapter import HuggingFaceDetector
 from mart.errors import UserError
 from tests import families
 from tests.helpers import CHECKOUT, QUICK, first_images, refusal, run
@@ -129,9 +130,7 @@ def test_pictures_without_labels_are_scored_against_the_clean_detections(trained
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_detr_s_boxes_stay_in_float32_under_autocast(dtype):
-    detector = mart.detectors.HuggingFaceDetector(
-        families.transformers_model("detr")[0], min_size=64, max_size=96
-    )
+    detector = HuggingFaceDetector(families.transformers_model("detr")[0], min_size=64, max_size=96)
     detector.model.bbox_predictor.register_forward_hook(lambda *call: seen.append(call[-1].dtype))
     seen = []
     with torch.autocast("cpu", dtype), torch.no_grad():
@@ -141,7 +140,7 @@ def test_detr_s_boxes_stay_in_float32_under_autocast(dtype):
 
 def test_detr_reports_an_overflow_and_does_not_raise():
     model, _ = families.transformers_model("detr")
-    detector = mart.detectors.HuggingFaceDetector(model, min_size=64, max_size=96)
+    detector = HuggingFaceDetector(model, min_size=64, max_size=96)
     model.model.input_projection.weight.data *= 1e6
     truth = {"boxes": torch.tensor([[8.0, 8, 40, 40]]), "labels": torch.tensor([1])}
     with torch.autocast("cpu", torch.float16):

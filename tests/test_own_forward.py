@@ -16,6 +16,7 @@ import mart
 from mart import attacks
 from mart.attacks.probe.bpda import WithBPDA
 from mart.detectors import ClassMap, Defended, as_detector
+from mart.detectors.adapters.torchvision.two_stage import FasterRCNNDetector
 from mart.detectors.verification import ordinary_picture, verify
 from mart.errors import MartWarning, UserError
 from mart.runtime.isolation import frozen, seeded
@@ -137,7 +138,7 @@ def test_roi_scales_are_those_that_the_model_keeps(size, multiple, fast_paths):
     model = model_of("faster_rcnn")
     model.transform.min_size, model.transform.max_size = (128,), 192
     model.transform.size_divisible = multiple
-    detector = mart.detectors.FasterRCNNDetector(copy.deepcopy(model), fast_paths=fast_paths)
+    detector = FasterRCNNDetector(copy.deepcopy(model), fast_paths=fast_paths)
     with torch.no_grad():
         for images in pictures(1), pictures(1, size):
             assert_same_detections(detector(images).detections, model(images))
