@@ -20,7 +20,7 @@ def through_numpy(image):
 
 
 def gradient_through(change, height=6, width=8):
-    image = torch.rand(3, height, width, requires_grad=True)
+    image = torch.empty(3, height, width).uniform_(0.1, 0.9).requires_grad_()  # clear of any clamp
     with BPDA(image) as mode:
         total = (change(image) + 0 * image.sum()).sum()
     return torch.autograd.grad(total, image)[0], mode.replaced
