@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import MultiScaleRoIAlign
 
+from mart.bpda import stop_gradient
 from mart.detectors.fast.box_coding import Size
 from mart.detectors.fast.prepared import constant
 from mart.detectors.fast.rcnn.feature_table import FeatureTable
@@ -136,7 +137,7 @@ class RoIAlign:
         points = (starts[..., None] * scale).addcmul(spans, self._positions)  # in cells
         is_inside = points == points.detach().clamp(constant(-1, device), size)
         points = points.nan_to_num().clamp(constant(0, device), last)[..., None]
-        below = points.detach().floor()
+        below = stop_gradient(points).floor()
         cells = (below + constant((0, 1), device)).minimum(last[..., None]).long()
         # At a fraction f past the lower cell, the weights are (1 - f, f) times the point's share.
         share = 1 / self._samples

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.detection.rpn import RPNHead
 
+from mart.bpda import stop_gradient
 from mart.detectors.fast.prepared import Weights, joined, prepared, widened
 from mart.detectors.fast.products import linear
 from mart.detectors.fast.rcnn.feature_table import FeatureTable
@@ -73,7 +74,7 @@ class SparseAnchorOutputs:
         self.levels: list[Tensor] = []
         with torch.no_grad():
             for level in features:
-                hidden = convolve(level.detach(), conv, *self._first).relu_()
+                hidden = convolve(stop_gradient(level), conv, *self._first).relu_()
                 by_cell = F.linear(hidden.permute(0, 2, 3, 1), *self._last)
                 self.levels.append(by_cell.reshape(len(by_cell), -1, _OUTPUTS))
 

@@ -12,6 +12,7 @@ from typing import overload
 import torch
 from torch import Tensor
 
+from mart.bpda import stop_gradient
 from mart.detectors.fast.box_coding import Size, nms_within_groups, rescaled
 from mart.types import Detections
 
@@ -64,5 +65,5 @@ class LazyDetections(Sequence[Detections]):
 def overflowed(*outputs: Sequence[Tensor] | Tensor) -> Tensor:
     """Give (B,) bool: where a network's output isn't finite. Each output has a part per image."""
     # A NaN or an infinity shows in the sum, which is one operator and no sync.
-    sums = [part.detach().sum(dtype=torch.float32) for output in outputs for part in output]
+    sums = [stop_gradient(part).sum(dtype=torch.float32) for output in outputs for part in output]
     return ~torch.stack(sums).view(len(outputs), -1).isfinite().all(dim=0)
