@@ -57,7 +57,7 @@ def peak_mib() -> float:
 
 def read(side: str, path: Path) -> dict[str, float]:
     if side == "mart":
-        from mart.data import read_annotations as reader
+        from mart.data.formats.reading import read_annotations as reader
     else:
         from pycocotools.coco import COCO as reader
     before, start = resident_mib(), time.perf_counter()

@@ -17,7 +17,6 @@ from pathlib import Path
 
 import torch
 
-from mart.attacks.methods.standard.builder import STANDARD_VERSION
 from mart.data import synthesize
 from mart.storage.files import write_json
 from scripts.time_to_figure import CAPS, Race, race
@@ -85,7 +84,6 @@ def figure_rows(options: argparse.Namespace) -> Iterator[Row]:
             annotations=options.annotations,
             images=options.images,
             eps=options.eps,
-            version=options.version,
             device=options.device,
         )
         yield race(settings, options.art_step_shares, options.caps, options.rounds)
@@ -172,8 +170,9 @@ def main() -> None:
     figure.add_argument("--annotations", help="their COCO file")
     figure.add_argument("--images", type=int, default=10, help="this many, evenly spread")
     figure.add_argument("--eps", type=int, default=2)
-    figure.add_argument("--version", type=int, default=STANDARD_VERSION, help="of `standard`")
-    figure.add_argument("--caps", type=int, nargs="+", default=CAPS, help="its max_gradients")
+    figure.add_argument(
+        "--caps", type=int, nargs="+", default=CAPS, help="`standard`'s max_gradients"
+    )
     figure.add_argument(
         "--art-step-shares", type=float, nargs="+", default=[1 / 8, 1 / 4, 1 / 2, 1], help="of eps"
     )

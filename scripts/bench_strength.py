@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from mart import attacks
-from mart.attacks.methods.standard.builder import STANDARD_VERSION
 from mart.storage.files import write_json
 from mart.types import Target
 from scripts.art_attacks import art_patch, art_pgd
@@ -46,11 +45,9 @@ def rows_of(run: Path, options: argparse.Namespace) -> Iterator[dict[str, object
     yield {"run": run.name, "attack": "clean", "mart": score(lambda image, _: image)}
     eps, size = options.eps, options.patch_size
     for steps in options.gradients:
-        contests = {
+        comparisons = {
             f"L-inf eps {eps}": {
-                "mart": partial(
-                    ours, attacks.standard(eps=eps, max_gradients=steps, version=options.version)
-                ),
+                "mart": partial(ours, attacks.standard(eps=eps, max_gradients=steps)),
                 "art": partial(
                     best_of, partial(art_pgd, stock, eps, steps), [eps / 8, eps / 4, eps / 2, eps]
                 ),
@@ -60,7 +57,7 @@ def rows_of(run: Path, options: argparse.Namespace) -> Iterator[dict[str, object
                 "art": partial(best_of, partial(art_patch, stock, size, steps), [32, 96, 255]),
             },
         }
-        for threat, sides in contests.items():
+        for threat, sides in comparisons.items():
             row = {"run": run.name, "gradients": steps, "attack": threat}
             yield row | {side: sides[side]() for side in options.sides}
 
@@ -72,7 +69,6 @@ def main() -> None:
     parser.add_argument("--annotations", required=True)
     parser.add_argument("--images", type=int, default=10, help="this many, evenly spread")
     parser.add_argument("--eps", type=int, default=8)
-    parser.add_argument("--version", type=int, default=STANDARD_VERSION, help="of `standard`")
     parser.add_argument("--patch-size", type=float, default=0.25)
     parser.add_argument("--gradients", type=int, nargs="+", default=[10, 40])
     parser.add_argument("--sides", nargs="+", choices=["mart", "art"], default=["mart", "art"])

@@ -28,7 +28,7 @@ import torch
 from defusedxml import ElementTree
 
 from mart.__main__ import main as mart
-from mart.callbacks.peak_flops import peak_flops
+from mart.callbacks.speed import peak_flops
 from mart.data import synthesize
 from mart.errors import UserError
 from mart.models.flops import FlopCounts

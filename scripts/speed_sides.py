@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 if sys.argv[1].startswith("mart"):
-    from mart.cli.process import tune_process
+    from mart.cli.launch import tune_process
 
     tune_process()  # as `python -m mart` does, before torch loads
 

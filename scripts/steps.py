@@ -66,8 +66,9 @@ def mart_attack(work: Work, turn: Turn) -> None:
 
     def stepped() -> None:
         nonlocal taken
-        # Counted, because the driver takes fewer images at once if they don't fit.
-        if (taken := taken + 1) % work.batch_size == 0:
+        # Counted, because the batcher takes fewer images at once if they don't fit.
+        taken += 1
+        if taken % work.batch_size == 0:
             turn()
 
     searches = [

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import mart
+from mart.attacks.methods.standard.attack import STANDARD_VERSION
 from scripts.steps import as_stock
 from scripts.trained import Sample, figures_of, trained_detector_and_samples
 from scripts.turns import Row, Turns, side
@@ -27,7 +28,6 @@ class Race:
     annotations: str
     images: int
     eps: int
-    version: int
     device: str
 
 
@@ -53,6 +53,7 @@ def race(settings: Race, step_shares: Sequence[float], caps: Sequence[int], roun
     return {
         "work": "time to ART's figures",
         **asdict(settings),
+        "version": STANDARD_VERSION,
         "ratio": ratio,
         "whole_ratio": whole_ratio,
         "mart": {**own[0]["check"], **own_times, "tried": [turn["check"] for turn in searched]},
@@ -83,7 +84,7 @@ def attacking(attack: Callable[..., Row], **given: Any) -> None:
 
 def by_standard(settings: Race, detector: Any, samples: list[Sample], cap: int) -> Row:
     """The attack's time has all that it asks of the detector, its probe and its checks too."""
-    standard = mart.attacks.standard(eps=settings.eps, version=settings.version, max_gradients=cap)
+    standard = mart.attacks.standard(eps=settings.eps, max_gradients=cap)
     results = mart.evaluate(detector, samples, {"standard": standard})
     return {
         "max_gradients": cap,

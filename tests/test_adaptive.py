@@ -1,4 +1,4 @@
-"""Version 3 of `standard`, its probe, and the defences that must not fool it."""
+"""`standard`, its probe, and the defences that must not fool it."""
 
 import json
 
@@ -8,11 +8,12 @@ import torch
 
 import mart
 from mart import attacks
-from mart.attacks.methods.standard.final_choice import choose_rounds, set_map
-from mart.attacks.objectives.sensitivity import APSensitivity, joined
+from mart.attacks.methods.standard.calibration import choose_rounds, samples_from_state, set_map
+from mart.attacks.objectives.sensitivity import APSensitivity, MatchedDetections
 from mart.attacks.objectives.set_ap import SetAPLoss
 from mart.detectors import BitDepth, Blur, Defended, Jpeg, Median, Moved, Noise, RandomResize
 from mart.errors import UserError
+from mart.evaluation.store.fit_files import FitFiles
 from mart.types import Candidates
 from scripts.bench_defenses import BeforeBackbone
 from tests.tiny import Tiny, picture
@@ -54,6 +55,10 @@ def detections_only(images):
 def attacked(model, defense=None, **settings):
     chosen = {"a": attacks.standard(eps=EPS, **settings)}
     return mart.evaluate(model, SAMPLES, chosen, defense=defense)
+
+
+def matched(**lists):
+    return MatchedDetections(**{key: torch.tensor(values) for key, values in lists.items()})
 
 
 def left(results):
@@ -192,7 +197,7 @@ def test_boxes_come_back_from_a_transform_that_moves_pixels():
         mart.evaluate(Tiny(), SAMPLES, defense=lambda colours: colours[:, ::2, ::2])
 
 
-def test_an_attack_that_ignores_the_findings_is_flagged():
+def test_an_attack_that_ignores_the_probe_is_flagged():
     chosen = {"a": attacks.pgd(steps=2, gradient="true")}
     results = mart.evaluate(Inside(torch.Tensor.detach), SAMPLES, chosen)
     assert "doesn't adapt to a hidden gradient" in repr(results)
@@ -210,20 +215,21 @@ def test_more_gradients_never_leave_more():
 
 def test_the_final_choice_is_made_by_cocos_own_map(tmp_path):
     results = mart.evaluate(Tiny(), SAMPLES, {"a": attacks.standard(eps=8)}, output_dir=tmp_path)
-    plan = json.loads(next(tmp_path.rglob("plan.json")).read_text())
-    chosen = [plan[each][image] for image, each in enumerate(choose_rounds(plan))]
-    assert 0 < left(results) == pytest.approx(set_map(joined(chosen)))
+    (journal,) = (tmp_path / "journal/a").iterdir()
+    rounds = samples_from_state(FitFiles(journal, tmp_path / "attacks/a").read_state())
+    chosen = [rounds[each][image] for image, each in enumerate(choose_rounds(rounds))]
+    assert 0 < left(results) == pytest.approx(set_map(chosen))
 
 
 def test_the_final_choice_keeps_an_earlier_round_where_that_leaves_less():
     def sample(passes):
         flags = [threshold < passes for threshold in range(10)]
-        return {"labels": [1], "logits": [1.0], "passed": [flags], "objects": [1]}
+        return matched(labels=[1], logits=[1.0], hits=[flags], objects=[1])
 
     assert choose_rounds([[sample(2), sample(8)], [sample(5), sample(3)]]) == [0, 1]
 
 
-def test_a_resumed_test_follows_the_stored_plan(tmp_path):
+def test_a_resumed_test_follows_the_stored_state(tmp_path):
     def run():
         chosen = {"a": attacks.standard(eps=8)}
         return mart.evaluate(Tiny(), SAMPLES, chosen, output_dir=tmp_path)
@@ -236,19 +242,19 @@ def test_a_resumed_test_follows_the_stored_plan(tmp_path):
     assert predictions.read_text() == before
 
 
-def test_a_rare_class_and_a_high_rank_are_worth_more():
-    sample = {
-        "labels": [1] * 40 + [2] * 4,
-        "logits": [3.0, 0.0] * 22,
-        "passed": [[True] * 9 + [False], [False] * 10] * 22,
-        "objects": [1] * 20 + [2] * 2,
-    }
-    sensitivity = APSensitivity.of([0, 20, 2], [sample])
+def test_a_rare_class_and_a_high_rank_count_for_more():
+    sample = matched(
+        labels=[1] * 40 + [2] * 4,
+        logits=[3.0, 0.0] * 22,
+        hits=[[True] * 9 + [False], [False] * 10] * 22,
+        objects=[1] * 20 + [2] * 2,
+    )
+    sensitivity = APSensitivity.estimate([0, 20, 2], [sample])
     labels, logits = torch.tensor([1, 2, 1]), torch.tensor([4.0, 4.0, -2.0])
-    common, rare, outranked = sensitivity.worth(labels, logits, torch.ones(3, 10)).tolist()
+    common, rare, outranked = sensitivity.contribution(labels, logits, torch.ones(3, 10)).tolist()
     assert rare == pytest.approx(10 * common, rel=0.2)
     assert common > 2 * outranked > 0
-    high, _, low = sensitivity.worth(labels, logits, torch.zeros(3, 10)).tolist()
+    high, _, low = sensitivity.contribution(labels, logits, torch.zeros(3, 10)).tolist()
     assert high < 10 * low < 0
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 import mart
 from mart import attacks
 from mart.assembly.attacks import build_attacks
-from mart.attacks.methods.standard.rounds import schedule
+from mart.attacks.methods.standard.schedule import schedule
 from mart.attacks.probe.result import ProbeResult
 from mart.detectors import Defended, Jpeg, Median, Noise, RandomResize
 from mart.errors import UserError
@@ -58,7 +58,7 @@ def test_a_gradient_attack_sees_through_a_model_that_rounds(name):
 
 def test_a_rounding_too_coarse_for_the_probes_step_is_seen_through(monkeypatch):
     # The queries only take time here.
-    monkeypatch.setattr("mart.attacks.methods.standard.attack._QUERIES", 10)
+    monkeypatch.setattr("mart.attacks.methods.standard.rounds._QUERIES", 10)
     model = Inside(lambda image: (image * 3).round() / 3)
     chosen = {"a": attacks.pgd(eps=24), "b": attacks.standard(eps=24, max_gradients=5)}
     results = mart.evaluate(model, SAMPLES[:1], chosen).content
@@ -168,7 +168,7 @@ def test_every_cap_is_kept_and_reaches_the_defended_detector(random, declared):
     whole = schedule(probe_result, None)
     for cap in range(1, 260):
         rounds = schedule(probe_result, cap)
-        spent = sum(each.steps * each.draws for each in rounds)
+        spent = sum(each.gradients for each in rounds)
         assert 0.85 * cap <= spent <= cap or rounds == whole
         assert all(each.steps for each in rounds)
         assert 5 * sum(each.steps for each in rounds if each.undefended) <= cap

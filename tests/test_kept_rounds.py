@@ -1,4 +1,4 @@
-"""`standard` keeps the rounds that it has finished on its sample."""
+"""`standard` keeps the rounds that it has finished on its calibration set."""
 
 import os
 
@@ -55,7 +55,7 @@ def evaluate_until(monkeypatch):
         ({"images": 25, "defense": Jpeg(), "cap": 5}, 31, 30),
     ],
 )
-def test_an_interrupted_sample_goes_on_to_the_same_result(
+def test_an_interrupted_calibration_goes_on_to_the_same_result(
     settings, last, kept, evaluate_until, tmp_path
 ):
     whole, all_gradients = evaluate_until(tmp_path / "whole", **settings)

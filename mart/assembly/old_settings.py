@@ -10,7 +10,6 @@ from omegaconf.errors import OmegaConfBaseException
 
 from mart.assembly.objects import without
 from mart.attacks import UniversalAttack
-from mart.attacks.fitting import Plans
 from mart.errors import UserError
 from mart.evaluation.store.old_journals import OldSettings
 from mart.storage.checkpoints import tensors_sha256
@@ -61,9 +60,9 @@ def _is_in_config(run: "Run", config: Any, name: str) -> bool:
         names_a_file = stored.get("file") or stored.get("surrogate")  # which may have changed
         if names_a_file or not _are_equal(without(stored, "save_images"), chosen.settings):
             return False
-        if chosen.needs_fitting:
+        if chosen.fits_on == "training":
             keys += _FITTING_KEYS
-        if isinstance(chosen.attack, Plans):
+        if chosen.fits_on == "calibration":
             keys += _TEST_SET_KEYS
     return _are_equal(chosen_settings(config, keys), chosen_settings(run.job.config, keys))
 
@@ -105,7 +104,7 @@ def _keyless_settings(run: "Run") -> dict[str, Any]:
     settings: dict[str, Any] = {CLEAN: shared}
     for name, chosen in run.attacks.items():
         settings[name] = {**shared, "attack": chosen.settings}
-        if chosen.needs_fitting:
+        if chosen.fits_on == "training":
             fitting = datasets["train"].annotations.sha256, run.data.ims_per_batch, run.data.flip
             settings[name]["fitting"] = fitting
         elif isinstance(chosen.attack, UniversalAttack) and chosen.attack.picture is not None:

@@ -30,8 +30,9 @@ from mart.data import CocoDetection
 from mart.datamodules import DetectionDataModule
 from mart.detectors.verification import ordinary_picture, verify
 from mart.evaluation.chosen import ChosenAttack
+from mart.evaluation.fitting import FittingData
 from mart.evaluation.splits import AnnotatedSplit
-from mart.evaluation.store.folder import FittingData, RunFolder
+from mart.evaluation.store.folder import RunFolder
 from mart.metrics import DetectionMetric
 from mart.metrics.average_precision import COCO_LIMIT
 from mart.models import LitModular
@@ -65,7 +66,7 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
     optimizer = create("model.optimizer", config["model"]["optimizer"]) if fit else None
     data = build_data(
         config,
-        fits_attack=any(each.needs_fitting for each in attacks.values()),
+        fits_attack=any(each.fits_on == "training" for each in attacks.values()),
         weights=start.weights[1] if start.weights else None,
     )
     _make_room(data, {"val": val_attacks, "test": attacks}, hardware)
@@ -159,7 +160,7 @@ def _settle_record(run: Run) -> None:
         sha256 = run.data.datasets[split].annotations.sha256
         settings[f"datamodule.{split}_dataset.sha256"] = sha256
     settings |= run.data.held_out
-    fits_attack = any(each.needs_fitting for each in run.attacks.values())
+    fits_attack = any(each.fits_on == "training" for each in run.attacks.values())
     settle_record(run.job, run.start, settings, run.schedule.max_steps, fits_attack=fits_attack)
 
 

@@ -24,7 +24,7 @@ from mart.attacks.builders import (
 from mart.attacks.methods.cascade import Cascade
 from mart.attacks.methods.corruptions import corruptions
 from mart.attacks.methods.gradient import GradientAttack
-from mart.attacks.methods.standard.builder import standard
+from mart.attacks.methods.standard.attack import standard
 from mart.attacks.methods.universal import UniversalAttack
 from mart.attacks.objectives.base import Objective, SharedObjective
 from mart.attacks.objectives.classic import Fabricate, Mislabel, TrainingLoss, Vanish

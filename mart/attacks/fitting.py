@@ -1,52 +1,110 @@
-"""What an attack may learn of the whole test set before it starts."""
+"""Attacks that are fitted on data before they attack any image.
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self, runtime_checkable
+To add one, subclass `FittedAttack`. The engine fits it, keeps its state in the journal, and loads
+that state again in a resumed test.
+"""
 
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import ClassVar, Literal, Protocol, TypeAlias, TypeVar
+
+import torch
 from torch import Tensor
 
+from mart.attacks.base import Attack
 from mart.attacks.probe.result import ProbeResult
 from mart.attacks.search.requests import Search
-from mart.types import Target
+from mart.types import Batch, Detector, Target
+
+State: TypeAlias = dict[str, Tensor]
+FitData: TypeAlias = Literal["training", "calibration"]
+Result = TypeVar("Result")
 
 
-class FitContext(Protocol):
-    """The same on every rank, and however the images are batched."""
-
-    on_step: Callable[[], None] | None  # to call after each gradient
-    pilots_all: bool  # the set is so small that `pilot` searches every image
+class CalibrationSet(Protocol):
+    """A fixed sample of the images under test, the same for any batch size and number of ranks."""
 
     @property
-    def probe_result(self) -> ProbeResult: ...
+    def is_whole_set(self) -> bool:
+        """Whether the set is so small that the sample has every image."""
 
+    @property
     def class_counts(self) -> list[int]:
-        """The set's number of objects, by label."""
+        """The number of objects in the whole set, by label."""
 
-    def pilot(self, search: Callable[[Tensor, Target], Search[Any]]) -> Sequence[Any]:
-        """Search a fixed sample of the images, each on the rank that will also score it.
+    def map(self, search: Callable[[Tensor, Target], Search[Result]]) -> list[Result]:
+        """Run `search` on each image, on the rank that will also score that image.
 
-        Gives every rank all the results, which must be plain values.
+        Every rank must call this, and gets all results. They must be tensors or plain values.
         """
 
 
-class RoundStore(Protocol):
-    """Keeps what an image has reached after a round, by its seed and the round's number."""
+class Checkpoints(Protocol):
+    """Keeps partial work under a name of the attack's choice, until the test has finished."""
 
-    def read(self, seed: int, number: int) -> dict[str, Tensor] | None: ...
+    def read(self, name: str) -> State | None:
+        """Give None if nothing was written under this name, or if the file is damaged."""
 
-    def write(self, seed: int, number: int, tensors: dict[str, Tensor]) -> None: ...
+    def write(self, name: str, state: State) -> None: ...
 
 
-@runtime_checkable
-class Plans(Protocol):
-    """An attack that studies the set first. A journal keeps its plan for a resumed test."""
+class FitContext(Protocol):
+    """What the engine offers to an attack that it fits.
 
-    def planned(
-        self,
-        context: FitContext,
-        plan: list[Any],
-        detector: Any,
-        seed: int,
-        kept: RoundStore | None = None,
-    ) -> Self:
-        """Give the attack for this set. It adds to `plan` whatever plain values that lacks."""
+    Attributes:
+        name: The attack's name in this test, for messages.
+        seed: The test's seed. The fit must derive all its random draws from it.
+        on_step: Call it after each gradient on an image under test.
+        checkpoints: None where nothing is kept, as in a validation.
+    """
+
+    name: str
+    detector: Detector
+    device: torch.device
+    seed: int
+    probe_result: ProbeResult
+    on_step: Callable[[], None] | None
+    calibration_set: CalibrationSet
+    checkpoints: Checkpoints | None
+
+    def training_batches(self, count: int) -> Iterator[Batch]:
+        """Give `count` batches of images that are not under test."""
+
+    def progress(self, steps: int) -> AbstractContextManager[Callable[[], None]]:
+        """Show a progress bar, and give the function that advances it by one step."""
+
+
+class FittedAttack(Attack):
+    """An attack that learns something from data first, such as one patch for all images.
+
+    The engine works on a shallow copy, so `fit_on` and `load_state_dict` must assign attributes
+    and not change their values in place. It loads any stored state first, and then calls `fit_on`
+    unless that has made the attack `is_fitted`.
+
+    Attributes:
+        fits_on: The data that the journal's key must cover. With `training`, `fit_on` reads the
+            training batches, and runs on one rank whose state the others load. With
+            `calibration`, it reads the calibration set, and runs on every rank.
+    """
+
+    fits_on: ClassVar[FitData] = "training"
+
+    @property
+    @abstractmethod
+    def is_fitted(self) -> bool: ...
+
+    @abstractmethod
+    def fit_on(self, context: FitContext) -> None: ...
+
+    @abstractmethod
+    def state_dict(self) -> State:
+        """What `fit_on` has learned."""
+
+    @abstractmethod
+    def load_state_dict(self, state: State) -> None:
+        """Take up a `state_dict`. After a KeyError or a ValueError, the engine fits anew."""
+
+    def artifacts(self) -> dict[str, bytes]:
+        """The files that the user gets in `attacks/<name>/`, by their names."""
+        return {}

@@ -226,7 +226,7 @@ def _choose(attacks: Mapping[str, Attack] | None, save_images: int) -> dict[str,
             settings=_plain_settings(attack),
             save_images=min(save_images, 1) if attack.parts() else save_images,
         )
-        if chosen[name].needs_fitting:
+        if chosen[name].fits_on == "training":
             raise UserError(
                 f"attacks[{name!r}] has no picture yet. Give it a file=, or first call its fit() "
                 "on other images than those it is scored on."

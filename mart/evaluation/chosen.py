@@ -5,27 +5,54 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mart.attacks import Attack, UniversalAttack
+from mart.attacks import Attack
 from mart.attacks.builders import with_budget
+from mart.attacks.fitting import FitData, FittedAttack
 from mart.attacks.methods.controls import budgets_to_match, name_endings
 from mart.errors import UserError
+from mart.metrics.figures import is_figure_name
 from mart.types import CLEAN
 
 SAVED_IMAGES = 16
-_FIGURE_NAMES = re.compile(r"ma[pr](_.*)?|armory_map|.*_rate|hallucinations_per_image|errors")
+_ATTACK_NAME = re.compile(r"\w[\w-]*(\.\d+)?")  # a word, which may end in a budget such as 0.5
+
+
+@dataclass(frozen=True)
+class Part:
+    """Where a part such as `corruptions/fog/3` belongs.
+
+    Attributes:
+        row: The name of the whole attack, `corruptions`.
+        group: The parts that have a mean of their own, `corruptions/fog`.
+    """
+
+    row: str
+    group: str | None
+    whole: Attack
 
 
 @dataclass(kw_only=True)
 class ChosenAttack:
+    """One attack of a test, at one budget.
+
+    Attributes:
+        family: The name that all its budgets share.
+        settings: As the user gave them, for `results.json`.
+        save_images: How many of its attacked images are saved.
+    """
+
     attack: Attack
-    family: str  # the name that all its budgets share
+    family: str
     settings: dict[str, Any]
     save_images: int
-    whole: Attack | None = None  # what this is a part of
+    part: Part | None = None
 
     @property
-    def needs_fitting(self) -> bool:
-        return isinstance(self.attack, UniversalAttack) and self.attack.picture is None
+    def fits_on(self) -> FitData | None:
+        """The data that the engine must fit it on, or None if it is ready as it is."""
+        if isinstance(self.attack, FittedAttack) and not self.attack.is_fitted:
+            return self.attack.fits_on
+        return None
 
 
 def with_matched_controls(chosen: Mapping[str, ChosenAttack]) -> dict[str, ChosenAttack]:
@@ -38,18 +65,19 @@ def with_matched_controls(chosen: Mapping[str, ChosenAttack]) -> dict[str, Chose
             matched[name] = each
             continue
         for budget, (kind, amount) in zip(budgets, name_endings(budgets), strict=True):
-            # Where the user has taken that name, their own attack keeps it.
-            if (row := name + kind + amount) == name or row not in chosen:
-                matched[row] = replace(
-                    each,
-                    attack=with_budget(each.attack, budget),
-                    family=each.family + kind,
-                    settings=each.settings | budget,
-                )
+            row = name + kind + amount
+            if row != name and row in chosen:
+                continue  # the user's own attack keeps that name
+            matched[row] = replace(
+                each,
+                attack=with_budget(each.attack, budget),
+                family=each.family + kind,
+                settings=each.settings | budget,
+            )
     return matched
 
 
 def require_attack_name(key: str, name: object) -> None:
-    is_word = isinstance(name, str) and re.fullmatch(r"\w[\w-]*(\.\d+)?", name)
-    if not is_word or name == CLEAN or _FIGURE_NAMES.fullmatch(str(name)):
+    is_word = isinstance(name, str) and _ATTACK_NAME.fullmatch(name)
+    if not is_word or name == CLEAN or is_figure_name(str(name)):
         raise UserError(f"{key} can't name an attack: its folder and keys take that name.")

@@ -1,58 +1,52 @@
 """Score images clean and under each attack."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mart.attacks import Attack
-from mart.attacks.fitting import Plans
+from mart.attacks.fitting import FittedAttack
 from mart.attacks.footprint import require_room
 from mart.attacks.search.batching import Batcher
 from mart.attacks.search.best_iterate import as_truth
 from mart.attacks.search.requests import DetectionRequest, Search
 from mart.detectors.verification import ordinary_picture, verify
 from mart.distributed import global_rank, world_size
-from mart.evaluation.fit_context import SplitContext
+from mart.evaluation.fitting import CalibrationImages, EngineContext, fit_attack, needs_calibration
 from mart.evaluation.guesses.box_format import require_pixel_boxes
-from mart.evaluation.parts import is_part
+from mart.evaluation.parts import Parts
 from mart.evaluation.scoreboard import ImageResult, Outcome, Scoreboard
 from mart.evaluation.splits import Split
 from mart.evaluation.store.folder import RunFolder
+from mart.evaluation.store.journal import Journal
 from mart.pixels import on_device, require_image
 from mart.runtime.isolation import Draws, derive_seed, image_number
 from mart.runtime.stopwatch import Stopwatch
-from mart.types import CLEAN, RULE_KEYS, Batch, Figures, Target
+from mart.types import CLEAN, RULE_KEYS, Batch, Detector, Figures, Target
 
 _TRUTH_KEYS = ("bbox", "area", "iscrowd", *RULE_KEYS)
-
-
-class OutcomeStore(Protocol):
-    """Keeps finished test images, so that an interrupted run need not attack them again."""
-
-    def recall(self, image: Tensor, target: Target) -> dict[str, Outcome]: ...
-
-    def record(self, name: str, image: Tensor, target: Target, outcome: Outcome) -> None: ...
 
 
 class Evaluator:
     """One pass over a split: `process` each batch, then `finish`. Make it on every rank.
 
-    Each image has its own seeds and searches, so no figure depends on batches, ranks or a kill,
-    beyond the rounding of shared passes. Call it under autocast for half precision.
+    Making it probes the detector and fits the attacks, which may take long. Each image has its own
+    seeds and searches, so no figure depends on batches, ranks or a kill, beyond the rounding of
+    shared passes. Call it under autocast for half precision.
 
     Args:
         batch_size: The images that share a detector pass; see `Batcher`.
-        split: All the images that will come. With it, the detector is probed, and an attack may
-            study the set first. A `folder` has its own.
+        split: All the images that will come. Without it, nothing is probed or fitted. A `folder`
+            has its own.
         folder: Where a test keeps its journal, images and predictions.
         on_step: Called after each gradient of an attack.
     """
 
     def __init__(
         self,
-        detector: Any,
+        detector: Detector,
         attacks: Mapping[str, Attack],
         scoreboard: Scoreboard,
         *,
@@ -64,33 +58,33 @@ class Evaluator:
         stopwatch: Stopwatch | None = None,
         on_step: Callable[[], None] | None = None,
     ) -> None:
-        if folder is not None:
-            verify(detector, ordinary_picture(folder.split))
-        for attack in attacks.values():
-            attack.require_suitable(detector)
-        self._detector, self._attacks, self._scoreboard = detector, attacks, scoreboard
-        self._device, self._seed, self._on_step = device, seed, on_step
-        self._stopwatch = stopwatch or Stopwatch()
-        self._batcher = Batcher[Any](detector, device, batch_size, self._stopwatch)
-        self._position = global_rank()
+        self._detector = detector
+        self._scoreboard = scoreboard
+        self._device = device
+        self._seed = seed
+        self._on_step = on_step
         self._folder = folder
         self._split = folder.split if folder else split
-        self.journal: OutcomeStore | None = None
-        if folder is not None:
-            with self._stopwatch.during("model"):
-                require_pixel_boxes(detector, folder.split, self._batcher, device)
-        context = None
+        self._parts = folder.parts if folder else Parts()
+        self._stopwatch = stopwatch or Stopwatch()
+        self._batcher = Batcher[Any](detector, device, batch_size, self._stopwatch)
+        self._position = global_rank()  # in the split, of this rank's next image
+        self._attacks = dict(attacks)
+        self._journal: Journal | None = None
+
+        self._check_detector()
+        calibration = None
+        if self._split and any(map(needs_calibration, attacks.values())):
+            calibration = CalibrationImages(detector, self._split, self._batcher, self._load)
         with self._stopwatch.during("attack"):
-            if self._split and any(attack.needs.probe for attack in attacks.values()):
-                context = SplitContext(detector, self._split, self._batcher, self._load, on_step)
-            self._probe_result = scoreboard.probe_result = context.probe_result if context else None
+            self._probe_result = calibration.probe_result if calibration else None
         if folder is not None:
             with self._stopwatch.during("saving"):
-                self.journal = folder.open(detector, seed, device, context, self._redo)
-            with self._stopwatch.during("attack"):
-                folder.fit_universal_attacks(detector, seed, device, self._probe_result)
+                self._journal = folder.open(detector, seed, device, calibration, self._redo)
         with self._stopwatch.during("attack"):
-            self._attacks = {name: self._planned(name, context) for name in attacks}
+            self._attacks = {name: self._prepared(name, calibration) for name in attacks}
+
+        scoreboard.probe_result = self._probe_result
         scoreboard.descriptions = {name: each.describe() for name, each in self._attacks.items()}
 
     @property
@@ -120,44 +114,69 @@ class Evaluator:
                 self._folder.close(self._scoreboard, self._attack_again)
         return figures
 
-    def _planned(self, name: str, context: SplitContext | None) -> Attack:
-        attack = self._attacks[name]
-        if context is None:
-            return attack
-        attack = attack.adapted(context.probe_result)  # so that its description says what it took
-        if not isinstance(attack, Plans):
-            return attack
-        plan = self._folder.stored_plan(name) if self._folder else []
-        kept = self._folder.kept_rounds(name) if self._folder else None
-        attack = attack.planned(context, plan, self._detector, self._seed, kept)
+    def _check_detector(self) -> None:
+        """Refuse a detector whose figures would be wrong, before any long work."""
         if self._folder is not None:
-            self._folder.store_plan(name, plan)
+            verify(self._detector, ordinary_picture(self._folder.split))
+        for attack in self._attacks.values():
+            attack.require_suitable(self._detector)
+        if self._folder is not None:
+            with self._stopwatch.during("model"):
+                require_pixel_boxes(self._detector, self._folder.split, self._batcher, self._device)
+
+    def _prepared(self, name: str, calibration: CalibrationImages | None) -> Attack:
+        """Give an attack as it runs in this test: adapted to the probe's result, and fitted."""
+        attack = self._attacks[name]
+        if calibration is not None:
+            attack = attack.adapted(calibration.probe_result)
+        if not isinstance(attack, FittedAttack):
+            return attack
+        files = self._folder.fit_files(name) if self._folder else None
+        if calibration is not None and not attack.is_fitted:
+            context = EngineContext(
+                name=name,
+                detector=self._detector,
+                device=self._device,
+                seed=self._seed,
+                probe_result=calibration.probe_result,
+                on_step=self._on_step,
+                calibration_set=calibration,
+                checkpoints=files.checkpoints if files else None,
+                training=self._folder.fitting if self._folder else None,
+            )
+            attack = fit_attack(attack, context, files)
+        if files is not None and global_rank() == 0:
+            files.write_artifacts(attack.artifacts())
         return attack
 
     def _load(self, index: int) -> Search[tuple[Tensor, Target]]:
+        """Give an image of the split on the device, with the truth that it is scored on."""
         assert self._split is not None
         stored, target = self._split[index]
         image = on_device(stored, self._device)
         require_image(image)
         if self._split.unlabelled:
-            target = _labelled(target, (yield from self._outcome(CLEAN, image, target)))
+            clean = yield from self._outcome(CLEAN, image, target)
+            target = _labelled(target, clean)
         return image, target
 
     def _score(self, given: Tensor, target: Target) -> Search[ImageResult]:
-        require_room(self._attacks, given.shape[-1], given.shape[-2], self._device)
+        """Take one image through all attacks, other than those that the journal already has."""
+        height, width = given.shape[-2:]
+        require_room(self._attacks, width, height, self._device, self._parts)
         image = on_device(given, self._device)
         if given.dtype != torch.uint8:
             require_image(image)
-        del given
+        del given  # or a large image would be held twice
         with self._stopwatch.during("saving"):
-            outcomes = self.journal.recall(image, target) if self.journal else {}
+            outcomes = self._journal.recall(image, target) if self._journal else {}
         for name in (CLEAN, *self._attacks):
             if name not in outcomes:
                 outcomes[name] = yield from self._outcome(name, image, target)
-                if self.journal:
+                if self._journal is not None:
                     with self._stopwatch.during("saving"):
-                        self.journal.record(name, image, target, outcomes[name])
-            if is_part(name):  # so many pictures would fill the memory
+                        self._journal.record(name, image, target, outcomes[name])
+            if name in self._parts:  # so many pictures would fill the memory
                 outcomes[name].attacked = None
             if name == CLEAN and self._split is not None and self._split.unlabelled:
                 target = _labelled(target, outcomes[CLEAN])
@@ -170,6 +189,7 @@ class Evaluator:
         return result
 
     def _outcome(self, name: str, image: Tensor, target: Target) -> Search[Outcome]:
+        """Attack an image, unless `name` is `clean`, and detect in it."""
         outcome = Outcome({})
         if name != CLEAN:
             run = yield from self._attacks[name].begin(
@@ -180,7 +200,8 @@ class Evaluator:
                 on_step=self._on_step,
                 probe_result=self._probe_result,
             )
-            image, outcome = run.image, Outcome({}, run.checks, run.progress, run.image)
+            image = run.image
+            outcome = Outcome({}, run.checks, run.progress, attacked=image)
         # A random detector is scored on draws that no attack has seen.
         draws = Draws(derive_seed(self._seed, "detect", image_number(target)), image.device)
         request = DetectionRequest(image, for_the_score=True, draws=draws)
@@ -190,13 +211,17 @@ class Evaluator:
         return outcome
 
     def _redo(self, name: str, index: int) -> Outcome:
+        """Compute an outcome afresh, so that a stored journal can be checked against it."""
+
         def search() -> Search[Outcome]:
-            return (yield from self._outcome(name, *(yield from self._load(index))))
+            image, target = yield from self._load(index)
+            return (yield from self._outcome(name, image, target))
 
         outcome: Outcome = self._batcher.run([search()])[0]
         return outcome
 
     def _attack_again(self, name: str, image: Tensor, target: Target) -> Outcome:
+        """The gallery needs the pixels of an image that came from the journal."""
         with self._stopwatch.during("attack"):
             outcome: Outcome = self._batcher.run([self._outcome(name, image, target)])[0]
         return outcome

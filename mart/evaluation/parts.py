@@ -1,6 +1,7 @@
 """An attack that is scored in parts, such as `corruptions/fog/3`, and reported as their mean.
 
-The engine runs, journals and saves each part as an attack of its own.
+The engine runs, journals and saves each part as an attack of its own. In the results, the parts of
+one attack share a row.
 """
 
 import math
@@ -9,9 +10,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from mart.evaluation.chosen import ChosenAttack
-from mart.metrics.bootstrap import RESAMPLED
+from mart.evaluation.chosen import ChosenAttack, Part
+from mart.metrics.figures import summary_keys
 from mart.metrics.records import Array
 from mart.types import CLEAN, Figures
 
@@ -19,52 +21,91 @@ Value = TypeVar("Value")
 
 
 def in_parts(attacks: Mapping[str, ChosenAttack]) -> dict[str, ChosenAttack]:
-    split: dict[str, ChosenAttack] = {}
+    """Replace each attack that has parts with those parts."""
+    split = {}
     for name, chosen in attacks.items():
-        split |= {
-            f"{name}/{part}": replace(chosen, attack=attack, whole=chosen.attack)
-            for part, attack in chosen.attack.parts().items()
-        } or {name: chosen}
+        parts = chosen.attack.parts()
+        if not parts:
+            split[name] = chosen
+        for path, attack in parts.items():
+            kind = path.rpartition("/")[0]
+            part = Part(row=name, group=f"{name}/{kind}" if kind else None, whole=chosen.attack)
+            split[f"{name}/{path}"] = replace(chosen, attack=attack, part=part)
     return split
 
 
-def is_part(name: str) -> bool:
-    return "/" in name
+class Parts:
+    """Knows which of a test's attacks are parts, and joins their values into one row."""
+
+    def __init__(self, attacks: Mapping[str, ChosenAttack] | None = None) -> None:
+        self._parts = {name: each.part for name, each in (attacks or {}).items() if each.part}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._parts
+
+    def by_row(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """Sort the names under their rows. One that is no part has a row to itself."""
+        rows: dict[str, list[str]] = {}
+        for name in names:
+            row = self._parts[name].row if name in self else name
+            rows.setdefault(row, []).append(name)
+        return rows
+
+    def pooled(
+        self, values: Mapping[str, Value], join: Callable[[list[Value]], Value]
+    ) -> dict[str, Value]:
+        """Give one value for each row: an attack's own, or the `join` of its parts' values."""
+        rows = {}
+        for row, names in self.by_row(values).items():
+            if names[0] in self:
+                rows[row] = join([values[name] for name in names])
+            else:
+                rows[row] = values[row]
+        return rows
+
+    def pooled_figures(self, figures: Mapping[str, Figures]) -> dict[str, Figures]:
+        """Give each row all figures, and each part and each group of parts the summary ones."""
+        rows = self.pooled(figures, _mean_figures)
+        clean_map = figures[CLEAN].get("map")
+        for row in {part.row for part in self._parts.values()}:
+            rows[row]["relative_map"] = rows[row]["map"] / clean_map if clean_map else math.nan
+
+        members: dict[str, list[Figures]] = {}
+        for name, part in self._parts.items():
+            summary = {key: figures[name][key] for key in summary_keys() if key in figures[name]}
+            if part.group is not None:
+                members.setdefault(part.group, []).append(summary)
+            members[name] = [summary]
+        return rows | {name: _mean_figures(own) for name, own in members.items()}
 
 
-def by_whole(names: Iterable[str]) -> dict[str, list[str]]:
-    """Give the names under each row's name. An attack without parts is its own only one."""
-    wholes: dict[str, list[str]] = {}
-    for name in names:
-        wholes.setdefault(name.partition("/")[0], []).append(name)
-    return wholes
-
-
-def pooled(values: Mapping[str, Value], join: Callable[[list[Value]], Value]) -> dict[str, Value]:
-    """Replace each attack's parts with their `join`."""
-    return {
-        whole: join([values[name] for name in names]) if is_part(names[0]) else values[whole]
-        for whole, names in by_whole(values).items()
-    }
-
-
-def mean_array(arrays: Sequence[Any]) -> Array:
-    return np.asarray(np.mean(arrays, axis=0))
-
-
-def pooled_figures(figures: Mapping[str, Figures]) -> dict[str, Figures]:
-    """Give a whole every figure as a mean, and `map` and `map_50` for each part and each kind."""
-    wholes = pooled(figures, _mean_figures)
-    members: dict[str, list[Figures]] = {}
-    for name in filter(is_part, figures):
-        for group in (name.rpartition("/")[0], name):
-            members.setdefault(group, []).append({key: figures[name][key] for key in RESAMPLED})
-    for whole in wholes.keys() - figures.keys():
-        clean = figures[CLEAN]["map"]
-        wholes[whole]["relative_map"] = wholes[whole]["map"] / clean if clean else math.nan
-    return wholes | {group: _mean_figures(own) for group, own in members.items() if is_part(group)}
+def mean_array(arrays: Sequence[ArrayLike]) -> Array:
+    return np.asarray(np.mean(np.asarray(arrays), axis=0))
 
 
 def _mean_figures(parts: list[Figures]) -> Figures:
     keys = dict.fromkeys(key for part in parts for key in part)
     return {key: sum(part.get(key, math.nan) for part in parts) / len(parts) for key in keys}
+
+
+# OLD
+def _by_name(names: Iterable[str]) -> Parts:
+    parts, whole = Parts(), Any
+    for name in names:
+        if "/" in name:
+            row, group = name.partition("/")[0], name.rpartition("/")[0]
+            parts._parts[name] = Part(row, None if group == row else group, whole)  # type: ignore
+    return parts
+
+
+def by_whole(names: Iterable[str]) -> dict[str, list[str]]:
+    names = list(names)
+    return _by_name(names).by_row(names)
+
+
+def pooled(values: Mapping[str, Value], join: Callable[[list[Value]], Value]) -> dict[str, Value]:
+    return _by_name(values).pooled(values, join)
+
+
+def pooled_figures(figures: Mapping[str, Figures]) -> dict[str, Figures]:
+    return _by_name(figures).pooled_figures(figures)

@@ -14,7 +14,7 @@ from mart.attacks.summary import mean_progress, progress_by_member, summarize_ch
 from mart.errors import MartWarning, warn
 from mart.evaluation.failures import count_failures, write_image_table
 from mart.evaluation.intervals import Bootstrap, board_intervals
-from mart.evaluation.parts import by_whole, mean_array, pooled
+from mart.evaluation.parts import mean_array, pooled
 from mart.evaluation.scoreboard import Scoreboard
 from mart.evaluation.store.folder import RunFolder
 from mart.metrics.average_precision import COCO_LIMIT, map_and_map_50, precision_at_recalls
@@ -152,10 +152,10 @@ def _versions() -> dict[str, str]:
 def _describe_attacks(folder: RunFolder, board: Scoreboard) -> dict[str, AttackResults]:
     """An attack that was scored in parts is described once, over all of them."""
     described = {}
-    for row, names in by_whole(folder.attacks).items():
+    for row, names in folder.parts.by_row(folder.attacks).items():
         chosen = folder.attacks[names[0]]
-        if chosen.whole:
-            threat = chosen.whole.describe()
+        if chosen.part:
+            threat = chosen.part.whole.describe()
         else:  # the board's description is of the attack as it ran, adapted to the probe
             threat = board.descriptions.get(row) or chosen.attack.describe()
         logs = [log for name in names for log in board.attack_logs.get(name, [])]

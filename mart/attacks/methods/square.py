@@ -154,11 +154,11 @@ def _contribution_by_area(
     loss: SetAPLoss, detections: Detections, target: Target, areas: Tensor
 ) -> Tensor:
     """Count each detection for the area that it overlaps best, if any."""
-    detections, logits, passed = loss.read(detections, target)
+    detections, logits, passed = loss.match(detections, target)
     iou = box_iou(detections["boxes"].float().reshape(-1, 4), target["boxes"])
     iou = F.pad(iou * (detections["labels"][:, None] == target["labels"]), (0, 1))
     fits = iou.amax(dim=1) * passed.any(dim=1)
     passed = torch.sigmoid((fits[:, None] - THRESHOLDS) / _IOU_SOFTNESS)
-    contribution = loss.sensitivity.worth(detections["labels"], logits, passed)
+    contribution = loss.sensitivity.contribution(detections["labels"], logits, passed)
     overlap, nearest = box_iou(detections["boxes"].float().reshape(-1, 4), areas.float()).max(dim=1)
     return torch.zeros(len(areas)).index_add_(0, nearest, contribution * (overlap > 0))

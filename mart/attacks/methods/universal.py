@@ -1,12 +1,15 @@
-"""One patch or perturbation for all images, fitted on images that it is not scored on."""
+"""One patch or perturbation for all images, fitted on images that it is not scored on.
+
+The patch follows Brown et al. (2017, arXiv:1712.09665), and the perturbation Moosavi-Dezfooli et
+al. (2017, arXiv:1610.08401) in its aim. Both are fitted by gradient steps under random views.
+"""
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +18,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from mart.attacks.base import AttackStats, Needs
+from mart.attacks.fitting import FitContext, FittedAttack, State
 from mart.attacks.probe.following import FollowsGradients
 from mart.attacks.probe.probing import probe
 from mart.attacks.probe.result import ProbeResult
@@ -25,7 +29,7 @@ from mart.attacks.search.requests import Search
 from mart.attacks.steppers import Stepper
 from mart.attacks.threats.balls import LinfBall
 from mart.attacks.threats.patches import Patch, jitter, paste
-from mart.errors import UserError, require_int, require_number
+from mart.errors import UserError, require_int, require_number, warn
 from mart.pixels import encode_png, from_levels, on_device, require_image, to_levels
 from mart.runtime.isolation import frozen, seeded
 from mart.storage.results import AttackDescription
@@ -41,10 +45,14 @@ class NotFitted(UserError, RuntimeError):
 
 
 @dataclass(kw_only=True)
-class UniversalAttack(FollowsGradients):
-    """`fit` or `load` gives it its `picture`, uint8 (3, h, w); attacking then takes no gradient.
+class UniversalAttack(FollowsGradients, FittedAttack):
+    """Puts the same `picture` on every image, which takes no gradient. `fit` or `load` gives it.
 
-    A patch that is partly transparent has its opacity in a fourth channel.
+    Attributes:
+        steps: Those of the fit, each on one batch. With 0 the picture stays random, as a control.
+        step_size: On the images' scale; by default it follows the picture's range and `steps`.
+        resolution: The side of a fitted picture, in pixels.
+        picture: uint8 (3, h, w). A patch that is partly transparent has a fourth channel.
     """
 
     stepper: type[Stepper]
@@ -60,7 +68,13 @@ class UniversalAttack(FollowsGradients):
 
     @property
     def needs(self) -> Needs:
-        return Needs([self.objective], probe=True) if self.picture is None else Needs()
+        if self.is_fitted:
+            return Needs()
+        return Needs(objectives=(self.objective,), probe=True)
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.picture is not None
 
     def describe(self) -> AttackDescription:
         return replace(super().describe(), control=self.steps == 0)
@@ -79,28 +93,24 @@ class UniversalAttack(FollowsGradients):
 
     def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
         yield from ()
-        if self.picture is None:
-            raise NotFitted(
-                "A universal attack has no picture yet. Give it a file=, or first call its fit() "
-                "on other images than those it is scored on."
-            )
-        picture = from_levels(self.picture).to(scene.image.device)
+        picture = from_levels(self._fitted_picture()).to(scene.image.device)
         return torch.cat([self.show(picture, scene), scene.depth])
 
     def fit(
         self,
         detector: Detector,
-        batches: Iterator[Batch],
+        batches: Iterable[Batch],
         *,
         device: torch.device,
         seed: int = 0,
         on_step: Callable[[], None] | None = None,
         probe_result: ProbeResult | None = None,
     ) -> AttackStats:
-        """Take one step on each of the next `steps` batches.
+        """Fit the picture from a random start, with one step on each of the next `steps` batches.
 
         Args:
-            findings: The probe's. By default it examines the detector on the first image.
+            batches: Each is `(images, targets)`.
+            probe_result: By default the detector is probed on the first image.
         """
         low, high = self.bounds()
         default_size = self.stepper.default_step_size((high - low) / 2, self.steps) / 4
@@ -122,32 +132,67 @@ class UniversalAttack(FollowsGradients):
                     scene = Scene(on_device(image, device), target)
                     require_image(scene.image)
                     if probe_result is None:
-                        (probe_result,) = Batcher[ProbeResult](detector, device).run(
-                            [probe(detector, scene)]
-                        )
+                        batcher = Batcher[ProbeResult](detector, device)
+                        (probe_result,) = batcher.run([probe(detector, scene)])
                     attack = self.adapted(probe_result)
                     seen = attack.source(detector).seen or detector
                     evaluate = partial(attack._evaluate, seen, scene)
                     for _ in range(attack.draws or 1):
                         value, (gradient,), dead = value_and_gradients(evaluate, [picture])
-                        total, direction = total + value, direction + gradient
+                        total += value
+                        direction = direction + gradient
                         all_dead = all_dead and dead
                 picture = stepper.step(picture, direction, total, index)
                 stats.count(total, dead=all_dead)
         self.picture = self._stored(picture).cpu()
         return stats
 
+    def fit_on(self, context: FitContext) -> None:
+        batches = context.training_batches(self.steps)
+        with context.progress(self.steps) as on_step:
+            stats = self.fit(
+                context.detector,
+                batches,
+                device=context.device,
+                seed=context.seed,
+                on_step=on_step,
+                probe_result=context.probe_result,
+            )
+        if stats.dead_gradients:
+            warn(
+                f"{context.name}: the gradient was zero or not finite in {stats.dead_gradients} of "
+                f"{self.steps} fitting steps, so the attack may be too weak.",
+                false_figures_of=context.name,
+            )
+
+    def state_dict(self) -> State:
+        return {"picture": self._fitted_picture()}
+
+    def load_state_dict(self, state: State) -> None:
+        self.picture = state["picture"]
+
+    def artifacts(self) -> dict[str, bytes]:
+        return {"picture.png": self.to_png()}
+
     def to_png(self) -> bytes:
-        assert self.picture is not None
-        return encode_png(self.picture)
+        return encode_png(self._fitted_picture())
 
     def load(self, path: Path) -> None:
+        """Take the picture from an image file, in place of a fit."""
         self.picture = _read_picture(path)
+
+    def _fitted_picture(self) -> Tensor:
+        if self.picture is None:
+            raise NotFitted(
+                "A universal attack has no picture yet. Give it a file=, or first call its fit() "
+                "on other images than those it is scored on."
+            )
+        return self.picture
 
     def _stored(self, picture: Tensor) -> Tensor:
         return to_levels(picture)
 
-    def _evaluate(self, detector: Any, scene: Scene, variables: Sequence[Tensor]) -> Tensor:
+    def _evaluate(self, detector: Detector, scene: Scene, variables: Sequence[Tensor]) -> Tensor:
         image = torch.cat([self.show_randomly(variables[0], scene), scene.depth])
         return self.objective(detector, image, scene.target)
 
@@ -210,7 +255,8 @@ class UniversalPerturbation(UniversalAttack):
         change = picture[:3] - _ZERO_LEVEL
         if len(picture) > 3:  # what is transparent changes nothing
             change = (change * picture[3] / _OPAQUE).round()
-        if (needed := int(change.abs().max())) > self.threat.eps:
+        needed = int(change.abs().max())
+        if needed > self.threat.eps:
             raise UserError(
                 f"eps={self.threat.eps:g} is less than file={path} needs: it changes a value by "
                 f"{needed} levels, where grey {_ZERO_LEVEL} is no change. Set eps={needed}."
@@ -228,7 +274,7 @@ class UniversalPerturbation(UniversalAttack):
 
 
 def _read_picture(path: Path) -> Tensor:
-    """Give uint8 (3, h, w) as a viewer shows it, and its opacity too if any is lacking."""
+    """Give uint8 (3, h, w) as a viewer shows it, or (4, h, w) if it is partly transparent."""
     try:
         with Image.open(path) as file:
             upright = ImageOps.exif_transpose(file)

@@ -2,56 +2,42 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 
-from mart.attacks import UniversalAttack
 from mart.attacks.declared import declared_settings
-from mart.attacks.fitting import Plans
 from mart.attacks.probe.probing import examine_defenses
-from mart.attacks.probe.result import ProbeResult
 from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import detections_of
+from mart.detectors.registry import family_libraries
 from mart.detectors.verification import runs_as_it_is
 from mart.distributed import from_rank_zero, gather_to_all, global_rank
-from mart.errors import warn
 from mart.evaluation.chosen import ChosenAttack
-from mart.evaluation.fit_context import SplitContext
+from mart.evaluation.fitting import CalibrationImages, FittingData, needs_calibration
+from mart.evaluation.parts import Parts
 from mart.evaluation.scoreboard import ImageResult, Outcome, Scoreboard
 from mart.evaluation.splits import Split
+from mart.evaluation.store.fit_files import FitFiles
 from mart.evaluation.store.gallery import AttackAgain, Gallery
 from mart.evaluation.store.journal import Journal
-from mart.evaluation.store.kept_rounds import KeptRounds
 from mart.evaluation.store.old_journals import OldJournals, OldSettings
 from mart.evaluation.store.recall import COARSE_ROUNDING, FULL_PRECISION, Recall
 from mart.evaluation.store.run_files import own_pictures
 from mart.evaluation.store.saved_images import SavedImages
 from mart.pixels import on_device
-from mart.runtime.console import progress_bar
 from mart.runtime.isolation import seeded
 from mart.storage.checkpoints import tensors_sha256
-from mart.storage.files import write_bytes, write_json, write_json_list
+from mart.storage.files import write_json_list
 from mart.storage.fingerprints import fingerprints, short_hash
-from mart.types import CLEAN, Batch
+from mart.types import CLEAN
 
 _WRITTEN_AT_ONCE = 50  # images
-
-
-@dataclass
-class FittingData:
-    """The images that universal attacks are fitted on."""
-
-    batches: Callable[[int], Iterator[Batch]]  # gives that many
-    identity: Any  # plain values that change when the batches do
-    shows_progress: bool = True
 
 
 @dataclass(kw_only=True, eq=False)
@@ -61,6 +47,7 @@ class RunFolder:
     Attributes:
         earlier: The run that this one resumes.
         recall: Whether to go on from stored journals.
+        fitting: The training images, if an attack is to be fitted on them.
         pixels_sha256: Once closed, a hash of the test images as they were read.
         recalled_by_name: Once closed, how many images of each attack came from the journal.
     """
@@ -78,6 +65,7 @@ class RunFolder:
     def __post_init__(self) -> None:
         counts = {name: chosen.save_images for name, chosen in self.attacks.items()}
         self._images = SavedImages(self.path, self.split, counts)
+        self.parts = Parts(self.attacks)
 
     @property
     def recalled(self) -> int:
@@ -92,7 +80,7 @@ class RunFolder:
         detector: Any,
         seed: int,
         device: torch.device,
-        context: SplitContext | None,
+        calibration: CalibrationImages | None,
         redo: Callable[[str, int], Outcome],
     ) -> Journal:
         """Call once `set_results_aside` has made room.
@@ -103,10 +91,10 @@ class RunFolder:
         settings, with_users_code = self._settings(detector, seed, device)
         settings = from_rank_zero(settings)
         for name, chosen in self.attacks.items():
-            if context is not None and chosen.attack.needs.probe:
-                settings[name].append(context.probe_result.essentials())
-            if context is not None and isinstance(chosen.attack, Plans):
-                settings[name].append(context.identity)
+            if calibration is not None and needs_calibration(chosen.attack):
+                settings[name].append(calibration.probe_result.essentials())
+            if calibration is not None and chosen.fits_on == "calibration":
+                settings[name].append(calibration.identity)
         folders = {name: Path("journal", name, short_hash(own)) for name, own in settings.items()}
         if global_rank() == 0:
             is_exact = device.type == "cpu" and not torch.is_autocast_enabled(device.type)
@@ -118,43 +106,16 @@ class RunFolder:
                 device=device,
                 tolerance=replace(tolerance, limit=getattr(detector, "detection_limit", None)),
                 redo=redo,
-                migration=self._old_journals(detector, device, context, with_users_code),
+                migration=self._old_journals(detector, device, calibration, with_users_code),
             ).prepare(resumed=self.earlier, anew=not self.recall)
         gather_to_all(None)  # the others wait for the folders
         self._journal = Journal(self._images, {n: self.path / each for n, each in folders.items()})
-        self._gallery = Gallery(self.path, self.split, self.attacks)
+        self._gallery = Gallery(self.path, self.split, self.parts.by_row(self.attacks))
         return self._journal
 
-    def fit_universal_attacks(
-        self, detector: Any, seed: int, device: torch.device, probe_result: ProbeResult | None
-    ) -> None:
-        for name, chosen in self.attacks.items():
-            if not isinstance(attack := chosen.attack, UniversalAttack):
-                continue
-            # One rank fits, so that the picture doesn't depend on how many there are.
-            if global_rank() == 0:
-                path = self.path / "attacks" / name / "picture.png"
-                if attack.picture is None and path.is_file():
-                    attack.load(path)
-                elif attack.picture is None:
-                    self._fit(name, attack, detector, seed, device, probe_result)
-                write_bytes(path, attack.to_png())
-            attack.picture = from_rank_zero(attack.picture)
-
-    def stored_plan(self, name: str) -> list[Any]:
-        plan: list[Any] = []
-        if global_rank() == 0:
-            with suppress(OSError, msgspec.DecodeError):  # it is made again, and the same
-                content = (self._journal.folders[name] / "plan.json").read_bytes()
-                plan = msgspec.json.decode(content, type=list[list[dict[str, Any]]])
-        return list(from_rank_zero(plan))
-
-    def store_plan(self, name: str, plan: list[Any]) -> None:
-        if global_rank() == 0:
-            write_json(self._journal.folders[name] / "plan.json", plan)
-
-    def kept_rounds(self, name: str) -> KeptRounds:
-        return KeptRounds(self._journal.folders[name] / "rounds")
+    def fit_files(self, name: str) -> FitFiles:
+        """Where a fitted attack keeps its files, once the folder is open."""
+        return FitFiles(self._journal.folders[name], self.path / "attacks" / name)
 
     def consider(self, result: ImageResult) -> None:
         self._gallery.consider(result, self._journal.keys[result.target["index"]])
@@ -163,7 +124,7 @@ class RunFolder:
         self._gallery.close(attack_again)
         ranks = gather_to_all((self._journal.digests, self._journal.recalled))
         for name in self.attacks if global_rank() == 0 else ():
-            self.kept_rounds(name).clear()
+            self.fit_files(name).checkpoints.clear()
         digests = dict(sorted(item for own, _ in ranks for item in own.items()))
         self.pixels_sha256 = hashlib.sha256("".join(digests.values()).encode()).hexdigest()
         self.recalled_by_name = dict(sum((Counter(counts) for _, counts in ranks), Counter()))
@@ -193,17 +154,23 @@ class RunFolder:
 
         # By their public settings, which outlast a change of our own classes.
         declared = {name: declared_settings(attack) or attack for name, attack in attacks.items()}
-        hashes, with_users_code = fingerprints({CLEAN: detector, **declared}, use)
+        hashes, with_users_code = fingerprints(
+            {CLEAN: detector, **declared}, use, family_libraries()
+        )
         half = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
         shared = [hashes[CLEAN], seed, device.type, str(half), self.split.unlabelled]
-        settings = {name: [shared, own] for name, own in hashes.items()}
+        settings: dict[str, list[object]] = {name: [shared, own] for name, own in hashes.items()}
         for name, chosen in self.attacks.items():
-            if chosen.needs_fitting and self.fitting is not None:
+            if chosen.fits_on == "training" and self.fitting is not None:
                 settings[name].append(self.fitting.identity)
         return settings, with_users_code
 
     def _old_journals(
-        self, detector: Any, device: torch.device, context: SplitContext | None, users: set[str]
+        self,
+        detector: Any,
+        device: torch.device,
+        calibration: CalibrationImages | None,
+        users: set[str],
     ) -> OldJournals:
         """`users` are the names that hold code of the user's."""
 
@@ -216,7 +183,8 @@ class RunFolder:
 
         given = {name: chosen.attack for name, chosen in self.attacks.items()}
         attacks = {
-            n: each.adapted(context.probe_result) if context else each for n, each in given.items()
+            n: each.adapted(calibration.probe_result) if calibration else each
+            for n, each in given.items()
         }
         unchanged = {CLEAN, *(name for name in given if attacks[name] is given[name])} - users
         return OldJournals(
@@ -225,29 +193,3 @@ class RunFolder:
             settings=self.old_settings,
             keyless_weights=keyless_weights,
         )
-
-    def _fit(
-        self,
-        name: str,
-        attack: UniversalAttack,
-        detector: Any,
-        seed: int,
-        device: torch.device,
-        probe_result: ProbeResult | None,
-    ) -> None:
-        assert self.fitting is not None
-        batches, shown = self.fitting.batches(attack.steps), self.fitting.shows_progress
-        with progress_bar(f"Fitting {name}", attack.steps, "step", shown=shown) as bar:
-            stats = attack.fit(
-                detector,
-                batches,
-                device=device,
-                seed=seed,
-                on_step=bar.update,
-                probe_result=probe_result,
-            )
-        if stats.dead_gradients:
-            warn(
-                f"{name}: the gradient was zero or not finite in {stats.dead_gradients} of "
-                f"{attack.steps} fitting steps, so the attack may be too weak."
-            )

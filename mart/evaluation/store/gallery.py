@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,6 @@ from torch import Tensor
 from mart.attacks.search.damage import measure_damage
 from mart.boxes import learnable_target
 from mart.distributed import gather_to_all, global_rank
-from mart.evaluation.parts import by_whole
 from mart.evaluation.scoreboard import ImageResult, Outcome
 from mart.evaluation.splits import Split
 from mart.metrics.diagnosis import judge_boxes
@@ -46,9 +45,9 @@ class Gallery:
     Make it on every rank. It ends with the examples of a fresh run, whatever was recalled.
     """
 
-    def __init__(self, run_folder: Path, split: Split, names: Iterable[str]) -> None:
+    def __init__(self, run_folder: Path, split: Split, rows: Mapping[str, Sequence[str]]) -> None:
         self._run, self._split = run_folder, split
-        self._parts = by_whole(names)
+        self._parts = rows
         self._leaders: dict[str, list[_Entry]] = {whole: [] for whole in self._parts}
         self._earlier = {
             (name, example.key): example

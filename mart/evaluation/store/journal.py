@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mart.distributed import gather_to_all, global_rank, world_size
 from mart.evaluation.scoreboard import Outcome
+from mart.evaluation.store.fit_files import STATE_FILES
 from mart.evaluation.store.saved_images import SavedImages
 from mart.runtime.isolation import image_number
 from mart.storage.checkpoints import tensors_sha256
@@ -197,8 +198,8 @@ def _is_journal(folder: Path) -> bool:
     if not folder.is_dir():
         return False
     is_empty = not any(folder.iterdir())  # as release 0.1.0 left it while it fitted a patch
-    has_plan = (folder / "plan.json").is_file()
-    return is_empty or has_plan or is_marked(folder) or bool(_entry_files(folder))
+    has_state = any((folder / name).is_file() for name in STATE_FILES)
+    return is_empty or has_state or is_marked(folder) or bool(_entry_files(folder))
 
 
 def _entry_files(folder: Path) -> list[Path]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from mart.evaluation.scoreboard import Outcome
 from mart.evaluation.splits import Split
 from mart.evaluation.store import journal, run_files
+from mart.evaluation.store.fit_files import STATE_FILES
 from mart.evaluation.store.journal import Entry
 from mart.pixels import on_device
 from mart.runtime.console import say
@@ -143,7 +144,8 @@ class Recall:
         copies = {
             p: self.run / p.relative_to(source) for p in run_files.reusable_files(source, name)
         }
-        for path in (stored.folder / "plan.json", *stored.folder.glob("rounds/*.npz")):
+        states = [stored.folder / name for name in STATE_FILES]
+        for path in (*states, *stored.folder.glob("rounds/*.npz")):
             copies[path] = folder / path.relative_to(stored.folder)
         # A stranger's folder may link to any file of the user's.
         copies = {path: target for path, target in copies.items() if _lies_in(source, path)}

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mart.errors import UserError, first_few
+from mart.evaluation.store.fit_files import STATE_FILES
 from mart.evaluation.store.journal import is_marked, journal_folders, journaled_names, read_entries
 from mart.runtime.console import say
 from mart.storage.files import copy_file, file_sha256, json_object, write_json
@@ -119,7 +120,7 @@ def own_pictures(run: Path, name: str) -> list[Path]:
 
 
 def journal_files(run: Path, name: str) -> list[Path]:
-    patterns = ("rounds/*.npz", "plan.json", "rank*.jsonl", "made_by.json")
+    patterns = ("rounds/*.npz", *STATE_FILES, "rank*.jsonl", "made_by.json")
     folders = journal_folders(run, name)
     return [path for folder in folders for each in patterns for path in sorted(folder.glob(each))]
 

@@ -1,1 +1,1 @@
-"""`standard`, the attack whose figures are meant to be quoted."""
+"""`standard`, the attack whose figures are meant to be quoted. Start reading in `attack.py`."""
