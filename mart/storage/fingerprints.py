@@ -27,7 +27,6 @@ from mart.storage.checkpoints import tensors_sha256
 # The code of these, and of the detector families' libraries, is known by its name alone. That of
 # any other package counts as the user's.
 _LIBRARIES = {"mart", "numpy", "PIL", "timm", "torch", *sys.stdlib_module_names}
-_LIBRARIES |= {"onnxruntime", "torchvision", "transformers", "ultralytics"}
 # Files, loggers, locks and progress bars have state that no result depends on.
 _WITHOUT_SETTINGS = {"_io", "logging", "threading", "tqdm"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
