@@ -29,6 +29,8 @@ def test_a_config_and_its_builder_declare_every_setting_alike(path):
     takes = set(inspect.signature(getattr(attacks, declared["builder"])).parameters)
     if "search" in takes:
         takes |= SearchSettings.__annotations__.keys()
+    if path.stem == "standard":
+        takes.add("version")  # which is no setting, but keeps the journals of two versions apart
     assert declared.keys() - {"builder", "picture"} == takes - {"search", "file"}
 
 
