@@ -282,7 +282,7 @@ def test_difficult_flags_keep_runs_apart_but_let_an_earlier_training_resume(voc,
     plain = CocoDetection(voc.root, WRITERS["voc"](with_box(one_box(["a.png"]), B), tmp_path / "p"))
     assert voc.annotations.sha256 == plain.annotations.sha256  # which a checkpoint's recipe has
     flagged, unflagged = (AnnotatedSplit(each).describe() for each in (voc, plain))
-    assert flagged["annotations_sha256"] != unflagged["annotations_sha256"]
+    assert flagged.annotations_sha256 != unflagged.annotations_sha256
 
 
 @pytest.mark.parametrize("flags", [["0", "1"], [False, True], torch.tensor([0.0, 1.0])])

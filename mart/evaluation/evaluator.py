@@ -84,6 +84,7 @@ class Evaluator:
         with self._stopwatch.during("attack"):
             self._attacks = {name: self._prepared(name, calibration) for name in attacks}
 
+        scoreboard.parts = self._parts
         scoreboard.probe_result = self._probe_result
         scoreboard.descriptions = {name: each.describe() for name, each in self._attacks.items()}
 

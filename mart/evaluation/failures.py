@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from mart.evaluation.parts import mean_array, pooled
+from mart.evaluation.parts import mean_array
 from mart.evaluation.scoreboard import Scoreboard
 from mart.evaluation.store.folder import RunFolder
 from mart.metrics.diagnosis import object_counts
@@ -32,7 +32,7 @@ def count_failures(folder: RunFolder, board: Scoreboard) -> FailureCounts:
             name: {key: values.sum().item() for key, values in own.items()}
             for name, own in _counts_by_image(board).items()
         },
-        confusion=pooled(confusions, _mean_confusion),
+        confusion=board.parts.pooled(confusions, _mean_confusion),
     )
 
 
@@ -63,7 +63,7 @@ def _counts_by_image(board: Scoreboard) -> dict[str, dict[str, Array]]:
         }
         if name != CLEAN:
             counts[name]["lost"] = clean.truths_by_image(diagnosis.lost(board.diagnoses[CLEAN]))
-    return pooled(counts, _mean_counts)
+    return board.parts.pooled(counts, _mean_counts)
 
 
 def _mean_counts(parts: list[dict[str, Array]]) -> dict[str, Array]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mart.errors import require_int
-from mart.evaluation.parts import by_whole, mean_array, pooled
+from mart.evaluation.parts import Parts, mean_array
 from mart.evaluation.scoreboard import Scoreboard
 from mart.metrics.bootstrap import (
     FEWEST_IMAGES,
@@ -74,7 +74,9 @@ class Intervals:
 def board_intervals(board: Scoreboard, bootstrap: Bootstrap) -> Intervals:
     """Give the intervals of every figure that can be resampled, from a closed test on rank 0."""
     class_names = board.metrics[CLEAN].class_names
-    found = find_intervals(board.records, bootstrap, board.detection_limit, class_names)
+    found = find_intervals(
+        board.records, bootstrap, board.detection_limit, class_names, board.parts
+    )
     if found.resampled:
         _add_ratios(found, board, bootstrap.resamples)
     return found
@@ -85,16 +87,18 @@ def find_intervals(
     bootstrap: Bootstrap,
     limit: int,
     class_names: Mapping[int, str] | None,
+    parts: Parts | None = None,
 ) -> Intervals:
     """Give the intervals of `map`, `map_50`, their drops and each class's AP.
 
     The resamples don't depend on the run's seed, so that two runs can be paired.
 
     Args:
-        records: Under `CLEAN` and each attack's name. An attack in parts is the mean of those.
+        records: Under `CLEAN` and each attack's name.
         bootstrap: How often to resample.
         limit: The detections of a class that count in an image.
         class_names: All of the data's classes by label, if they are known.
+        parts: The names that are parts of one attack, whose figures are the means of theirs.
     """
     images = len(records.get(CLEAN, ()))
     if not images or not bootstrap.resamples:
@@ -107,8 +111,8 @@ def find_intervals(
 
     support = Support.of(records[CLEAN], class_names)
     found, means, class_bounds = Intervals(), {}, {}
-    for name, parts in by_whole(records).items():
-        scores = _mean_scores([records[part] for part in parts], bootstrap.resamples, limit)
+    for name, members in (parts or Parts()).by_row(records).items():
+        scores = _mean_scores([records[each] for each in members], bootstrap.resamples, limit)
         means[name] = support.means(*scores)
         found.resampled |= {prefix_of(name) + key: each for key, each in means[name].items()}
         for label, bounds in support.class_intervals(*scores).items():
@@ -139,7 +143,7 @@ def _mean_scores(parts: list[Records], resamples: int, limit: int) -> tuple[Arra
 def _add_ratios(found: Intervals, board: Scoreboard, resamples: int) -> None:
     """Add the intervals of the figures that are a `Ratio`, and those of their drops."""
     by_part = {name: resampled_ratios(own, resamples) for name, own in board.ratios.items()}
-    rows = pooled(by_part, _mean_of_parts)
+    rows = board.parts.pooled(by_part, _mean_of_parts)
     groups = {figure.key: figure.group for figure in FIGURES}
     for name, own in rows.items():
         for key, each in own.items():

@@ -7,7 +7,7 @@ one attack share a row.
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -86,26 +86,3 @@ def mean_array(arrays: Sequence[ArrayLike]) -> Array:
 def _mean_figures(parts: list[Figures]) -> Figures:
     keys = dict.fromkeys(key for part in parts for key in part)
     return {key: sum(part.get(key, math.nan) for part in parts) / len(parts) for key in keys}
-
-
-# OLD
-def _by_name(names: Iterable[str]) -> Parts:
-    parts, whole = Parts(), Any
-    for name in names:
-        if "/" in name:
-            row, group = name.partition("/")[0], name.rpartition("/")[0]
-            parts._parts[name] = Part(row, None if group == row else group, whole)  # type: ignore
-    return parts
-
-
-def by_whole(names: Iterable[str]) -> dict[str, list[str]]:
-    names = list(names)
-    return _by_name(names).by_row(names)
-
-
-def pooled(values: Mapping[str, Value], join: Callable[[list[Value]], Value]) -> dict[str, Value]:
-    return _by_name(values).pooled(values, join)
-
-
-def pooled_figures(figures: Mapping[str, Figures]) -> dict[str, Figures]:
-    return _by_name(figures).pooled_figures(figures)

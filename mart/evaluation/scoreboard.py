@@ -8,7 +8,7 @@ from torch import Tensor
 from mart.attacks.probe.result import ProbeResult
 from mart.distributed import from_rank_zero, gather_states
 from mart.errors import warn
-from mart.evaluation.parts import pooled_figures
+from mart.evaluation.parts import Parts
 from mart.metrics import DetectionMetric, flatten_metrics
 from mart.metrics.average_precision import COCO_LIMIT, MeanAveragePrecision, detection_limit_for
 from mart.metrics.diagnosis import Diagnosis, diagnose
@@ -53,6 +53,7 @@ class Scoreboard:
     `attack_logs`, `diagnoses` and `ratios` for all ranks' images, on rank 0 alone.
 
     Attributes:
+        parts: Which names are parts of one attack, and share a row. Set it before `close`.
         records: The detections and the truth.
         attack_logs: Each image's self-checks and progress. Training keeps none.
         diagnoses: In a test, which objects were found and which detections are false.
@@ -69,6 +70,7 @@ class Scoreboard:
         self.metrics = {name: metric() for name in (CLEAN, *attack_names)}
         self._least_limit: int = getattr(self.metrics[CLEAN], "max_detections", None) or COCO_LIMIT
         self.detection_limit = self._least_limit
+        self.parts = Parts()
         self.records: dict[str, Records] = {}
         self.attack_logs: dict[str, list[ImageLog]] = {}
         self.diagnoses: dict[str, Diagnosis] = {}
@@ -115,7 +117,7 @@ class Scoreboard:
                 figures[name] |= from_rank_zero(own)
         if self.stage != "training":
             self._gather_logs()
-        rows = pooled_figures(figures)
+        rows = self.parts.pooled_figures(figures)
         return flatten_metrics({**rows.pop(CLEAN), **rows}, f"{self.stage}_metrics")
 
     def _gather_logs(self) -> None:

@@ -14,7 +14,7 @@ from mart.attacks.summary import mean_progress, progress_by_member, summarize_ch
 from mart.errors import MartWarning, warn
 from mart.evaluation.failures import count_failures, write_image_table
 from mart.evaluation.intervals import Bootstrap, board_intervals
-from mart.evaluation.parts import mean_array, pooled
+from mart.evaluation.parts import mean_array
 from mart.evaluation.scoreboard import Scoreboard
 from mart.evaluation.store.folder import RunFolder
 from mart.metrics.average_precision import COCO_LIMIT, map_and_map_50, precision_at_recalls
@@ -83,7 +83,7 @@ def describe_run(
     with stopwatch.during("metrics"):
         intervals = board_intervals(board, bootstrap)
         curves = {name: precision_at_recalls(each, limit) for name, each in board.records.items()}
-        curves = pooled(curves, lambda parts: mean_array(parts).tolist())
+        curves = board.parts.pooled(curves, lambda parts: mean_array(parts).tolist())
 
     data, diagnosis = dict(facts["data"]), None
     if folder is not None:

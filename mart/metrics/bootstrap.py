@@ -24,7 +24,6 @@ CONFIDENCE = 0.95
 MOST_RESAMPLES = 100_000
 FEWEST_IMAGES = 3  # of a class; with fewer, its AP could be anything
 _MEANS = ("map", "map_50")  # the rows of `class_scores`, and the first columns of a resample
-RESAMPLED = _MEANS
 _DRAWS_AT_ONCE = 1_000_000
 _ENOUGH_FOR_A_CLASS = 20  # images, from which resampling alone shows a class's variety
 _ENOUGH_FOR_A_SET = 40  # images, from which a class that is in one image of 12 is seldom missed
