@@ -21,7 +21,7 @@ from mart.data import CocoDetection
 from mart.errors import MartWarning, UserError
 from mart.evaluation.evaluator import Evaluator
 from mart.evaluation.scoreboard import Scoreboard
-from mart.evaluation.summary import Bootstrap
+from mart.evaluation.intervals import Bootstrap
 from mart.pixels import to_array, to_levels
 from mart.storage.files import locked_folder
 from mart.storage.fingerprints import fingerprints

@@ -13,9 +13,9 @@ import torch
 import mart
 from mart import attacks
 from mart.errors import UserError
-from mart.evaluation.store import journal
+from mart.storage import journals
 from mart.evaluation.store.recall import FULL_PRECISION, agree
-from mart.evaluation.summary import Bootstrap
+from mart.evaluation.intervals import Bootstrap
 from tests.helpers import run
 from tests.tiny import Tiny, picture
 
@@ -76,15 +76,34 @@ def test_a_buffer_outside_the_state_dict_counts(tmp_path):
 
 def test_an_edit_of_mart_is_redone_and_a_new_release_is_not(tmp_path, monkeypatch):
     recalled(tmp_path)
-    monkeypatch.setattr(journal, "_source_hash", lambda: "edited")
+    monkeypatch.setattr(journals, "_source_hash", lambda: "edited")
     assert recalled(tmp_path) == 0
-    monkeypatch.setattr(journal, "_source_hash", lambda: "released")
-    monkeypatch.setattr(journal, "__version__", "99.0.0")
+    monkeypatch.setattr(journals, "_source_hash", lambda: "released")
+    monkeypatch.setattr(journals, "__version__", "99.0.0")
     monkeypatch.setattr(
         attacks.builders, "GradientAttack", type("Renamed", (attacks.GradientAttack,), {})
     )
     results = mart.evaluate(Tiny(), SAMPLES, {"pgd": attacks.pgd(steps=2)}, output_dir=tmp_path)
     assert results.content["recalled_outcomes"] == 8
+
+
+@pytest.mark.parametrize("wrap", [lambda attack: attack, lambda attack: attacks.Cascade([attack])])
+def test_an_attack_made_by_hand_is_recalled_only_as_it_was(wrap, tmp_path):
+    def recalled_by_name(attack):
+        results = mart.evaluate(Tiny(), SAMPLES[:1], {"own": wrap(attack)}, output_dir=tmp_path)
+        return results.content["recalled"].keys()
+
+    def by_hand(radius=8 / 255, **settings):
+        return attacks.GradientAttack(threat=attacks.LinfBall(radius), steps=2, **settings)
+
+    recalled_by_name(by_hand())
+    assert recalled_by_name(by_hand()) == {"clean", "own"}
+    assert recalled_by_name(by_hand(radius=4 / 255)) == {"clean"}
+    assert recalled_by_name(by_hand(random_start=False)) == {"clean"}
+    # Its key holds the names of its attributes, so a release that changes those attacks anew.
+    of_another_release = by_hand()
+    of_another_release.added_since = None
+    assert recalled_by_name(of_another_release) == {"clean"}
 
 
 def test_recall_false_computes_all_anew(evaluate, tmp_path, capsys):

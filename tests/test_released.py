@@ -15,6 +15,7 @@ import torch
 import mart
 from mart import attacks
 from mart.detectors import small_faster_rcnn
+from mart.errors import MartWarning
 from mart.metrics import MeanAveragePrecision
 from mart.pixels import to_levels
 from mart.report.__main__ import main as report
@@ -55,12 +56,13 @@ def patterned_weights():
     return weights
 
 
-def unpacked(commit, tmp_path):
+def unpacked(commit, tmp_path, config_edits=None):
     folder = shutil.copytree(RELEASED / commit / "run", tmp_path / "released")
     write_pictures(tmp_path / "pictures", [1, 2])
     write_pictures(tmp_path / "train", [3, 4])
     config = folder / ".hydra" / "config.yaml"
-    config.write_text(config.read_text().replace("FOLDER", str(tmp_path)))
+    for old, new in {"FOLDER": str(tmp_path), **(config_edits or {})}.items():
+        config.write_text(config.read_text().replace(old, new))
     stored = json.loads((RELEASED / commit / "checkpoint.json").read_text())
     (folder / "checkpoints").mkdir()
     content = {**stored, "config": config.read_text(), "state_dict": patterned_weights()}
@@ -150,6 +152,40 @@ def test_a_released_run_opens_and_its_report_rebuilds(released_run):
     patch = "patch auto 0.25" if "patch" in results_of(released_run)["attacks"] else "standard"
     for words in ("L-inf eps 8", patch, "The most damaged images"):
         assert words in page
+
+
+OTHER_VERSION = "The earlier run used version {} of standard, and this one uses version 3."
+
+
+@pytest.mark.parametrize(("version", "is_finished"), [(1, True), (2, True), (2, False)])
+def test_a_run_of_an_older_standard_is_tested_with_todays(version, is_finished, tmp_path):
+    folder = unpacked("1b3845a", tmp_path, {"version: 3": f"version: {version}"})
+    stored = results_of(folder)
+    for part in ("settings", "threat"):
+        stored["attacks"]["standard"][part]["version"] = version
+    (folder / "results.json").write_text(json.dumps(stored))
+    assert f"version {version}" in str(mart.Results.load(folder))
+    if not is_finished:
+        (folder / "results.json").unlink()
+
+    resumed = run(tmp_path / "resumed", f"resume={folder}")
+    assert resumed["recalled"].keys() == {"clean", "pgd", "noise"}
+    assert resumed["attacks"]["standard"]["threat"]["version"] == 3
+    assert sum(OTHER_VERSION.format(version) in each for each in resumed["warnings"]) == 1
+
+
+def test_a_call_with_version_2_keeps_its_figures_and_is_tested_with_todays(tmp_path):
+    folder = shutil.copytree(RELEASED / "5e4baf3/call", tmp_path / "call")
+    stored = results_of(folder)["metrics"]
+    assert mart.Results.load(folder).metrics == stored
+    assert report([str(folder)]) == 0
+    assert "version 2" in (folder / "report.html").read_text()
+
+    chosen = {"standard": attacks.standard(eps=4, max_gradients=3)}
+    with pytest.warns(MartWarning, match=OTHER_VERSION.format(2)):
+        results = mart.evaluate(Tiny(), [picture(1), picture(2)], chosen, output_dir=folder)
+    assert results.content["recalled"] == {"clean": 2}
+    assert mart.Results.load(folder / "earlier/1").metrics == stored
 
 
 @pytest.mark.parametrize("key", ["attack.standard.version", "+val_attack.standard.version"])

@@ -8,6 +8,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from mart.__main__ import main
 from mart.detectors import faster_rcnn
+from mart.report.__main__ import main as report
 from tests.helpers import (
     COCO_FIGURES,
     checkpoint_of,
@@ -128,6 +129,7 @@ def test_a_sweep_returns_its_metric(demo, evaluate, tmp_path, monkeypatch, capsy
     assert sys.modules.pop("watch").values == expected
     assert expected[0] > expected[1]
     assert "tunes on the test split" in capsys.readouterr().out
+    assert report([str(tmp_path / "sweep" / "0"), "--at-least", f"{key}=0"]) == 3
 
 
 def test_wandb_has_one_run_a_job_and_the_same_after_a_resume(demo, tmp_path, monkeypatch):

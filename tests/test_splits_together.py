@@ -10,6 +10,7 @@ from mart import attacks
 from mart.data import CocoDetection
 from mart.errors import MartWarning
 from mart.report.checks import false_rows
+from mart.report.results import parse_results
 from tests.datasets import bright_picture, one_box, write_coco
 from tests.helpers import QUICK, checkpoint_of, refusal, run
 from tests.test_scoring_rules import A, finder
@@ -24,6 +25,10 @@ BRIEF = (
     ),
     *("model.min_size=64", "model.max_size=80", "logger=[]"),
 )
+
+
+def called_false(results):
+    return false_rows(parse_results(results))
 
 
 def split(folder, use, grounds, *, peak=235, dtype=np.uint8):
@@ -122,10 +127,10 @@ def test_a_later_test_split_may_not_hold_learned_pictures(tmp_path, capsys):
         assert "datamodule.keep_overlap=true" in message
     kept = run(tmp_path / "kept", *resumed, *learned, "datamodule.keep_overlap=true")
     itself = run(tmp_path / "itself", *weights, *(k.replace(".train_", ".test_") for k in train))
-    assert false_rows(kept) == false_rows(itself) == {"clean"}
+    assert called_false(kept) == called_false(itself) == {"clean"}
 
     left_out = split(tmp_path / "left_out", "test", [3, 8])
-    assert not false_rows(run(tmp_path / "run", *BRIEF, *train, *left_out, "resume=auto"))
+    assert not called_false(run(tmp_path / "run", *BRIEF, *train, *left_out, "resume=auto"))
     other = split(tmp_path / "other", "test", [7])
     assert counts(run(tmp_path / "run", *BRIEF, *train, *other, "resume=auto"))["test"] == 1
 
@@ -143,7 +148,7 @@ def test_a_run_of_the_first_release_keeps_its_overlap(tmp_path):
         stage["settings"] = {k: v for k, v in stage["settings"].items() if k not in new}
     torch.save(stored, tmp_path / "run/checkpoints/last.ckpt")
     for more in ([], ["datamodule.keep_overlap=true"]):
-        assert false_rows(run(tmp_path / "run", *keys, *more, "resume=auto")) == {"clean"}
+        assert called_false(run(tmp_path / "run", *keys, *more, "resume=auto")) == {"clean"}
 
 
 def test_an_unused_split_may_be_null(tmp_path):

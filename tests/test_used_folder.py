@@ -9,7 +9,7 @@ import torch
 import mart
 from mart import attacks
 from mart.errors import UserError
-from mart.evaluation.summary import Bootstrap
+from mart.evaluation.intervals import Bootstrap
 from mart.report.__main__ import main as report
 from tests.helpers import checkpoint_of, files_in, refusal, results_of, run
 from tests.tiny import Tiny, picture, write_pictures

@@ -1,4 +1,4 @@
-"""The splits that a run uses, and no others."""
+"""Build the data module from the `datamodule` group, with only the splits that the run uses."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +27,12 @@ _OPTIONAL_KEYS = ("split", "limit", "value_range", "unlabelled")
 def build_data(
     config: Mapping[str, Any], *, fits_attack: bool, weights: Checkpoint | None = None
 ) -> DetectionDataModule:
-    """`weights` are those that the run starts from, whose `value_range` holds by default."""
+    """Read and check the splits.
+
+    Args:
+        fits_attack: Whether a test attack is fitted on the training split, which is then needed.
+        weights: Those that the run starts from. Their `value_range` holds by default.
+    """
     settings, trainer = config["datamodule"], config["trainer"]
     if settings.get("synthesize_if_missing"):
         _synthesize_if_missing(Path(config["paths"]["data_dir"]))
@@ -47,9 +52,10 @@ def build_data(
         found = ", ".join(f"{split} {each.modalities}" for split, each in datasets.items())
         raise UserError(f"All splits need depth, or none. Their modalities are: {found}.")
     _require_known_rules(config, datasets)
-    if config["fit"] and (used := getattr(datasets["train"], "value_range", None)):
+    trained_range = getattr(datasets["train"], "value_range", None) if config["fit"] else None
+    if trained_range:
         # The recipe is made from the config, and takes the range along with the weights.
-        settings["train_dataset"]["value_range"] = list(used)
+        settings["train_dataset"]["value_range"] = list(trained_range)
     held_out = settle_overlap(config, datasets, weights, value_range)
 
     data: DetectionDataModule = create(

@@ -8,13 +8,15 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # The wheel carries a copy of the checkout's folder.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
+Config = dict[str, Any]  # the user's settings, nested as in the YAML files
+
 
 @dataclass(kw_only=True)
 class Job:
-    config: dict[str, Any]  # resolved
+    config: Config  # resolved
     run_folder: str
     hydra_files: dict[str, str]  # the texts of `.hydra/`, by file name
     overridden: list[str]  # the keys that the command line set
-    command: str
+    command: str  # repeats this run in a new folder
     in_sweep: bool
     variables: dict[str, str]  # of the environment, as far as the config may read them

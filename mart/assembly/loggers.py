@@ -15,6 +15,7 @@ from mart.storage.privacy import private
 def open_loggers(
     config: Mapping[str, Any], run_id: str, variables: Mapping[str, str]
 ) -> Iterator[list[Any]]:
+    """Give the loggers. With the same `run_id`, a resumed run goes on in its run of wandb."""
     loggers, uses_wandb = [], False
     try:
         for name, settings in (config["logger"] or {}).items():

@@ -15,7 +15,10 @@ from mart.errors import UserError
 
 
 def create(key: str, settings: Any, **offered: Any) -> Any:
-    """Call `settings["_target_"]`, adding those `offered` arguments that it takes."""
+    """Call `settings["_target_"]` with the other settings, and those `offered` that it takes.
+
+    `key` is the place of the settings in the config, such as `attack.pgd`, for the messages.
+    """
     if not isinstance(settings, Mapping) or "_target_" not in settings:
         raise UserError(f"{key} has no _target_. Choose it from its group before you set its keys.")
     try:
@@ -45,7 +48,10 @@ def _argument(key: str, value: Any) -> Any:
 
 @contextmanager
 def mistakes_under(key: str) -> Iterator[None]:
-    """Put `key.` in front of messages that start with one of its settings."""
+    """Make errors name a setting as the command line does, such as `attack.pgd.eps` for `eps`.
+
+    An unknown or a missing argument becomes a `UserError` too.
+    """
     try:
         yield
     except UserError as error:
@@ -53,9 +59,11 @@ def mistakes_under(key: str) -> Iterator[None]:
             raise UserError(f"{key}.{error}") from None
         raise
     except TypeError as error:
-        if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+        unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if unknown:
             raise UserError(f"{key}.{unknown[1]} is no setting. Remove it.") from error
-        if missing := re.search(r"missing \d+ required .*?'(\w+)'", str(error)):
+        missing = re.search(r"missing \d+ required .*?'(\w+)'", str(error))
+        if missing:
             raise UserError(f"{key}.{missing[1]} must be set.") from error
         raise
 

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from omegaconf import OmegaConf
@@ -13,13 +12,13 @@ from pytorch_lightning import Callback
 from mart.assembly.attacks import build_attacks, build_training_attack
 from mart.assembly.data import build_data
 from mart.assembly.detector import BuiltDetector, build_detector
-from mart.assembly.job import Job
+from mart.assembly.job import Config, Job
 from mart.assembly.objects import create
-from mart.assembly.old_settings import old_settings
 from mart.assembly.recipe import training_settings
 from mart.assembly.resuming import settle_record
 from mart.assembly.start import Start, find_start
 from mart.assembly.trainer import Hardware, batches_per_step, plan_steps
+from mart.attacks import UniversalAttack
 from mart.attacks.footprint import LARGE_PICTURE, require_room
 from mart.callbacks.checkpoints import CheckpointWriter
 from mart.callbacks.progress import Progress
@@ -28,9 +27,11 @@ from mart.callbacks.signals import Signals
 from mart.callbacks.time_budget import DataWaits, StepStarts
 from mart.data import CocoDetection
 from mart.datamodules import DetectionDataModule
+from mart.detectors.adapter import Adapter
 from mart.detectors.verification import ordinary_picture, verify
 from mart.evaluation.chosen import ChosenAttack
-from mart.evaluation.fitting import FittingData
+from mart.evaluation.intervals import Bootstrap
+from mart.evaluation.run import RunRecord, note_version_of_standard
 from mart.evaluation.splits import AnnotatedSplit
 from mart.evaluation.store.folder import RunFolder
 from mart.metrics import DetectionMetric
@@ -38,7 +39,9 @@ from mart.metrics.average_precision import COCO_LIMIT
 from mart.models import LitModular
 from mart.runtime.isolation import derive_seed, seeded
 from mart.runtime.memory import keep_freed_memory
-from mart.storage.checkpoints import Checkpoint
+from mart.storage.checkpoints import Checkpoint, Settings, tensors_sha256
+from mart.storage.migrations.commands import AttackFacts, CommandFacts
+from mart.storage.migrations.configs import standard_versions
 from mart.storage.privacy import private
 
 _MOST_IMAGES_IN_A_TRAINING_MAP = 5000
@@ -46,27 +49,30 @@ _MOST_IMAGES_IN_A_TRAINING_MAP = 5000
 
 @dataclass(kw_only=True)
 class Run:
+    """The parts of one run of the command. `record` has its folder."""
+
     job: Job
-    folder: Path
     hardware: Hardware
     start: Start
     data: DetectionDataModule
     built: BuiltDetector
-    attacks: dict[str, ChosenAttack]
     schedule: Schedule
     model: LitModular
+    record: RunRecord
 
 
 def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
+    """Build every part, the cheap ones first, so that a mistake in the config shows at once."""
     config, fit = job.config, job.config["fit"]
     attacks = build_attacks("attack", config) if config["test"] else {}
     val_attacks = build_attacks("val_attack", config) if fit else {}
     train_attack = build_training_attack(config) if fit else None
     start = find_start(job, folder)
     optimizer = create("model.optimizer", config["model"]["optimizer"]) if fit else None
+    fits_attack = any(each.fits_on == "training" for each in attacks.values())
     data = build_data(
         config,
-        fits_attack=any(each.fits_on == "training" for each in attacks.values()),
+        fits_attack=fits_attack,
         weights=start.weights[1] if start.weights else None,
     )
     _make_room(data, {"val": val_attacks, "test": attacks}, hardware)
@@ -90,20 +96,12 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
     if train_attack is not None:
         train_attack.attack.require_suitable(built.detector)
 
-    schedule, window = Schedule(max_steps=0, validate_every=None), None
+    schedule = Schedule(max_steps=0, validate_every=None)
     if fit:
         verify(built.detector, ordinary_picture(first))
-        for split, chosen in (("val", val_attacks), ("test", attacks)):
-            _rehearse(chosen, built.detector, data.datasets.get(split))
-        per_step = batches_per_step(config["trainer"])
-        batches = math.ceil(len(first) / data.ims_per_batch)
-        schedule = plan_steps(config["trainer"], batches, validates="val" in data.datasets)
-        data.batch_numbers = range(
-            start.progress.global_step * per_step, schedule.max_steps * per_step
-        )
-        if config["model"].get("training_metrics", True):
-            images = min(len(first), _MOST_IMAGES_IN_A_TRAINING_MAP)
-            window = math.ceil(images / data.ims_per_batch / per_step)
+        _dry_run(val_attacks, built.detector, data.datasets.get("val"))
+        _dry_run(attacks, built.detector, data.datasets.get("test"))
+        schedule = _plan_training(config, data, start.progress.global_step)
 
     # Every stage has the same per-class keys: those of all the splits in use.
     class_names = {
@@ -118,33 +116,64 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
         train_attack=train_attack,
         val_attacks={name: each.attack for name, each in val_attacks.items()},
         test_attacks={name: each.attack for name, each in attacks.items()},
-        training_window=window,
+        training_window=_training_window(config, data) if fit else None,
         seed=config["seed"],
         eval_batch_size=config["datamodule"]["eval_batch_size"],
     )
     model.figures, model.history = start.progress.figures, start.progress.history
-    run = Run(
+
+    _compare_versions(config, start)
+    settings = _stage_settings(config, built, data)
+    settle_record(job, start, settings, schedule.max_steps, fits_attack=fits_attack)
+
+    splits = {name: AnnotatedSplit(dataset) for name, dataset in data.datasets.items()}
+    if "val" in splits:
+        model.splits["validation"] = splits["val"]
+    if "test" in splits:
+        model.run_folder = RunFolder(
+            path=folder,
+            split=splits["test"],
+            attacks=attacks,
+            earlier=start.earlier_run,
+            fitting=_fitting_data(config, data),
+            recall=config["recall"],
+            command=_command_facts(config, attacks, hardware, data, built),
+        )
+    record = RunRecord(
+        path=folder,
+        test=model.run_folder,
+        detector=built.detector,
+        network=built.network,
+        class_names=built.class_names,
+        device=hardware.device,
+        precision=hardware.precision,
+        seed=config["seed"],
+        bootstrap=Bootstrap(**config["bootstrap"]),
+        command=job.command,
+        model={"name": built.architecture, **built.travelling_settings},
+        defense=config["defense"] or {},
+        metric=config["metric"]["_target_"],
+        task_name=config["task_name"],
+        tags=config["tags"],
+        splits=splits,
+        variables=job.variables,
+    )
+    return Run(
         job=job,
-        folder=folder,
         hardware=hardware,
         start=start,
         data=data,
         built=built,
-        attacks=attacks,
         schedule=schedule,
         model=model,
+        record=record,
     )
-    _settle_record(run)
-    if "val" in data.datasets:
-        model.splits["validation"] = AnnotatedSplit(data.datasets["val"])
-    if "test" in data.datasets:
-        model.run_folder = _run_folder(run)
-    return run
 
 
 def _make_room(
     data: DetectionDataModule, attacks: dict[str, dict[str, ChosenAttack]], hardware: Hardware
 ) -> None:
+    """Refuse a split whose largest picture can't be attacked in the memory that there is."""
     for split, dataset in data.datasets.items():
         sizes = dataset.annotations.image_sizes.tolist()
         width, height = max(sizes, key=math.prod, default=(0, 0))
@@ -154,37 +183,94 @@ def _make_room(
             keep_freed_memory(False)
 
 
-def _settle_record(run: Run) -> None:
-    settings = training_settings(run.job.config, run.built.travelling_settings)
-    for split in run.data.datasets.keys() - {"test"}:
-        sha256 = run.data.datasets[split].annotations.sha256
-        settings[f"datamodule.{split}_dataset.sha256"] = sha256
-    settings |= run.data.held_out
-    fits_attack = any(each.fits_on == "training" for each in run.attacks.values())
-    settle_record(run.job, run.start, settings, run.schedule.max_steps, fits_attack=fits_attack)
+def _dry_run(
+    attacks: dict[str, ChosenAttack], detector: Adapter, data: CocoDetection | None
+) -> None:
+    """An attack that can't run must say so before hours of training, not after."""
+    if data is None:
+        return
+    one_of_each_family = {each.family: each for each in attacks.values()}
+    for chosen in one_of_each_family.values():
+        chosen.attack.dry_run(detector, *data[0])
 
 
-def _run_folder(run: Run) -> RunFolder:
-    fitting = None
-    if "train" in run.data.datasets:
-        shows_progress = run.job.config["trainer"].get("enable_progress_bar", True)
-        fitting = FittingData(*run.data.for_fitting(), shows_progress)
-    return RunFolder(
-        path=run.folder,
-        split=AnnotatedSplit(run.data.datasets["test"]),
-        attacks=run.attacks,
-        earlier=run.start.earlier_run,
-        fitting=fitting,
-        recall=run.job.config["recall"],
-        old_settings=old_settings(run),
+def _plan_training(config: Config, data: DetectionDataModule, first_step: int) -> Schedule:
+    """Give the schedule, and tell `data` which of the training's batches are still to come."""
+    batches = math.ceil(len(data.datasets["train"]) / data.ims_per_batch)
+    per_step = batches_per_step(config["trainer"])
+    schedule = plan_steps(config["trainer"], batches, validates="val" in data.datasets)
+    data.batch_numbers = range(first_step * per_step, schedule.max_steps * per_step)
+    return schedule
+
+
+def _training_window(config: Config, data: DetectionDataModule) -> int | None:
+    """The steps that each training mAP covers: one pass over the split, unless that is large."""
+    if not config["model"].get("training_metrics", True):
+        return None
+    images = min(len(data.datasets["train"]), _MOST_IMAGES_IN_A_TRAINING_MAP)
+    return math.ceil(images / data.ims_per_batch / batches_per_step(config["trainer"]))
+
+
+def _compare_versions(config: Config, start: Start) -> None:
+    """Say so if the resumed run chose a version of `standard` that this one can't give it."""
+    if not start.resumes or start.progress.config is None:
+        return
+    for key, version in standard_versions(start.progress.config, "The checkpoint").items():
+        group, name = key.split(".")[:2]
+        stage_runs = config["test"] if group == "attack" else config["fit"]
+        if stage_runs and (config[group] or {}).get(name):
+            note_version_of_standard(version)
+
+
+def _stage_settings(config: Config, built: BuiltDetector, data: DetectionDataModule) -> Settings:
+    """What the recipe records of this run's training."""
+    settings = training_settings(config, built.travelling_settings)
+    for split in data.datasets.keys() - {"test"}:
+        settings[f"datamodule.{split}_dataset.sha256"] = data.datasets[split].annotations.sha256
+    return settings | data.held_out
+
+
+def _fitting_data(config: Config, data: DetectionDataModule) -> FittingData | None:
+    if "train" not in data.datasets:
+        return None
+    return FittingData(*data.for_fitting(), config["trainer"].get("enable_progress_bar", True))
+
+
+def _command_facts(
+    config: Config,
+    attacks: dict[str, ChosenAttack],
+    hardware: Hardware,
+    data: DetectionDataModule,
+    built: BuiltDetector,
+) -> CommandFacts:
+    """What the migration of a stored journal compares that journal's settings with."""
+    return CommandFacts(
+        config=config,
+        attacks={name: _attack_facts(chosen) for name, chosen in attacks.items()},
+        accelerator=hardware.accelerator,
+        precision=hardware.precision,
+        class_names=built.class_names,
+        model_settings=built.settings,
+        detections_per_image=built.travelling_settings.get("detections_per_image"),
+        annotations_sha256={name: each.annotations.sha256 for name, each in data.datasets.items()},
+        ims_per_batch=data.ims_per_batch,
+        flip=data.flip,
+        weights_sha256=lambda: tensors_sha256(built.network.state_dict()),
     )
 
 
-def _rehearse(attacks: dict[str, ChosenAttack], detector: Any, data: CocoDetection | None) -> None:
-    """An attack that can't run must say so before hours of training, not after."""
-    for each in {each.family: each for each in attacks.values()}.values():
-        if data is not None:
-            each.attack.dry_run(detector, *data[0])
+def _attack_facts(chosen: ChosenAttack) -> AttackFacts:
+    attack, picture_sha256 = chosen.attack, None
+    if isinstance(attack, UniversalAttack) and attack.picture is not None:
+        picture_sha256 = tensors_sha256({"picture": attack.picture})
+    return AttackFacts(
+        family=chosen.family,
+        settings=chosen.settings,
+        is_fitted_on_training_set=chosen.fits_on == "training",
+        is_fitted_on_test_set=chosen.fits_on == "calibration",
+        version=attack.describe().version,
+        picture_sha256=picture_sha256,
+    )
 
 
 def _one_label_a_name(class_names: dict[int, str]) -> dict[int, str]:
@@ -193,7 +279,7 @@ def _one_label_a_name(class_names: dict[int, str]) -> dict[int, str]:
     return {label: name for name, label in sorted(labels.items(), key=lambda item: item[1])}
 
 
-def _metric(config: dict[str, Any], names: dict[int, str], built: BuiltDetector) -> DetectionMetric:
+def _metric(config: Config, names: dict[int, str], built: BuiltDetector) -> DetectionMetric:
     own = built.detector.detection_limit or built.settings.get("detections_per_image")
     limit = max(own or 0, COCO_LIMIT)
     return create("metric", config["metric"], class_names=names, max_detections=limit)
@@ -204,9 +290,10 @@ def assemble_callbacks(run: Run, signals: Signals) -> list[Callback]:
     config, progress = run.job.config, run.start.progress
     run.built.describe_in(progress)
     _make_private(progress, run.job)
+    # The first validation attack chooses `best.ckpt`, or without one the clean figure.
     chooser = next((f"{name}/" for name in run.model.attacks["validation"]), "")
     writer = CheckpointWriter(
-        folder=run.folder / "checkpoints",
+        folder=run.record.path / "checkpoints",
         checkpoint=progress,
         network=run.built.network,
         schedule=run.schedule,
@@ -225,7 +312,10 @@ def assemble_callbacks(run: Run, signals: Signals) -> list[Callback]:
 
 
 def _make_private(checkpoint: Checkpoint, job: Job) -> None:
-    """People mail checkpoints. `settle_record` has seen to the origin and the recipe."""
+    """Give the checkpoint its config, and keep private paths out of it, since people mail it.
+
+    `settle_record` has done the same for its origin and its recipe.
+    """
     stored = OmegaConf.to_container(OmegaConf.create(job.hydra_files["config.yaml"]))
     checkpoint.config = OmegaConf.to_yaml(private(stored, job.variables))
     checkpoint.model_settings = private(checkpoint.model_settings, job.variables)

@@ -3,14 +3,14 @@
 import math
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
+import msgspec
 from pytorch_lightning import Trainer
 
-from mart.assembly.job import Job
+from mart.assembly.job import Config, Job
 from mart.assembly.loggers import open_loggers
 from mart.assembly.objects import mistakes_under
-from mart.assembly.results import describe_run
+from mart.assembly.recipe import closed_at
 from mart.assembly.run import Run, assemble_callbacks, assemble_run
 from mart.assembly.run_folder import require_free_folder, take_folder
 from mart.assembly.trainer import build_trainer, choose_hardware, process_group
@@ -19,7 +19,7 @@ from mart.callbacks.signals import Signals
 from mart.distributed import from_rank_zero, gather_to_all, global_rank
 from mart.errors import MartWarning, UserError, first_few, require_int, require_number, warn
 from mart.evaluation.intervals import Bootstrap
-from mart.evaluation.store.run_files import write_results
+from mart.evaluation.run import Training
 from mart.report.page import write_report
 from mart.report.terminal import print_summary
 from mart.runtime import compat
@@ -28,6 +28,7 @@ from mart.runtime.memory import explaining_lack_of_memory
 from mart.runtime.ranks import Ranks, require_agreement
 from mart.runtime.slurm import Requeue
 from mart.storage.files import locked_folder
+from mart.storage.results import TrainingStage
 from mart.types import CLEAN
 
 _DEFAULT_METRIC = "validation_metrics/map"
@@ -48,7 +49,7 @@ def run(job: Job, ranks: Ranks) -> float | None:
                 gather_to_all(None)  # no rank reads a folder that another run is working in
                 parts = assemble_run(job, folder, hardware)
                 require_free_folder(parts)
-                gather_to_all(None)  # nor has any looked at it after it has changed
+                gather_to_all(None)  # and every rank has looked at it before it changes
                 _check_optimized_metric(parts)
                 _execute(parts, signals, warnings)
     value = parts.model.figures.get(job.config["optimized_metric"] or _DEFAULT_METRIC, math.nan)
@@ -70,7 +71,7 @@ def _execute(parts: Run, signals: Signals, warnings: list[MartWarning]) -> None:
             config,
             parts.hardware,
             parts.schedule,
-            run_folder=parts.folder,
+            run_folder=parts.record.path,
             callbacks=callbacks,
             loggers=loggers,
             may_skip_weights=not parts.built.detector.uses_every_weight,
@@ -83,16 +84,15 @@ def _execute(parts: Run, signals: Signals, warnings: list[MartWarning]) -> None:
         if config["test"]:
             trainer.test(parts.model, datamodule=parts.data, verbose=False)
     if global_rank() == 0:
-        results = describe_run(parts, trainer.global_step, warnings)
-        write_results(parts.folder, results, parts.job.variables)
-        write_report(parts.folder)
-        print_summary(parts.folder)
+        _write_results(parts, trainer.global_step, warnings)
+        write_report(parts.record.path)
+        print_summary(parts.record.path)
     gather_to_all(None)  # a launcher may end the job once one rank has left
 
 
 def _open_run_folder(parts: Run, writer: CheckpointWriter) -> None:
     names = [f"{n} {name}" for n, name in enumerate(parts.built.class_names, start=1) if name]
-    say(f"Labels: {first_few(names, 100)}\nRun folder: {parts.folder}")
+    say(f"Labels: {first_few(names, 100)}\nRun folder: {parts.record.path}")
     if global_rank() != 0:
         return
     with parts.model.stopwatch.during("saving"):
@@ -117,7 +117,28 @@ def _fit(parts: Run, trainer: Trainer) -> None:
         trainer.fit(parts.model, datamodule=parts.data)
 
 
-def _check_settings(config: dict[str, Any]) -> None:
+def _write_results(parts: Run, step: int, warnings: list[MartWarning]) -> None:
+    start, model = parts.start, parts.model
+    training = Training(
+        started_from=str(start.weights[0]) if start.weights else None,
+        step=step,
+        recipe=msgspec.convert(closed_at(step, start.progress.recipe or []), list[TrainingStage]),
+        history=model.history,
+        numerics={
+            key: model.figures.get(f"training/{key}") for key in ("loss_scale", "skipped_steps")
+        },
+    )
+    parts.record.write_results(
+        model.figures,
+        model.scoreboards["test"],
+        batch_size=model.eval_batch_size,
+        training=training,
+        stopwatch=model.stopwatch,
+        warnings=warnings,
+    )
+
+
+def _check_settings(config: Config) -> None:
     for key in ("fit", "test", "recall", "trust_code"):
         if not isinstance(config[key], bool):
             raise UserError(f"{key}={config[key]} must be true or false.")
@@ -135,6 +156,7 @@ def _check_settings(config: dict[str, Any]) -> None:
 
 
 def _check_optimized_metric(parts: Run) -> None:
+    """Refuse a key that the run will never have, before a sweep spends hours on it."""
     key, model = parts.job.config["optimized_metric"], parts.model
     if key is None:
         return

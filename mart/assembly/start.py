@@ -16,8 +16,16 @@ from mart.storage.results import RESULTS_FORMAT
 
 @dataclass(kw_only=True)
 class Start:
-    weights: tuple[Path, Checkpoint] | None  # and the file that they came from
-    progress: Checkpoint  # at step 0 unless resumed
+    """What a run begins with.
+
+    Attributes:
+        weights: The file that was opened, and what it holds. None for new weights.
+        progress: The checkpoint that this run keeps up to date. It is at step 0 unless resumed.
+        earlier_run: The folder of the run that is resumed.
+    """
+
+    weights: tuple[Path, Checkpoint] | None
+    progress: Checkpoint
     earlier_run: Path | None = None
 
     @property
@@ -32,11 +40,19 @@ def open_start_weights(weights: str) -> tuple[Path, Checkpoint]:
 
 
 def find_start(job: Job, run_folder: Path) -> Start:
-    """Call before anything reads the job's `model` settings, which the weights may choose."""
+    """Open what `resume=` or `weights=` names.
+
+    Call it before anything reads the job's `model` settings, which the weights may choose.
+    """
     resume, weights = job.config["resume"], job.config["weights"]
     own = run_folder / "checkpoints" / "last.ckpt"
-    resumed = (own if own.is_file() else None) if resume == "auto" else resume and Path(resume)
+    resumed = None
+    if resume == "auto":
+        resumed = own if own.is_file() else None
+    elif resume:
+        resumed = Path(resume)
     earlier_run = resumed.parents[1] if resumed and resumed.parent.name == "checkpoints" else None
+    # With `weights=` beside it, `resume=` only lends its settings to a new run.
     goes_on = resume == "auto" or "weights" not in job.overridden or not weights
     if own.is_file() and not (goes_on and earlier_run and earlier_run.samefile(run_folder)):
         raise UserError(

@@ -19,7 +19,7 @@ from mart.callbacks.schedule import Schedule
 from mart.errors import UserError, require_choice, require_int, require_number
 from mart.runtime import compat
 from mart.runtime.console import say
-from mart.runtime.devices import device_name, precision_on, require_working
+from mart.runtime.devices import precision_on, require_working
 from mart.runtime.ranks import Ranks, failure_to_meet, has_a_gpu_to_itself
 
 # Settings that are turned into steps or hardware here, and don't reach the Trainer as they are.
@@ -34,14 +34,12 @@ _PATIENCE = timedelta(days=7)
 
 @dataclass(kw_only=True)
 class Hardware:
+    """What this rank runs on. `devices` is the count on its node, or a list of GPU numbers."""
+
     accelerator: str
     precision: str  # as really used
     devices: int | list[int]
     ranks: Ranks
-
-    @property
-    def device_name(self) -> str:
-        return device_name(self.device)
 
     @property
     def device(self) -> torch.device:
@@ -56,6 +54,7 @@ class Hardware:
 
 
 def choose_hardware(settings: Mapping[str, Any], ranks: Ranks) -> Hardware:
+    """Check the `trainer` settings against this machine."""
     accelerator = {"cuda": "gpu"}.get(settings["accelerator"], settings["accelerator"])
     require_choice("trainer.accelerator", accelerator, ("cpu", "gpu", "mps"))
     require_choice("trainer.strategy", settings["strategy"], ("auto", "ddp"))
@@ -69,7 +68,8 @@ def choose_hardware(settings: Mapping[str, Any], ranks: Ranks) -> Hardware:
     if accelerator == "gpu":
         needed = max(devices) + 1 if isinstance(devices, list) else devices
         # Where there is none, `require_working` has the cause, which is often the driver.
-        if 0 < (present := torch.cuda.device_count()) < needed:
+        present = torch.cuda.device_count()
+        if 0 < present < needed:
             raise UserError(
                 f"trainer=gpu needs {needed} CUDA devices and finds {present}. "
                 "Lower trainer.devices."
@@ -164,13 +164,20 @@ def build_trainer(
     may_skip_weights: bool,
     sizes_are_fixed: bool = False,
 ) -> Trainer:
+    """Make the Trainer from the user's settings, and from those that the run sets itself.
+
+    Args:
+        may_skip_weights: Whether a step may leave some weights without a gradient.
+        sizes_are_fixed: Whether all pictures have one size.
+    """
     settings, ranks = config["trainer"], hardware.ranks
     given = {"num_sanity_val_steps": 0, "enable_model_summary": False}
     given |= {"gradient_clip_val": config["model"].get("gradient_clip_norm")}
     if hardware.accelerator == "gpu":  # cuDNN's autotuner starts anew for each size
         given["benchmark"] = sizes_are_fixed and not settings.get("deterministic")
     given |= without(settings, *_TRANSLATED)
-    if batches := int(settings.get("fast_dev_run") or 0):
+    batches = int(settings.get("fast_dev_run") or 0)
+    if batches:
         given |= {"limit_val_batches": batches, "limit_test_batches": batches}
     if schedule.validate_every is None:
         given["limit_val_batches"] = 0
@@ -194,7 +201,8 @@ def build_trainer(
         ours["strategy"] = DDPStrategy(
             find_unused_parameters=may_skip_weights, broadcast_buffers=False
         )
-    if taken := given.keys() & ours.keys():
+    taken = given.keys() & ours.keys()
+    if taken:
         raise UserError(f"trainer.{min(taken)} is set by the run itself. Remove it.")
     try:
         with mistakes_under("trainer"):

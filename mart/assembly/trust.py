@@ -1,4 +1,8 @@
-"""What a stored config may hold. It may be a stranger's, so all else needs the user's word."""
+"""Check a stored config before anything is built from it.
+
+It may be a stranger's. So whatever in it would run code, read the environment or steer Hydra is
+refused, unless the user has vouched for it.
+"""
 
 import copy
 import re
@@ -39,12 +43,14 @@ class Trust:
     named: set[tuple[str, str]] = field(default_factory=set)
 
     def names(self, place: Place, value: Any) -> bool:
+        """Whether the user has vouched for this value under this key."""
         if self.everything:
             return True
-        # It calls any `factory` beside it, and only the model's is checked.
+        # Naming that builder isn't enough, since it calls whatever `factory` stands beside it.
         return value != "mart.detectors.from_factory" and _pair(place, value) in self.named
 
     def replaces(self, place: Place) -> bool:
+        """Whether the command overrides this setting, so that its stored value is never used."""
         return any(_dotted(place[:length]) in self.replaced for length in range(len(place) + 1))
 
 
@@ -63,7 +69,7 @@ def code_named_in(config: Mapping[str, Any]) -> set[tuple[str, str]]:
 
 
 def require_allowed(config: dict[str, Any], source: Path, trust: Trust) -> None:
-    """Refuse a config that would run someone's code or read the environment."""
+    """Refuse a harmful setting, or set it to null if the command replaces it anyway."""
     for place, value in list(leaves(config)):
         harm = _harm(place, value)
         if harm is None or trust.names(place, value):
@@ -87,11 +93,13 @@ def without_harm(config: dict[str, Any], trust: Trust) -> dict[str, Any]:
 
 
 def shipped_settings(group: str, choice: str = "*") -> list[Any]:
+    """Give the content of mart's own YAML files of a config group."""
     files = sorted((CONFIGS / group).glob(f"{choice}.yaml"))
     return [yaml.safe_load(file.read_bytes()) for file in files]
 
 
 def _harm(place: Place, value: Any) -> str | None:
+    """Say what harm a setting could do, or give None."""
     if "_target_" in place and not _is_our_target(place, value):
         return "names code that isn't mart's own for that place"
     if place[:2] == ("model", "factory") and value is not None:
@@ -109,7 +117,11 @@ def _harm(place: Place, value: Any) -> str | None:
 
 
 def _is_our_target(place: Place, value: Any) -> bool:
-    """By place, since some functions of ours do harm when they are called with chosen values."""
+    """Whether this `_target_` is one that mart's own configs have in such a place.
+
+    Being part of mart is not enough: some of its functions do harm if a stranger chooses their
+    arguments.
+    """
     group, *path, last = place if len(place) > 1 else (None, None)
     if last != "_target_" or not isinstance(value, str):
         return False

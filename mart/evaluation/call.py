@@ -22,7 +22,7 @@ from mart.attacks.methods.transfer import Transfer
 from mart.data import CocoDetection
 from mart.detectors import Defended, as_detector
 from mart.detectors.adapter import Adapter
-from mart.detectors.verification import precision_used
+from mart.storage.fingerprints import named_settings
 from mart.distributed import is_distributed
 from mart.errors import UserError, require_int, warn
 from mart.evaluation.chosen import (
@@ -33,19 +33,17 @@ from mart.evaluation.chosen import (
 )
 from mart.evaluation.evaluator import Evaluator
 from mart.evaluation.guesses.naming import name_after_data, try_guesses
+from mart.evaluation.intervals import Bootstrap
 from mart.evaluation.parts import in_parts
 from mart.evaluation.results import Results
+from mart.evaluation.run import RunRecord, Training
 from mart.evaluation.samples import Samples
 from mart.evaluation.scoreboard import Scoreboard
 from mart.evaluation.splits import AnnotatedSplit, Split
 from mart.evaluation.store.folder import RunFolder
 from mart.evaluation.store.run_files import (
     holds_a_command,
-    require_no_clash,
-    set_results_aside,
-    write_results,
 )
-from mart.evaluation.summary import Bootstrap, RunFacts, describe_run
 from mart.metrics import MeanAveragePrecision
 from mart.metrics.average_precision import COCO_LIMIT
 from mart.pixels import on_device, require_image
@@ -53,18 +51,14 @@ from mart.report.page import write_report
 from mart.runtime.console import progress_bar, recorded_warnings
 from mart.runtime.devices import (
     at_precision,
-    device_name,
     precision_on,
     require_working,
-    rounding_settings,
 )
 from mart.runtime.isolation import own_turn, require_own_process
 from mart.runtime.memory import explaining_lack_of_memory
 from mart.runtime.stopwatch import Stopwatch
-from mart.storage.checkpoints import tensors_sha256
-from mart.storage.files import locked_folder, remove_partial_files
-from mart.storage.fingerprints import named_settings
-from mart.storage.results import WeightsDescription
+from mart.storage.files import locked_folder
+from mart.storage.results import Settings
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -107,8 +101,10 @@ def evaluate(
         raise UserError("mart.evaluate runs in one process. For several, use the command line.")
     require_own_process()
     with own_turn(), explaining_lack_of_memory(), ExitStack() as stack:
-        warnings, stopwatch = stack.enter_context(recorded_warnings()), Stopwatch()
+        warnings = stack.enter_context(recorded_warnings())
+        stopwatch = Stopwatch()
         stack.enter_context(torch.inference_mode(False))
+
         bare = copy.copy(as_detector(model, class_names=class_names))  # it may yet be named
         was_unnamed = bare.class_names is None
         split, names = _split_for(data, bare)
@@ -126,40 +122,42 @@ def evaluate(
                 try_guesses(bare, split, order=was_unnamed, device=device)
         for each in chosen.values():
             each.attack.require_suitable(detector)
+
         path = stack.enter_context(_output_folder(output_dir))
         folder = RunFolder(path=path, split=split, attacks=chosen, recall=recall)
-        # Only now, so that a slip costs nothing.
-        require_no_clash(path, folder.pictures())
-        remove_partial_files(path)
-        set_results_aside(path)
+        record = RunRecord(
+            path=path,
+            test=folder,
+            detector=detector,
+            network=bare.network,
+            class_names=split.class_names,
+            device=device,
+            precision=precision,
+            seed=seed,
+            bootstrap=Bootstrap(),
+            command="mart.evaluate",
+            model={"name": type(bare.network).__name__},
+            defense=defenses,
+            metric="mart.metrics.MeanAveragePrecision",
+        )
+        record.require_free_folder()
+        record.take_folder()
+
         limit = max(detector.detection_limit or 0, COCO_LIMIT)
         metric = partial(MeanAveragePrecision, class_names=names, max_detections=limit)
         board = Scoreboard("test", chosen, metric)
         with at_precision(device, precision):
             evaluator = _score(detector, folder, board, device, seed, batch_size, stopwatch)
             figures = evaluator.finish()
-        facts = RunFacts(
-            task_name="mart",
-            tags=[],
-            command="mart.evaluate",
-            seed=seed,
-            device=device_name(device),
-            ranks=1,
-            precision=precision_used(detector, precision),
-            numerics={**rounding_settings(device), "eval_batch_size": evaluator.batch_size},
-            model={
-                "name": type(bare.network).__name__,
-                "detections_per_image": board.detection_limit,
-            },
-            class_names=list(split.class_names),
-            defense=defenses,
-            metric="mart.metrics.MeanAveragePrecision",
-            weights=WeightsDescription(sha256=tensors_sha256(bare.network.state_dict())),
-            data={},
-            history={},
+        record.model["detections_per_image"] = board.detection_limit
+        record.write_results(
+            figures,
+            board,
+            batch_size=evaluator.batch_size,
+            training=Training(),
+            stopwatch=stopwatch,
+            warnings=warnings,
         )
-        results = describe_run(facts, figures, board, folder, stopwatch, Bootstrap(), warnings)
-        write_results(path, results, variables={})
         if output_dir is not None:
             write_report(path)
         return Results.load(path)
@@ -168,7 +166,8 @@ def evaluate(
 def _check_first_image(
     split: Split, chosen: Mapping[str, ChosenAttack], device: torch.device
 ) -> None:
-    first, attacks = split[0][0], {name: each.attack for name, each in chosen.items()}
+    first, _ = split[0]
+    attacks = {name: each.attack for name, each in chosen.items()}
     require_room(attacks, first.shape[-1], first.shape[-2], device)
     require_image(on_device(first, device))
 
@@ -182,11 +181,13 @@ def _score(
     batch_size: int | None,
     stopwatch: Stopwatch,
 ) -> Evaluator:
-    split, attacks = folder.split, {name: each.attack for name, each in folder.attacks.items()}
+    """Give every image of the folder's split to a new evaluator, which is left to be finished."""
+    split = folder.split
+    attacks = {name: each.attack for name, each in folder.attacks.items()}
     with progress_bar("Attacking" if attacks else "Testing", len(split), "image") as bar:
         steps = count(1)
 
-        def show_step() -> None:  # the first image may take long, as an attack studies the set
+        def show_step() -> None:  # the first image may take long, while an attack is fitted
             bar.set_postfix_str(f"attack step {next(steps)}", refresh=False)
             bar.update(0)
 
@@ -210,6 +211,7 @@ def _score(
 
 
 def _choose(attacks: Mapping[str, Attack] | None, save_images: int) -> dict[str, ChosenAttack]:
+    """Check the caller's attacks, and give each row or part of the results its own."""
     example = 'attacks={"pgd": mart.attacks.pgd(eps=2)}'
     if not isinstance(attacks, Mapping | None):
         raise UserError(f"attacks must give each attack a name, as in {example}.")
@@ -234,7 +236,7 @@ def _choose(attacks: Mapping[str, Attack] | None, save_images: int) -> dict[str,
     return in_parts(with_matched_controls(chosen))
 
 
-def _plain_settings(attack: Attack) -> dict[str, Any]:
+def _plain_settings(attack: Attack) -> Settings:
     """What its builder was given, as far as `results.json` can hold it."""
     eps = attack.describe().eps
     settings = declared_settings(attack) or ({} if eps is None else {"eps": eps})
@@ -275,15 +277,22 @@ def _own_copy(data: Any, detector: Adapter) -> Any:
 
 def _defended(
     detector: Adapter, defense: Transform | Sequence[Transform] | None
-) -> tuple[Adapter, dict[str, Any]]:
+) -> tuple[Adapter, Settings]:
     """Give the detector behind the transforms, and all of its defences by name."""
-    transforms = [] if defense is None else defense if isinstance(defense, Sequence) else [defense]
+    transforms: Sequence[Transform] = []
+    if isinstance(defense, Sequence):
+        transforms = defense
+    elif defense is not None:
+        transforms = [defense]
     for transform in reversed(transforms):
         if not callable(transform) or isinstance(transform, type):
             raise UserError(f"defense={transform!r} is no transform, such as detectors.Jpeg(75).")
         detector = Defended(detector, transform)
-    layers = [each for each in detector.modules() if isinstance(each, Defended)]
-    return detector, {k: v for each in layers for k, v in named_settings(each.transform).items()}
+    settings: Settings = {}
+    for layer in detector.modules():  # the model may have come with defences of its own
+        if isinstance(layer, Defended):
+            settings |= named_settings(layer.transform)
+    return detector, settings
 
 
 @contextmanager
@@ -308,6 +317,7 @@ def _placed(detector: Adapter, asked: str | torch.device | None) -> Iterator[tor
 
 @contextmanager
 def _output_folder(output_dir: str | Path | None) -> Iterator[Path]:
+    """Give the locked folder, or without an `output_dir` a temporary one."""
     if output_dir is None:
         with tempfile.TemporaryDirectory(prefix="mart-") as temporary:
             yield Path(temporary)

@@ -16,7 +16,7 @@ from mart.boxes import look_normalized, require_canvas
 from mart.data import CocoDetection
 from mart.data.formats.text import is_set
 from mart.errors import UserError, first_few
-from mart.evaluation.splits import Split
+from mart.evaluation.splits import CocoCategory, Split
 from mart.metrics.records import Records
 from mart.runtime.isolation import image_number
 from mart.storage.results import SplitDescription
@@ -36,9 +36,9 @@ class Samples(Split):
         self._data, own_names = data, _class_names_of(data)
         self.class_names = list(class_names or own_names or [])
         self._own_names = list(own_names or self.class_names)
-        self._ids: dict[int, int | str] = {}
-        self._indices: dict[int, int] = {}
-        self._truths: dict[int, tuple[int, bytes]] = {}
+        self._ids: dict[int, int | str] = {}  # by index
+        self._indices: dict[int, int] = {}  # by `image_number`
+        self._truths: dict[int, tuple[int, bytes]] = {}  # by index: the boxes' count and hash
         self._lvis_lists: dict[int, dict[str, list[int]]] = {}
         self.channels = len(self[0][0])
         self.warnings = _warnings_of(data)
@@ -63,7 +63,8 @@ class Samples(Split):
         except UserError as error:
             raise UserError(f"data[{index}]: {error}") from None
         number, given = image_number(target), target.get("image_id")
-        if (other := self._indices.setdefault(number, index)) != index:
+        other = self._indices.setdefault(number, index)
+        if other != index:
             raise UserError(
                 f"data[{other}] and data[{index}] both have the image_id {given}, and would count "
                 "as one image. Give each its own, or none at all."
@@ -84,10 +85,10 @@ class Samples(Split):
     def index_of(self, number: int) -> int:
         return self._indices[number]
 
-    def lvis_lists(self, index: int) -> dict[str, list[Any]]:
+    def lvis_lists(self, index: int) -> dict[str, list[int]]:
         return self._lvis_lists.get(index, {})
 
-    def categories(self, records: Records) -> dict[int, dict[str, Any]]:
+    def categories(self, records: Records) -> dict[int, CocoCategory]:
         if not self.class_names:
             return {n: {"id": n, "name": str(n)} for n in records.labels().tolist()}
         own = [(n, self._label_of(name)) for n, name in enumerate(self._own_names, start=1)]
@@ -108,6 +109,7 @@ class Samples(Split):
         )
 
     def _as_target(self, given: Any, index: int, height: int, width: int) -> Target:
+        """Check the user's target, and give it on the CPU, as xyxy, in the detector's labels."""
         if not isinstance(given, Mapping) or not {"boxes", "labels"} <= given.keys():
             raise UserError(f"Its target has no boxes and labels. {_FORMAT}")
         boxes, labels = given["boxes"], torch.as_tensor(given["labels"]).cpu().reshape(-1).long()
@@ -135,7 +137,8 @@ class Samples(Split):
 
     def _take_rules(self, target: dict[str, Any], index: int) -> None:
         """Bring VOC's and LVIS's keys into the form that our own data sets give them."""
-        if (flags := target.pop("difficult", None)) is not None:
+        flags = target.pop("difficult", None)
+        if flags is not None:
             flags = np.ravel(flags.cpu() if isinstance(flags, Tensor) else flags)
             # torchvision's VOCDetection gives them as text.
             difficult = torch.tensor([is_set(flag) for flag in flags], dtype=torch.bool)
@@ -152,14 +155,17 @@ class Samples(Split):
             target[key] = torch.tensor(labels, dtype=torch.int64)
 
     def _relabel(self, labels: Tensor) -> Tensor:
+        """Turn the data's labels into the detector's."""
         last = len(self._own_names) or torch.iinfo(torch.int64).max
-        if wrong := [label for label in labels.tolist() if not 1 <= label <= last]:
+        wrong = [label for label in labels.tolist() if not 1 <= label <= last]
+        if wrong:
             named = f", and end at {last} ({first_few(self._own_names)})" if self._own_names else ""
             raise UserError(f"It has the label {wrong[0]}. Labels start at 1{named}.")
         if self._own_names == self.class_names:
             return labels
         names = [self._own_names[label - 1] for label in labels.tolist()]
-        if unknown := [name for name in names if not self._label_of(name)]:
+        unknown = [name for name in names if not self._label_of(name)]
+        if unknown:
             raise UserError(
                 f"It has a box of {unknown[0]}, and the detector's classes are "
                 f"{first_few(self.class_names, 6)}. Classes match by name."

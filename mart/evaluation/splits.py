@@ -1,8 +1,12 @@
-"""What a run folder says about a data set: its names, its ids and where it came from."""
+"""A data set as the engine sees it.
+
+The engine works with the detector's labels, and with the position of each image. A `Split` leads
+back from those to the data's own file names and ids, under which a run folder stores its results.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -13,6 +17,20 @@ from mart.data import CocoDetection
 from mart.metrics.records import Records
 from mart.storage.results import SplitDescription
 from mart.types import Target
+
+
+class CocoCategory(TypedDict):
+    id: int | str
+    name: str | None
+
+
+class CocoResult(TypedDict):
+    """One detection in COCO's format for results. The box is xywh, in pixels."""
+
+    image_id: int | str
+    category_id: int | str
+    bbox: list[float]
+    score: float
 
 
 class Split(ABC):
@@ -29,7 +47,7 @@ class Split(ABC):
 
     @abstractmethod
     def __getitem__(self, index: int) -> tuple[Tensor, Target]:
-        """Give an image that is float or uint8."""
+        """Give an image (C, H, W), as uint8 or as floats from 0 to 1, and its target."""
 
     @abstractmethod
     def file_name(self, index: int) -> str: ...
@@ -43,7 +61,7 @@ class Split(ABC):
         """The position of the image with this `image_number`."""
 
     @abstractmethod
-    def categories(self, records: Records) -> dict[int, dict[str, Any]]:
+    def categories(self, records: Records) -> dict[int, CocoCategory]:
         """The data's own `id` and `name`, by label."""
 
     @abstractmethod
@@ -55,7 +73,7 @@ class Split(ABC):
         targets = (self[index][1] for index in range(len(self)))
         return torch.cat([target["labels"][is_object(target)] for target in targets])
 
-    def lvis_lists(self, index: int) -> dict[str, list[Any]]:
+    def lvis_lists(self, index: int) -> Mapping[str, Sequence[int | str]]:
         """What LVIS adds to an image's record, in the data's own category ids."""
         return {}
 
@@ -63,7 +81,7 @@ class Split(ABC):
         """The `width` and `height`, where they are known without reading the picture."""
         return {}
 
-    def coco_results(self, records: Records) -> list[dict[str, Any]]:
+    def coco_results(self, records: Records) -> list[CocoResult]:
         """List detections under the data's own ids. A class that it lacks has no place there."""
         categories = self.categories(records)
         ids = [self.own_id(self.index_of(number)) for number in records.image_ids.tolist()]
@@ -75,8 +93,8 @@ class Split(ABC):
             strict=True,
         )
         return [
-            {"image_id": ids[at], "category_id": categories[label]["id"], "bbox": box, "score": s}
-            for at, label, box, s in rows
+            CocoResult(image_id=ids[at], category_id=categories[label]["id"], bbox=box, score=score)
+            for at, label, box, score in rows
             if label in categories
         ]
 
@@ -94,7 +112,10 @@ class AnnotatedSplit(Split):
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Target]:
-        return smallest_form(self.dataset, index)
+        # 8-bit images are smaller, but a subclass may give other pictures than those stored.
+        if type(self.dataset).__getitem__ is CocoDetection.__getitem__:
+            return self.dataset.stored(index)
+        return self.dataset[index]
 
     def file_name(self, index: int) -> str:
         return str(self._source.file_names[index])
@@ -106,15 +127,15 @@ class AnnotatedSplit(Split):
     def index_of(self, number: int) -> int:
         return int(np.searchsorted(self._source.image_numbers, number))
 
-    def categories(self, records: Records) -> dict[int, dict[str, Any]]:
+    def categories(self, records: Records) -> dict[int, CocoCategory]:
         by_label = self.dataset.categories_by_label
         return {label: {"id": each.id, "name": each.name} for label, each in by_label.items()}
 
     def object_labels(self) -> Tensor:
-        counts = ~self._source.crowds & ~self._source.difficult
-        return torch.from_numpy(self.dataset.box_labels()[counts])
+        is_counted = ~self._source.crowds & ~self._source.difficult
+        return torch.from_numpy(self.dataset.box_labels()[is_counted])
 
-    def lvis_lists(self, index: int) -> dict[str, list[Any]]:
+    def lvis_lists(self, index: int) -> Mapping[str, Sequence[int | str]]:
         lists = self._source.lvis_lists[index] if self._source.lvis_lists else {}
         return {key: [self._source.categories[at].id for at in own] for key, own in lists.items()}
 
@@ -134,9 +155,3 @@ class AnnotatedSplit(Split):
             synthetic=self.synthetic,
             unlabelled=self.unlabelled,
         )
-
-
-def smallest_form(dataset: CocoDetection, index: int) -> tuple[Tensor, Target]:
-    """Give an 8-bit image where that is the same picture as `dataset[index]`."""
-    is_plain = type(dataset).__getitem__ is CocoDetection.__getitem__
-    return dataset.stored(index) if is_plain else dataset[index]

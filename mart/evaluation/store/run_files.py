@@ -1,8 +1,7 @@
 """Which files of a folder are mart's. It touches no others, and moves old results to `earlier/`."""
 
-import shlex
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,16 +9,13 @@ from mart.errors import UserError, first_few
 from mart.evaluation.store.fit_files import STATE_FILES
 from mart.evaluation.store.journal import is_marked, journal_folders, journaled_names, read_entries
 from mart.runtime.console import say
-from mart.storage.files import copy_file, file_sha256, json_object, write_json
-from mart.storage.privacy import private
-from mart.storage.results import RunResults, as_plain
+from mart.storage.files import copy_file, file_sha256, json_object
 
 # `results.json` comes first, so that it is the first to go when a folder is used again.
 _SUMMARIES = ("results.json", "report.html", "images.csv", "resamples.json", "test_prediction.json")
 _ATTACK_SUMMARIES = ("prediction.json", "annotations.json")
 _PICTURE_FOLDERS = ("images", "depth")
 _EXAMPLES = f"examples/{'[0-9]' * 8}.json"
-_FROM_SETTINGS = ("task_name", "tags", "model", "defense", "probe", "weights", "data", "warnings")
 _EARLIER = "earlier"
 _MOVING = ".moving"  # gets its number once everything has arrived
 
@@ -51,20 +47,6 @@ def refuse_to_replace(paths: list[Path]) -> None:
             f"This run would replace {first_few(paths)}, which mart did not write. Move that away, "
             "or choose another folder with output_dir or hydra.run.dir."
         )
-
-
-def write_results(run: Path, results: RunResults, variables: Mapping[str, str]) -> None:
-    """Write `results.json`, which people mail, without their home folder and `variables`."""
-    content = as_plain(results)
-    for key in _FROM_SETTINGS:
-        content[key] = private(content[key], variables)
-    content["command"] = shlex.join(private(shlex.split(results.command), variables))
-    for attack in content["attacks"].values():
-        for key in ("settings", "threat"):
-            attack[key] = private(attack[key], variables)
-    for sign in content["false_figures"]:
-        sign["reason"] = private(sign["reason"], variables)
-    write_json(run / "results.json", content, indent=2)
 
 
 def holds_results(run: Path) -> bool:

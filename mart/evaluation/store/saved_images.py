@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from torch import Tensor
 
@@ -12,6 +12,16 @@ from mart.pixels import encode_depth, encode_png, to_levels
 from mart.storage.files import export_names, write_bytes, write_json
 
 _FOLDERS = ("images", "depth")
+
+
+class _CocoBox(TypedDict):
+    id: int
+    image_id: int | str
+    category_id: int | str
+    bbox: list[float]  # xywh
+    area: float
+    iscrowd: int
+    difficult: NotRequired[int]
 
 
 class SavedImages:
@@ -34,41 +44,45 @@ class SavedImages:
         return [path for index in range(count) for path in self.paths(name, index)]
 
     def save(self, name: str, index: int, image: Tensor) -> None:
-        for position, path in enumerate(self.paths(name, index)):
-            levels = encode_depth(image[3:]) if position else to_levels(image[:3])
+        """Write an attacked image, if it is one to be saved. A fourth channel is its depth."""
+        for path, folder in zip(self.paths(name, index), _FOLDERS, strict=False):
+            levels = encode_depth(image[3:]) if folder == "depth" else to_levels(image[:3])
             write_bytes(path, encode_png(levels))
 
     def write_annotations(self, name: str, records: Records) -> None:
-        split = self.split
-        images: list[dict[str, Any]] = []
-        boxes: list[dict[str, Any]] = []
-        categories = split.categories(records)
+        """Write the truth of an attack's saved images as a COCO file, under the data's own ids."""
+        split, categories = self.split, self.split.categories(records)
+        images: list[Mapping[str, object]] = []
+        boxes: list[_CocoBox] = []
         for number, (_, rows) in zip(records.image_ids, records.image_slices(), strict=True):
-            if not self.paths(name, index := split.index_of(int(number))):
+            index = split.index_of(int(number))
+            if not self.paths(name, index):
                 continue
             image_id = split.own_id(index)
-            record = {"id": image_id, "file_name": self._file_names[index]}
-            images.append(record | split.size(index) | split.lvis_lists(index))
+            image = {"id": image_id, "file_name": self._file_names[index]}
+            images.append({**image, **split.size(index), **split.lvis_lists(index)})
             for row in range(rows.start, rows.stop):
-                if category := categories.get(int(records.truth_labels[row])):
-                    box = {
-                        "id": len(boxes) + 1,
-                        "image_id": image_id,
-                        "category_id": category["id"],
-                        "bbox": records.truth_boxes[row].tolist(),
-                        "area": float(records.truth_areas[row]),
-                        "iscrowd": int(records.truth_crowds[row]),
-                    }
-                    if records.truth_difficult[row]:
-                        box["difficult"] = 1
-                    boxes.append(box)
-        if images:
-            labelled = ", model-labelled" if split.unlabelled else ""
-            info = {"description": f"Attacked with {name}{labelled}", "synthetic": split.synthetic}
-            content = {
-                "info": info,
-                "categories": list(categories.values()),
-                "images": images,
-                "annotations": boxes,
-            }
-            write_json(self.run_folder / "attacks" / name / "annotations.json", content)
+                category = categories.get(int(records.truth_labels[row]))
+                if category is None:
+                    continue
+                box = _CocoBox(
+                    id=len(boxes) + 1,
+                    image_id=image_id,
+                    category_id=category["id"],
+                    bbox=records.truth_boxes[row].tolist(),
+                    area=float(records.truth_areas[row]),
+                    iscrowd=int(records.truth_crowds[row]),
+                )
+                if records.truth_difficult[row]:
+                    box["difficult"] = 1
+                boxes.append(box)
+        if not images:
+            return
+        labelled = ", model-labelled" if split.unlabelled else ""
+        content = {
+            "info": {"description": f"Attacked with {name}{labelled}", "synthetic": split.synthetic},
+            "categories": list(categories.values()),
+            "images": images,
+            "annotations": boxes,
+        }
+        write_json(self.run_folder / "attacks" / name / "annotations.json", content)
