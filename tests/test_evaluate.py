@@ -20,8 +20,8 @@ from mart.cli.saved_settings import pin_paths
 from mart.data import CocoDetection
 from mart.errors import MartWarning, UserError
 from mart.evaluation.evaluator import Evaluator
-from mart.evaluation.scoreboard import Scoreboard
 from mart.evaluation.intervals import Bootstrap
+from mart.evaluation.scoreboard import Scoreboard
 from mart.pixels import to_array, to_levels
 from mart.storage.files import locked_folder
 from mart.storage.fingerprints import fingerprints

@@ -13,9 +13,9 @@ import torch
 import mart
 from mart import attacks
 from mart.errors import UserError
-from mart.storage import journals
-from mart.evaluation.store.recall import FULL_PRECISION, agree
 from mart.evaluation.intervals import Bootstrap
+from mart.evaluation.store.recall import FULL_PRECISION, agree
+from mart.storage import journals
 from tests.helpers import run
 from tests.tiny import Tiny, picture
 

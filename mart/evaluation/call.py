@@ -22,7 +22,6 @@ from mart.attacks.methods.transfer import Transfer
 from mart.data import CocoDetection
 from mart.detectors import Defended, as_detector
 from mart.detectors.adapter import Adapter
-from mart.storage.fingerprints import named_settings
 from mart.distributed import is_distributed
 from mart.errors import UserError, require_int, warn
 from mart.evaluation.chosen import (
@@ -58,6 +57,7 @@ from mart.runtime.isolation import own_turn, require_own_process
 from mart.runtime.memory import explaining_lack_of_memory
 from mart.runtime.stopwatch import Stopwatch
 from mart.storage.files import locked_folder
+from mart.storage.fingerprints import named_settings
 from mart.storage.results import Settings
 
 Transform = Callable[[Tensor], Tensor]

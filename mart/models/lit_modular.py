@@ -66,7 +66,7 @@ class LitModular(LightningModule):
         eval_batch_size: int | None = None,
     ) -> None:
         super().__init__()
-        self.detector: Any = detector
+        self.detector = detector
         self.optimization = optimizer or Optimization()
         self.train_attack = train_attack
         self.attacks = {"validation": dict(val_attacks or {}), "test": dict(test_attacks or {})}

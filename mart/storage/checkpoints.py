@@ -28,7 +28,7 @@ _PREFIXES = ("model.losses_and_detections.model.", "module.")
 
 
 class _ModelSettings(TypedDict, total=False):
-    """A user's own builder may take these keys too, so some allow more than our builders do."""
+    """What `model_settings` may hold. The types are wide, since a user's builder may differ."""
 
     min_size: float | list[int] | None
     max_size: float | list[int] | None
@@ -56,7 +56,16 @@ class Stage(TypedDict):
     settings: Settings
 
 
-class _TrainingState(TypedDict):
+class TrainingState(TypedDict, total=False):
+    """What it takes to go on from the exact step. It has all its keys, or before any step none.
+
+    Attributes:
+        optimizer_kind: The name of its class.
+        optimizer: Its moments, by the name of each weight.
+        scaler: The loss scale of float16 training.
+        metric: For each rank, what it has collected for the next training mAP.
+    """
+
     optimizer_kind: str
     optimizer: dict[str, dict[str, Any]]
     scaler: dict[str, float]
@@ -81,7 +90,7 @@ class _Stored(TypedDict, total=False):
     best_score: float | None
     figures: dict[str, float | None]
     history: History
-    training_state: dict[str, Any]
+    training_state: TrainingState
 
 
 # The keys of a `model` config that a checkpoint takes along.
@@ -90,25 +99,37 @@ TRAVELLING_KEYS = tuple(_ModelSettings.__annotations__)
 
 @dataclass(kw_only=True)
 class Checkpoint:
-    """Weights, and what is known about them. Only `state_dict` is known of a foreign file."""
+    """Weights, and what is known about them. Of another tool's file, only `state_dict` is.
+
+    Attributes:
+        class_names: The names of labels 1, 2, ...; None where a label has no class.
+        architecture: The name of the `model` config.
+        model_settings: Those of its keys that a later run takes over, the `TRAVELLING_KEYS`.
+        blueprint: What the detector's family needs to build the layers, where no name tells that.
+        config: The run's settings, as YAML.
+        origin: The settings that chose the run's first weights.
+        recipe: The stages of training, those of earlier runs too.
+        run_id: It stays the same after a resume, for loggers that keep runs.
+        validated_step: The step after which the last whole validation ran.
+        best_score: The validation figure of `best.ckpt`.
+    """
 
     state_dict: dict[str, Tensor]
-    # The names of labels 1, 2, ...; None where a label has no class.
     class_names: list[str | None] | None = None
     architecture: str | None = None
     model_settings: dict[str, Any] = field(default_factory=dict)
-    blueprint: dict[str, Any] | None = None  # the layers, where no name stands for them
-    config: str | None = None  # the run's settings, as YAML
-    origin: Settings | None = None  # what chose the run's first weights
-    recipe: list[Stage] | None = None  # the stages of training, of earlier runs too
-    run_id: str | None = None  # the same after a resume, for loggers that keep runs
+    blueprint: dict[str, Any] | None = None
+    config: str | None = None
+    origin: Settings | None = None
+    recipe: list[Stage] | None = None
+    run_id: str | None = None
     global_step: int = 0
     max_steps: int = 0
     validated_step: int = 0
     best_score: float | None = None
     figures: Figures = field(default_factory=dict)
     history: History = field(default_factory=dict)
-    training_state: dict[str, Any] = field(default_factory=dict)
+    training_state: TrainingState = field(default_factory=TrainingState)
 
     def save(self, path: Path) -> None:
         with atomic_write(path) as file:
@@ -121,13 +142,15 @@ def load_checkpoint(path: Path) -> Checkpoint:
 
 
 def as_checkpoint(content: Any, path: Path) -> Checkpoint:
+    """Find the checkpoint, or else the weights, in what `read_inertly` gave for `path`."""
     if isinstance(content, Mapping) and "format" in content:
         require_known_format(path, content["format"], CHECKPOINT_FORMAT)
         if "state_dict" in content:
             return checked_checkpoint(content, path)
     for key in ("state_dict", "model", "model_state_dict"):
         inner = content.get(key) if isinstance(content, Mapping) else None
-        content = inner if isinstance(inner, Mapping) or weights_of(inner) else content
+        if isinstance(inner, Mapping) or weights_of(inner):
+            content = inner
     items = (content if isinstance(content, Mapping) else weights_of(content)).items()
     # torch.compile may have wrapped any part of the model.
     weights = {str(k).replace("_orig_mod.", ""): v for k, v in items if isinstance(v, Tensor)}
@@ -140,21 +163,25 @@ def as_checkpoint(content: Any, path: Path) -> Checkpoint:
 
 
 def checked_checkpoint(content: Mapping[str, Any], path: Path) -> Checkpoint:
-    """Every `Checkpoint` that comes from a file is made here, of values of the allowed types."""
+    """Check and migrate a file's values. Every `Checkpoint` that is read is made here."""
     stored = {each.name: content[each.name] for each in fields(Checkpoint) if each.name in content}
     require_plain(stored, str(path))
     require_type(stored, _Stored, path)
     checkpoint = Checkpoint(**stored)
-    if unknown := checkpoint.model_settings.keys() - set(TRAVELLING_KEYS):
+    unknown = checkpoint.model_settings.keys() - set(TRAVELLING_KEYS)
+    if unknown:
         raise UserError(f"{path} has the unknown model_settings {first_few(sorted(unknown))}.")
     if checkpoint.training_state:
-        require_type(checkpoint.training_state, _TrainingState, f"The training_state of {path}")
+        missing = TrainingState.__annotations__.keys() - checkpoint.training_state.keys()
+        if missing:
+            raise UserError(f"The training_state of {path} lacks {first_few(sorted(missing))}.")
         migrate_metric_states(checkpoint.training_state["metric"])
     require_stored(checkpoint.state_dict, path)
     return checkpoint
 
 
 def require_type(value: object, kind: Any, source: object) -> None:
+    """Refuse a stored value that is not of the type `kind`. `source` starts the message."""
     try:
         msgspec.convert(value, kind)
     except msgspec.ValidationError as error:

@@ -16,7 +16,11 @@ _SMALL_NUMBER = 3  # characters
 
 
 def private(value: Any, variables: Mapping[str, str]) -> Any:
-    """Give plain values `without_home`, and with each variable's name in place of its value."""
+    """Give plain values as they may be stored: `without_home`, and without the environment.
+
+    The text of each of `variables`, and of any variable whose name sounds secret, is replaced by
+    `${oc.env:NAME}`.
+    """
     secrets = {
         name: text
         for name, text in os.environ.items()
@@ -95,11 +99,13 @@ def _tells_something(text: str) -> bool:
 
 
 def _pattern_of(text: str) -> str:
+    """A long text counts wherever it stands, and a short one only as a word of its own."""
     escaped = re.escape(text)
     return escaped if len(text) >= _LONG_VALUE else rf"(?<![\w.]){escaped}(?!\w|\.\d)"
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    """Apply `change` to every string in nested values, apart from the names of classes."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):

@@ -1,4 +1,9 @@
-"""Which files of a folder are mart's. It touches no others, and moves old results to `earlier/`."""
+"""Tell mart's files in a run folder from the user's, and set earlier results aside.
+
+mart touches only files that it wrote, and deletes no finished result: those move to
+`earlier/<number>/`. A file is known to be mart's by its name and place, together with a journal or
+a `results.json` that speaks for it. A name is an attack's, a part's, or `clean`.
+"""
 
 import shutil
 from collections.abc import Iterable
@@ -50,6 +55,7 @@ def refuse_to_replace(paths: list[Path]) -> None:
 
 
 def holds_results(run: Path) -> bool:
+    """Whether the folder has a `results.json` of mart's."""
     results = json_object(run / "results.json")
     versions = results.get("versions")
     return "format" in results and isinstance(versions, dict) and "mart" in versions
@@ -72,7 +78,7 @@ def own_names(run: Path) -> set[str]:
 
 
 def own_files(run: Path, name: str) -> list[Path]:
-    """All that mart keeps for an attack. The journal comes last, since it tells the rest."""
+    """All that mart keeps for a name. The journal comes last, since it shows whose the rest is."""
     files = [*_fixed_files(run, name), *own_pictures(run, name), *journal_files(run, name)]
     empty = [folder for folder in journal_folders(run, name) if not any(folder.iterdir())]
     return [*filter(Path.is_file, files), *empty]
@@ -93,7 +99,10 @@ def own_pictures(run: Path, name: str) -> list[Path]:
     unlisted: list[Path] = []
     for pictures in (folder / each for each in _PICTURE_FOLDERS):
         for path in filter(Path.is_file, pictures.rglob("*.png")):
-            (own if path.relative_to(pictures).as_posix() in listed else unlisted).append(path)
+            if path.relative_to(pictures).as_posix() in listed:
+                own.append(path)
+            else:
+                unlisted.append(path)
     if unlisted:
         entries = (entry for each in journal_folders(run, name) for entry in read_entries(each))
         hashes = {digest for entry in entries for digest in entry.files}
@@ -155,6 +164,7 @@ def _is_moving(run: Path) -> bool:
 
 
 def _fixed_files(run: Path, name: str) -> list[Path]:
+    """The files of an attack whose names don't depend on the data. Some may not exist."""
     folder = run / "attacks" / name
     fixed = [folder / each for each in (*_ATTACK_SUMMARIES, "picture.png")]
     return [*fixed, *folder.glob(_EXAMPLES)]

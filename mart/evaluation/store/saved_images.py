@@ -80,7 +80,10 @@ class SavedImages:
             return
         labelled = ", model-labelled" if split.unlabelled else ""
         content = {
-            "info": {"description": f"Attacked with {name}{labelled}", "synthetic": split.synthetic},
+            "info": {
+                "description": f"Attacked with {name}{labelled}",
+                "synthetic": split.synthetic,
+            },
             "categories": list(categories.values()),
             "images": images,
             "annotations": boxes,
