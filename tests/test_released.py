@@ -86,7 +86,7 @@ def attacked_images(monkeypatch):
 def test_a_released_run_resumes_from_its_journal(
     released_run, attacked_images, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(attacks.UniversalAttack, "fit", lambda *_, **__: pytest.fail("fitted"))
+    monkeypatch.setattr(attacks.UniversalAttack, "fit_on", lambda *_, **__: pytest.fail("fitted"))
     stored, files = results_of(released_run), files_in(released_run)
     everything = dict.fromkeys(["clean", *stored["attacks"]], 2)
     for folder in (tmp_path / "resumed", released_run):

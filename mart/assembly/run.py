@@ -30,7 +30,9 @@ from mart.datamodules import DetectionDataModule
 from mart.detectors.adapter import Adapter
 from mart.detectors.verification import ordinary_picture, verify
 from mart.evaluation.chosen import ChosenAttack
+from mart.evaluation.fitting import FittingData
 from mart.evaluation.intervals import Bootstrap
+from mart.evaluation.parts import Parts
 from mart.evaluation.run import RunRecord, note_version_of_standard
 from mart.evaluation.splits import AnnotatedSplit
 from mart.evaluation.store.folder import RunFolder
@@ -177,8 +179,9 @@ def _make_room(
     for split, dataset in data.datasets.items():
         sizes = dataset.annotations.image_sizes.tolist()
         width, height = max(sizes, key=math.prod, default=(0, 0))
-        chosen = {name: each.attack for name, each in attacks.get(split, {}).items()}
-        require_room(chosen, width, height, hardware.device)
+        chosen = attacks.get(split, {})
+        by_name = {name: each.attack for name, each in chosen.items()}
+        require_room(by_name, width, height, hardware.device, Parts(chosen))
         if width * height >= LARGE_PICTURE:
             keep_freed_memory(False)
 

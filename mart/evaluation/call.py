@@ -33,7 +33,7 @@ from mart.evaluation.chosen import (
 from mart.evaluation.evaluator import Evaluator
 from mart.evaluation.guesses.naming import name_after_data, try_guesses
 from mart.evaluation.intervals import Bootstrap
-from mart.evaluation.parts import in_parts
+from mart.evaluation.parts import Parts, in_parts
 from mart.evaluation.results import Results
 from mart.evaluation.run import RunRecord, Training
 from mart.evaluation.samples import Samples
@@ -168,7 +168,7 @@ def _check_first_image(
 ) -> None:
     first, _ = split[0]
     attacks = {name: each.attack for name, each in chosen.items()}
-    require_room(attacks, first.shape[-1], first.shape[-2], device)
+    require_room(attacks, first.shape[-1], first.shape[-2], device, Parts(chosen))
     require_image(on_device(first, device))
 
 

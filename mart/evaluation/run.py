@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from mart.attacks.methods.standard.builder import STANDARD_VERSION
+from mart.attacks.methods.standard.attack import STANDARD_VERSION
 from mart.detectors.adapter import Adapter
 from mart.detectors.verification import precision_used
 from mart.distributed import world_size

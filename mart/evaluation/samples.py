@@ -91,8 +91,12 @@ class Samples(Split):
     def categories(self, records: Records) -> dict[int, CocoCategory]:
         if not self.class_names:
             return {n: {"id": n, "name": str(n)} for n in records.labels().tolist()}
-        own = [(n, self._label_of(name)) for n, name in enumerate(self._own_names, start=1)]
-        return {label: {"id": n, "name": self._own_names[n - 1]} for n, label in own if label}
+        categories = {}
+        for own_label, name in enumerate(self._own_names, start=1):
+            label = self._label_of(name)
+            if name and label:
+                categories[label] = CocoCategory(id=own_label, name=name)
+        return categories
 
     def describe(self) -> SplitDescription:
         counts, hashes = zip(*(self._truths[i] for i in sorted(self._truths)), strict=True)

@@ -21,7 +21,7 @@ from mart.types import Target
 
 class CocoCategory(TypedDict):
     id: int | str
-    name: str | None
+    name: str
 
 
 class CocoResult(TypedDict):

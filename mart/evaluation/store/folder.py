@@ -3,8 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cache
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,9 @@ import numpy as np
 import torch
 
 from mart.attacks.declared import declared_settings
-from mart.attacks.probe.probing import examine_defenses
 from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import detections_of
 from mart.detectors.registry import family_libraries
-from mart.detectors.verification import runs_as_it_is
 from mart.distributed import from_rank_zero, gather_to_all, global_rank
 from mart.evaluation.chosen import ChosenAttack
 from mart.evaluation.fitting import CalibrationImages, FittingData, needs_calibration
@@ -26,16 +23,16 @@ from mart.evaluation.splits import Split
 from mart.evaluation.store.fit_files import FitFiles
 from mart.evaluation.store.gallery import AttackAgain, Gallery
 from mart.evaluation.store.journal import Journal
-from mart.evaluation.store.old_journals import OldJournals, OldSettings
-from mart.evaluation.store.recall import COARSE_ROUNDING, FULL_PRECISION, Recall
+from mart.evaluation.store.recall import CurrentTest, Recall
 from mart.evaluation.store.run_files import own_pictures
 from mart.evaluation.store.saved_images import SavedImages
+from mart.metrics.records import Records
 from mart.pixels import on_device
 from mart.runtime.isolation import seeded
-from mart.storage.checkpoints import tensors_sha256
 from mart.storage.files import write_json_list
 from mart.storage.fingerprints import fingerprints, short_hash
-from mart.types import CLEAN
+from mart.storage.migrations.journals import CommandSettings
+from mart.types import CLEAN, Detector
 
 _WRITTEN_AT_ONCE = 50  # images
 
@@ -48,6 +45,7 @@ class RunFolder:
         earlier: The run that this one resumes.
         recall: Whether to go on from stored journals.
         fitting: The training images, if an attack is to be fitted on them.
+        command: The settings of the command line, for the migration of stored journals.
         pixels_sha256: Once closed, a hash of the test images as they were read.
         recalled_by_name: Once closed, how many images of each attack came from the journal.
     """
@@ -58,7 +56,7 @@ class RunFolder:
     earlier: Path | None = None
     recall: bool = True
     fitting: FittingData | None = None
-    old_settings: OldSettings | None = None
+    command: CommandSettings | None = None
     pixels_sha256: str = ""
     recalled_by_name: dict[str, int] = field(default_factory=dict)
 
@@ -77,37 +75,30 @@ class RunFolder:
 
     def open(
         self,
-        detector: Any,
+        detector: Detector,
         seed: int,
         device: torch.device,
         calibration: CalibrationImages | None,
         redo: Callable[[str, int], Outcome],
     ) -> Journal:
-        """Call once `set_results_aside` has made room.
+        """Set the journals up, with all that can be recalled. Call after `RunRecord.take_folder`.
 
         Args:
             redo: Computes the outcome of an attack, or of `clean`, on the image of an index.
         """
-        settings, with_users_code = self._settings(detector, seed, device)
-        settings = from_rank_zero(settings)
-        for name, chosen in self.attacks.items():
-            if calibration is not None and needs_calibration(chosen.attack):
-                settings[name].append(calibration.probe_result.essentials())
-            if calibration is not None and chosen.fits_on == "calibration":
-                settings[name].append(calibration.identity)
-        folders = {name: Path("journal", name, short_hash(own)) for name, own in settings.items()}
+        folders, with_users_code = self._name_journals(detector, seed, device, calibration)
         if global_rank() == 0:
-            is_exact = device.type == "cpu" and not torch.is_autocast_enabled(device.type)
-            tolerance = FULL_PRECISION if is_exact else COARSE_ROUNDING
-            Recall(
-                run=self.path,
-                folders=folders,
+            test = CurrentTest(
                 split=self.split,
                 device=device,
-                tolerance=replace(tolerance, limit=getattr(detector, "detection_limit", None)),
+                detector=detector,
+                attacks={name: chosen.attack for name, chosen in self.attacks.items()},
+                probe_result=calibration.probe_result if calibration else None,
+                with_users_code=with_users_code,
                 redo=redo,
-                migration=self._old_journals(detector, device, calibration, with_users_code),
-            ).prepare(resumed=self.earlier, anew=not self.recall)
+            )
+            recall = Recall(run=self.path, folders=folders, test=test, command=self.command)
+            recall.prepare(resumed=self.earlier, anew=not self.recall)
         gather_to_all(None)  # the others wait for the folders
         self._journal = Journal(self._images, {n: self.path / each for n, each in folders.items()})
         self._gallery = Gallery(self.path, self.split, self.parts.by_row(self.attacks))
@@ -118,30 +109,69 @@ class RunFolder:
         return FitFiles(self._journal.folders[name], self.path / "attacks" / name)
 
     def consider(self, result: ImageResult) -> None:
+        """Offer a finished image to the gallery."""
         self._gallery.consider(result, self._journal.keys[result.target["index"]])
 
     def close(self, scoreboard: Scoreboard, attack_again: AttackAgain) -> None:
+        """Write what needs all images: the gallery, the predictions and the annotations."""
         self._gallery.close(attack_again)
-        ranks = gather_to_all((self._journal.digests, self._journal.recalled))
-        for name in self.attacks if global_rank() == 0 else ():
+        digests: dict[int, str] = {}
+        recalled = Counter[str]()
+        for own_digests, counts in gather_to_all((self._journal.digests, self._journal.recalled)):
+            digests |= own_digests
+            recalled += counts
+        in_order = "".join(digests[index] for index in sorted(digests))
+        self.pixels_sha256 = hashlib.sha256(in_order.encode()).hexdigest()
+        self.recalled_by_name = dict(recalled)
+        if global_rank() != 0:
+            return
+        for name in self.attacks:
             self.fit_files(name).checkpoints.clear()
-        digests = dict(sorted(item for own, _ in ranks for item in own.items()))
-        self.pixels_sha256 = hashlib.sha256("".join(digests.values()).encode()).hexdigest()
-        self.recalled_by_name = dict(sum((Counter(counts) for _, counts in ranks), Counter()))
-        for name, records in scoreboard.records.items():  # which only rank 0 has
-            file = "test_prediction.json" if name == CLEAN else f"attacks/{name}/prediction.json"
-            shares = np.array_split(np.arange(len(records)), len(records) // _WRITTEN_AT_ONCE + 1)
-            parts = (self.split.coco_results(records.select(share)) for share in shares)
-            write_json_list(self.path / file, parts)
+        for name, records in scoreboard.records.items():
+            self._write_predictions(name, records)
             # These are of images that have left the data, or that are no longer to be saved.
             for path in {*own_pictures(self.path, name)} - {*self._images.all_paths(name)}:
                 path.unlink()
             self._images.write_annotations(name, records)
 
-    def _settings(
-        self, detector: Any, seed: int, device: torch.device
-    ) -> tuple[dict[str, Any], set[str]]:
-        """Give what each journal depends on but the images, and the names with the user's code."""
+    def _write_predictions(self, name: str, records: Records) -> None:
+        file = "test_prediction.json" if name == CLEAN else f"attacks/{name}/prediction.json"
+        shares = np.array_split(np.arange(len(records)), len(records) // _WRITTEN_AT_ONCE + 1)
+        lists = (self.split.coco_results(records.select(share)) for share in shares)
+        write_json_list(self.path / file, lists)
+
+    def _name_journals(
+        self,
+        detector: Detector,
+        seed: int,
+        device: torch.device,
+        calibration: CalibrationImages | None,
+    ) -> tuple[dict[str, Path], set[str]]:
+        """Give each name's journal folder, and the names that depend on code of the user's.
+
+        A folder is named by a hash of all that its entries depend on, apart from their images.
+        Stored journals are found by that hash, so any change to these lists orphans them.
+        """
+        hashes, with_users_code = self._fingerprints(detector, device)
+        half = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        shared = [hashes[CLEAN], seed, device.type, str(half), self.split.unlabelled]
+        settings: dict[str, list[object]] = {name: [shared, own] for name, own in hashes.items()}
+        for name, chosen in self.attacks.items():
+            if chosen.fits_on == "training" and self.fitting is not None:
+                settings[name].append(self.fitting.identity)
+        settings = from_rank_zero(settings)  # a hash of the user's objects may differ by process
+        for name, chosen in self.attacks.items():
+            if calibration is not None and needs_calibration(chosen.attack):
+                settings[name].append(calibration.probe_result.essentials())
+            if calibration is not None and chosen.fits_on == "calibration":
+                settings[name].append(calibration.identity)
+        folders = {name: Path("journal", name, short_hash(own)) for name, own in settings.items()}
+        return folders, with_users_code
+
+    def _fingerprints(
+        self, detector: Detector, device: torch.device
+    ) -> tuple[dict[str, str], set[str]]:
+        """Hash the detector, under `clean`, and each attack."""
         attacks = {name: chosen.attack for name, chosen in self.attacks.items()}
 
         def use() -> None:
@@ -152,44 +182,7 @@ class RunFolder:
             for attack in attacks.values():
                 attack.dry_run(detector, image, target)
 
-        # By their public settings, which outlast a change of our own classes.
+        # A builder's settings outlast a change of our own classes. An attack made by hand has
+        # none, and is hashed by its attributes: after such a change it is simply run again.
         declared = {name: declared_settings(attack) or attack for name, attack in attacks.items()}
-        hashes, with_users_code = fingerprints(
-            {CLEAN: detector, **declared}, use, family_libraries()
-        )
-        half = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-        shared = [hashes[CLEAN], seed, device.type, str(half), self.split.unlabelled]
-        settings: dict[str, list[object]] = {name: [shared, own] for name, own in hashes.items()}
-        for name, chosen in self.attacks.items():
-            if chosen.fits_on == "training" and self.fitting is not None:
-                settings[name].append(self.fitting.identity)
-        return settings, with_users_code
-
-    def _old_journals(
-        self,
-        detector: Any,
-        device: torch.device,
-        calibration: CalibrationImages | None,
-        users: set[str],
-    ) -> OldJournals:
-        """`users` are the names that hold code of the user's."""
-
-        @cache
-        def keyless_weights() -> str | None:
-            defenses = examine_defenses(detector, on_device(self.split[0][0], device))
-            if any(each["random"] or each["gradient"] != "straight_through" for each in defenses):
-                return None
-            return tensors_sha256(detector.state_dict())
-
-        given = {name: chosen.attack for name, chosen in self.attacks.items()}
-        attacks = {
-            n: each.adapted(calibration.probe_result) if calibration else each
-            for n, each in given.items()
-        }
-        unchanged = {CLEAN, *(name for name in given if attacks[name] is given[name])} - users
-        return OldJournals(
-            attacks=attacks,
-            unchanged=unchanged if CLEAN in unchanged and not runs_as_it_is(detector) else set(),
-            settings=self.old_settings,
-            keyless_weights=keyless_weights,
-        )
+        return fingerprints({CLEAN: detector, **declared}, use, family_libraries())

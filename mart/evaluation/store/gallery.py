@@ -21,6 +21,7 @@ from mart.metrics.matches import outside_crowds
 from mart.pixels import to_array, to_levels
 from mart.report.examples import example_files, load_examples
 from mart.storage.files import write_json
+from mart.storage.migrations.entries import stored_example
 from mart.storage.results import Example, ExampleBox, ExamplePanel, as_plain
 from mart.types import CLEAN, Detections, Target
 
@@ -32,32 +33,52 @@ AttackAgain = Callable[[str, Tensor, Target], Outcome]
 
 @dataclass
 class _Entry:
-    rank: tuple[float, int]  # the worst harm first, and then the earliest image
+    """An image that is among the most damaged of its row so far.
+
+    Attributes:
+        harm: By how much the attack raised the image's damage.
+        key: The image's key in the journal.
+        name: Of the attack, or of its part that harmed this image most.
+        example: None until the attacked pixels are at hand.
+        result: Kept only until then, to attack the image again.
+    """
+
+    harm: float
+    index: int
     key: str
-    name: str  # of the attack, or of its part that harmed this image most
-    example: Example | None
-    unpictured: ImageResult | None  # recalled from the journal, which has no pixels
+    name: str
+    example: Example | None = None
+    result: ImageResult | None = None
+
+    @property
+    def rank(self) -> tuple[float, int]:
+        """Sorts the worst harm first, and then the earliest image."""
+        return -self.harm, self.index
 
 
 class Gallery:
     """Each example is one file in `attacks/<name>/examples/`, so that a resume keeps it.
 
-    Make it on every rank. It ends with the examples of a fresh run, whatever was recalled.
+    It ends with the examples of a fresh run, whatever was recalled. The journal has no pixels, so a
+    recalled image that belongs here and has no stored example is attacked again at the end. Make
+    it on every rank.
+
+    Args:
+        rows: For each row of the results, the name of its attack or those of its parts.
     """
 
     def __init__(self, run_folder: Path, split: Split, rows: Mapping[str, Sequence[str]]) -> None:
-        self._run, self._split = run_folder, split
-        self._parts = rows
-        self._leaders: dict[str, list[_Entry]] = {whole: [] for whole in self._parts}
-        self._earlier = {
-            (name, example.key): example
-            for parts in self._parts.values()
-            for name in parts
-            for example in load_examples(run_folder, name)
+        self._run, self._split, self._rows = run_folder, split, rows
+        self._leaders: dict[str, list[_Entry]] = {row: [] for row in rows}
+        self._stored = {
+            name: {example.key: example for example in load_examples(run_folder, name)}
+            for names in rows.values()
+            for name in names
         }
         gather_to_all(None)  # no rank writes before all have read
 
     def consider(self, result: ImageResult, key: str) -> None:
+        """Keep the image in each row where it is among this rank's most damaged."""
         if not self._leaders:
             return
         index, truth = result.target["index"], _truth(result)
@@ -65,33 +86,38 @@ class Gallery:
             name: measure_damage(_counted(outcome, result), truth).total
             for name, outcome in result.outcomes.items()
         }
-        for whole, leaders in self._leaders.items():
-            name = max(self._parts[whole], key=damage.__getitem__)
+        for row, leaders in self._leaders.items():
+            name = max(self._rows[row], key=damage.__getitem__)
             outcome = result.outcomes[name]
-            entry = _Entry((damage[CLEAN] - damage[name], index), key, name, None, None)
+            entry = _Entry(damage[name] - damage[CLEAN], index, key, name)
             if len(leaders) == _KEPT and entry.rank > leaders[-1].rank:
                 continue
             if outcome.attacked is not None:
                 entry.example = self._example(entry, result, outcome)
                 self._write(entry)
             else:
-                known = (self._earlier.get((name, k)) for k in (key, self._split.file_name(index)))
-                entry.example = next(filter(None, known), None)
-                entry.unpictured = None if entry.example else result
+                entry.example = stored_example(
+                    self._stored[name], key, self._split.file_name(index)
+                )
+            if entry.example is None:
+                entry.result = result
             leaders[:] = sorted([*leaders, entry], key=lambda each: each.rank)[:_KEPT]
 
     def close(self, attack_again: AttackAgain) -> None:
-        for whole, leaders in self._leaders.items():
+        """Write the examples that lead over all ranks, and delete the others."""
+        for row, leaders in self._leaders.items():
             shares = gather_to_all([(entry.rank, entry.name) for entry in leaders])
             kept = dict(sorted(each for share in shares for each in share)[:_KEPT])
-            for entry in (entry for entry in leaders if entry.rank in kept):
-                if (result := entry.unpictured) is not None:
-                    outcome = attack_again(entry.name, result.image, result.target)
-                    entry.example = self._example(entry, result, outcome)
+            for entry in leaders:
+                if entry.rank not in kept:
+                    continue
+                if entry.result is not None:
+                    outcome = attack_again(entry.name, entry.result.image, entry.result.target)
+                    entry.example = self._example(entry, entry.result, outcome)
                 self._write(entry)
             if global_rank() == 0:
                 paths = {self._path(name, index) for (_, index), name in kept.items()}
-                for path in {*example_files(self._run, whole)} - paths:
+                for path in {*example_files(self._run, row)} - paths:
                     path.unlink()
         gather_to_all(None)
 
@@ -100,16 +126,15 @@ class Gallery:
 
     def _write(self, entry: _Entry) -> None:
         assert entry.example is not None
-        negative_harm, index = entry.rank
         # One from an earlier run gets this run's names.
         example = msgspec.structs.replace(
             entry.example,
-            file_name=self._split.file_name(index),
-            harm=-negative_harm,
+            file_name=self._split.file_name(entry.index),
+            harm=entry.harm,
             key=entry.key,
             attack=entry.name,
         )
-        write_json(self._path(entry.name, index), as_plain(example))
+        write_json(self._path(entry.name, entry.index), as_plain(example))
 
     def _example(self, entry: _Entry, result: ImageResult, outcome: Outcome) -> Example:
         assert outcome.attacked is not None
@@ -118,15 +143,14 @@ class Gallery:
         gain = 127 / max(change.abs().max().item(), 1)
         truth = _truth(result)
         before, after = (_counted(each, result) for each in (result.outcomes[CLEAN], outcome))
-        negative_harm, index = entry.rank
         return Example(
             size=(levels.shape[2], levels.shape[1]),
             gain=gain,
             clean=ExamplePanel(jpeg=_jpeg(levels), boxes=self._boxes(before, truth)),
             attacked=ExamplePanel(jpeg=_jpeg(attacked), boxes=self._boxes(after, truth)),
             difference=ExamplePanel(jpeg=_jpeg((gain * change).add_(128).byte()), boxes=[]),
-            file_name=self._split.file_name(index),
-            harm=-negative_harm,
+            file_name=self._split.file_name(entry.index),
+            harm=entry.harm,
             key=entry.key,
             attack=entry.name,
         )
@@ -146,6 +170,7 @@ class Gallery:
 
 
 def _counted(outcome: Outcome, result: ImageResult) -> Detections:
+    """The detections, without those that lie in a crowd and so count neither way."""
     return outside_crowds(outcome.detections, _truth(result), result.target)
 
 

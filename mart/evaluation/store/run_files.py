@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from mart.errors import UserError, first_few
-from mart.evaluation.store.fit_files import STATE_FILES
-from mart.evaluation.store.journal import is_marked, journal_folders, journaled_names, read_entries
 from mart.runtime.console import say
 from mart.storage.files import copy_file, file_sha256, json_object
+from mart.storage.journals import journal_files, journal_folders, journaled_names, read_entries
+from mart.storage.migrations.journals import needs_its_config
 
 # `results.json` comes first, so that it is the first to go when a folder is used again.
 _SUMMARIES = ("results.json", "report.html", "images.csv", "resamples.json", "test_prediction.json")
@@ -110,12 +110,6 @@ def own_pictures(run: Path, name: str) -> list[Path]:
     return own
 
 
-def journal_files(run: Path, name: str) -> list[Path]:
-    patterns = ("rounds/*.npz", *STATE_FILES, "rank*.jsonl", "made_by.json")
-    folders = journal_folders(run, name)
-    return [path for folder in folders for each in patterns for path in sorted(folder.glob(each))]
-
-
 def earlier_folders(run: Path) -> list[Path]:
     """What was set aside, the newest first."""
     numbered = [path for path in (run / _EARLIER).glob("*") if path.name.isdecimal()]
@@ -130,9 +124,8 @@ def set_results_aside(run: Path, *, with_checkpoints: bool = False) -> None:
     """
     names = sorted(own_names(run))
     summaries = [run / name for name in _SUMMARIES if (run / name).is_file()]
-    # An older release's journal is told by the config beside it, which is about to change.
-    is_older = not all(is_marked(each) for name in names for each in journal_folders(run, name))
-    if not (summaries or is_older or with_checkpoints or _is_moving(run)):
+    # The config in this folder is about to be replaced.
+    if not (summaries or with_checkpoints or _is_moving(run) or needs_its_config(run, names)):
         return
     kept = [run / ".hydra" / f"{name}.yaml" for name in ("config", "overrides", "hydra")]
     if with_checkpoints:

@@ -12,7 +12,6 @@
    each image keeps (`calibration.py`).
 """
 
-import copy
 from functools import partial
 
 import torch
@@ -164,16 +163,6 @@ class Standard(FittedAttack):
             adaptive=True,
             max_gradients=self.max_gradients,
         )
-
-    # OLD
-    def adapted(self, probe_result: ProbeResult) -> "Standard":
-        found = probe_result
-        further = found.step_levels > 1 or (found.cut_off and found.gradient != "hidden")
-        if further or (found.is_defended and self.max_gradients is not None):
-            return copy.copy(self)
-        return self
-
-    # END OLD
 
     def dry_run(self, detector: Detector, image: Tensor, target: Target) -> None:
         gives = capabilities(detector)
