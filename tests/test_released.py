@@ -14,6 +14,7 @@ import torch
 
 import mart
 from mart import attacks
+from mart.attacks.probe.result import ProbeResult
 from mart.detectors import small_faster_rcnn
 from mart.errors import MartWarning
 from mart.metrics import MeanAveragePrecision
@@ -125,6 +126,12 @@ def test_a_released_run_that_was_killed_goes_on(released_run, tmp_path):
 def test_a_released_journal_of_other_settings_is_not_used(change, recalled, tmp_path):
     folder = unpacked("1b3845a", tmp_path)
     assert run(tmp_path / "resumed", f"resume={folder}", change)["recalled"].keys() == recalled
+
+
+def test_the_first_standard_is_not_recalled_where_it_made_other_pixels(tmp_path, monkeypatch):
+    monkeypatch.setattr(ProbeResult, "is_defended", True)
+    folder = unpacked("1b3845a", tmp_path)
+    assert "standard" not in run(tmp_path / "resumed", f"resume={folder}")["recalled"]
 
 
 @pytest.mark.parametrize(

@@ -132,6 +132,13 @@ def test_a_sweep_returns_its_metric(demo, evaluate, tmp_path, monkeypatch, capsy
     assert report([str(tmp_path / "sweep" / "0"), "--at-least", f"{key}=0"]) == 3
 
 
+def test_the_mean_over_an_attacks_parts_can_be_optimized(evaluate, tmp_path):
+    key = "test_metrics/corruptions/map"
+    few = "attack.corruptions.kinds=[fog]", "attack.corruptions.severities=[1,2]"
+    results = run(tmp_path, *evaluate, "attack=corruptions", *few, f"optimized_metric={key}")
+    assert key in results["metrics"]
+
+
 def test_wandb_has_one_run_a_job_and_the_same_after_a_resume(demo, tmp_path, monkeypatch):
     wandb, settings = pytest.importorskip("wandb"), []
     finish = wandb.finish

@@ -122,6 +122,7 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
         seed=config["seed"],
         eval_batch_size=config["datamodule"]["eval_batch_size"],
     )
+    model.scoreboards["test"].parts = Parts(attacks)  # `optimized_metric` may name their mean
     model.figures, model.history = start.progress.figures, start.progress.history
 
     _compare_versions(config, start)

@@ -35,7 +35,7 @@ def require_room(
     for name, attack in attacks.items():
         copies = attack.needs.image_copies + kept_results
         _require_copies(copies, f"under {name}", width, height, device)
-        if name not in parts and "/" not in name:  # TEMPORARY: the second half
+        if name not in parts:
             kept_results += 1
 
 
