@@ -14,6 +14,7 @@ from mart.metrics import DetectionMetric, MeanAveragePrecision
 from mart.metrics.figures import FIGURES
 from mart.metrics.figures.base import Figure, Ratio
 from mart.report.__main__ import main as report
+from tests.helpers import refusal
 from tests.tiny import CLASSES, Tiny, picture
 
 IMAGES = 6
@@ -162,3 +163,13 @@ def test_a_users_own_metric_gives_its_own_figures():
         figures = board.close()
         assert figures[f"test_metrics/{key}"] > 0
         assert figures["test_metrics/true_positive_rate"] == 1
+
+
+def test_the_means_over_parts_are_known_before_the_run(demo, tmp_path, capsys):
+    fog = (
+        "attack=corruptions",
+        "attack.corruptions.kinds=[fog]",
+        "attack.corruptions.severities=[1]",
+    )
+    message = refusal(capsys, tmp_path / "run", *demo, *fog, "optimized_metric=unknown")
+    assert "test_metrics/corruptions/fog/map" in message
