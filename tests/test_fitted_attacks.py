@@ -1,13 +1,18 @@
 """A fitted attack takes one class, which the engine fits, journals and resumes."""
 
+import json
+
 import pytest
 import torch
 
 import mart
+from mart import attacks
 from mart.attacks import LinfBall
+from mart.attacks.base import AttackStats
 from mart.attacks.fitting import FittedAttack
+from mart.attacks.methods.standard.calibration import samples_from_state
 from mart.evaluation.fitting import CalibrationImages
-from mart.evaluation.store.fit_files import CheckpointFolder
+from mart.evaluation.store.fit_files import CheckpointFolder, FitFiles
 from mart.evaluation.store.journal import Journal
 from mart.pixels import from_levels
 from tests.helpers import files_in, run
@@ -98,7 +103,7 @@ def test_the_command_fits_it_on_the_training_split_and_resumes_the_fit(evaluate,
     written = calls(CheckpointFolder, "write", fatal=3)
     with pytest.raises(Killed):
         run(tmp_path / "cut", *own)
-    resumed = run(tmp_path / "cut", f"resume={tmp_path / 'cut'}")
+    resumed = run(tmp_path / "cut", f"resume={tmp_path / 'cut'}", "trust_code=true")
     assert [name for _, name, _ in written] == ["batch0", "batch1", "batch2", "batch2"]
     assert resumed["metrics"] == whole["metrics"]
     assert files_in(tmp_path / "cut/attacks/own") == files_in(tmp_path / "whole/attacks/own")
@@ -140,3 +145,45 @@ def test_other_images_give_it_another_journal(tmp_path):
     for samples in (SAMPLES, SAMPLES[:3]):
         results = mart.evaluate(Tiny(), samples, {"own": TowardsTheTestSet()}, output_dir=tmp_path)
     assert results.content["recalled"] == {"clean": 3}
+
+
+def test_a_fit_on_dead_gradients_calls_its_figures_false(evaluate, monkeypatch, tmp_path):
+    fit = attacks.UniversalAttack.fit
+
+    def with_a_dead_gradient(*arguments, **keywords):
+        stats = fit(*arguments, **keywords)
+        stats.dead_gradients = 1
+        return stats
+
+    warned = []
+    monkeypatch.setattr(attacks.UniversalAttack, "fit", with_a_dead_gradient)
+    monkeypatch.setattr(
+        "mart.attacks.methods.universal.warn", lambda text, **about: warned.append((text, about))
+    )
+    run(tmp_path, *evaluate, "attack=universal_patch", "attack.universal_patch.steps=2")
+    ((text, about),) = warned
+    assert "not finite in 1 of 2 fitting steps" in text
+    assert about == {"false_figures_of": "universal_patch"}
+
+
+def test_an_older_plan_json_serves_as_the_state_of_standard(calls, tmp_path):
+    def evaluate():
+        chosen = {"a": attacks.standard(eps=8, max_gradients=12)}
+        return mart.evaluate(Tiny(), SAMPLES, chosen, output_dir=tmp_path)
+
+    def as_in_a_plan(sample):
+        lists = {key: tensor.tolist() for key, tensor in vars(sample).items()}
+        return {"passed": lists.pop("hits"), **lists}
+
+    whole = evaluate()
+    (state,) = tmp_path.glob("journal/a/*/state.npz")
+    intact = state.read_bytes()
+    rounds = samples_from_state(FitFiles(state.parent, tmp_path / "attacks/a").read_state())
+    plan = [[as_in_a_plan(sample) for sample in samples] for samples in rounds]
+    state.with_name("plan.json").write_text(json.dumps(plan))
+    state.unlink()
+
+    gradients = calls(AttackStats, "count")
+    assert evaluate().metrics == whole.metrics
+    assert not gradients
+    assert state.read_bytes() == intact
