@@ -24,6 +24,7 @@ from mart.attacks.scene import Scene
 from mart.attacks.search.requests import Search, gradients_from
 from mart.data import CocoDetection
 from mart.detectors import BitDepth, Blur, Defended, Jpeg, Median, Noise, RandomResize
+from mart.detectors.adapter import Adapter
 from mart.storage.files import write_json
 from mart.types import Detector
 
@@ -32,8 +33,8 @@ STEPS, DRAWS = 20, 3
 
 @dataclass
 class Case:
-    defended: Any
-    twin: Any
+    defended: Detector
+    twin: Detector
     random: bool = False
 
 
@@ -63,7 +64,7 @@ class Written(Attack):
 class BeforeBackbone(nn.Module):
     """A defence as users build it into their model, where nothing declares it."""
 
-    def __init__(self, backbone: Any, change: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, backbone: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.backbone, self.change = backbone, change
 
@@ -76,14 +77,14 @@ def _coarse(pixels: Tensor) -> Tensor:
     return torch.from_numpy(np.round(pixels.detach().cpu().numpy() * 14) / 14).to(pixels)
 
 
-def cases(plain: Any) -> dict[str, Case]:
+def cases(plain: Adapter) -> dict[str, Case]:
     def behind(*layers: tuple[Any, str], random: bool = False) -> Case:
         defended = twin = plain
         for transform, gradient in reversed(layers):
             defended, twin = Defended(defended, transform), Defended(twin, transform, gradient)
         return Case(defended, twin, random)
 
-    def inside(change: Callable[[Tensor], Tensor]) -> Any:
+    def inside(change: Callable[[Tensor], Tensor]) -> Adapter:
         model = copy.deepcopy(plain.network)
         model.backbone = BeforeBackbone(model.backbone, change)
         return mart.as_detector(model, class_names=plain.class_names)

@@ -1,6 +1,7 @@
 """Attack and training steps, ours and the peers'. Each side calls `turn` after every step."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from mart import attacks, detectors
 from mart.attacks.search.batching import Batcher
+from mart.detectors.adapters.torchvision.two_stage import FasterRCNNDetector
 from mart.runtime.devices import at_precision
 from mart.types import Batch
 
@@ -28,7 +30,7 @@ class Work:
     backbone_weights: str | None = None
     tiny: bool = False
 
-    def detector(self) -> Any:
+    def detector(self) -> FasterRCNNDetector:
         torch.manual_seed(0)
         if self.tiny:
             built = detectors.small_faster_rcnn(num_classes=3, min_size=48, max_size=64)
@@ -49,14 +51,14 @@ class Work:
             targets.append({"boxes": boxes, "labels": torch.randint(1, 3, (30,))})
         return images, targets
 
-    def autocast(self) -> Any:
+    def autocast(self) -> AbstractContextManager[object]:
         return at_precision(torch.device(self.device), self.precision)
 
     def moved(self, targets: list[Any]) -> list[dict[str, Tensor]]:
         return [{key: value.to(self.device) for key, value in each.items()} for each in targets]
 
 
-def as_stock(detector: Any) -> Any:
+def as_stock(detector: FasterRCNNDetector) -> torch.nn.Module:
     """Its model as torchvision builds it: frozen norms, and weights in the usual memory format."""
     return detector.model.to(memory_format=torch.contiguous_format)
 

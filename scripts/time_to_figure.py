@@ -10,6 +10,7 @@ import torch
 
 import mart
 from mart.attacks.methods.standard.attack import STANDARD_VERSION
+from mart.detectors.adapters.torchvision.two_stage import FasterRCNNDetector
 from scripts.steps import as_stock
 from scripts.trained import Sample, figures_of, trained_detector_and_samples
 from scripts.turns import Row, Turns, side
@@ -82,7 +83,9 @@ def attacking(attack: Callable[..., Row], **given: Any) -> None:
         request = turn(attack(settings, detector, samples, *request).copy)
 
 
-def by_standard(settings: Race, detector: Any, samples: list[Sample], cap: int) -> Row:
+def by_standard(
+    settings: Race, detector: FasterRCNNDetector, samples: list[Sample], cap: int
+) -> Row:
     """The attack's time has all that it asks of the detector, its probe and its checks too."""
     standard = mart.attacks.standard(eps=settings.eps, max_gradients=cap)
     results = mart.evaluate(detector, samples, {"standard": standard})
@@ -96,7 +99,11 @@ def by_standard(settings: Race, detector: Any, samples: list[Sample], cap: int) 
 
 
 def by_art(
-    settings: Race, detector: Any, samples: list[Sample], steps: int, step_share: float = 1
+    settings: Race,
+    detector: FasterRCNNDetector,
+    samples: list[Sample],
+    steps: int,
+    step_share: float = 1,
 ) -> Row:
     from scripts.art_attacks import art_pgd
 

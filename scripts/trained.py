@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,15 +9,16 @@ from torch import Tensor
 
 import mart
 from mart.data import CocoDetection
+from mart.detectors.adapter import Adapter
 from mart.metrics import MeanAveragePrecision
-from mart.types import Target
+from mart.types import Detector, Target
 
 Sample = tuple[Tensor, Target]
 
 
 def trained_detector_and_samples(
     run: str | Path, root: str, annotations: str, images: int
-) -> tuple[Any, list[Sample]]:
+) -> tuple[Adapter, list[Sample]]:
     """The pictures are spread evenly over the data set."""
     detector = mart.load_detector(Path(run, "checkpoints", "last.ckpt"))
     dataset = CocoDetection(root, annotations, class_names=detector.class_names)
@@ -28,7 +28,7 @@ def trained_detector_and_samples(
 
 @torch.no_grad()
 def figures_of(
-    detector: Any, attacked: Sequence[Tensor], samples: Sequence[Sample]
+    detector: Detector, attacked: Sequence[Tensor], samples: Sequence[Sample]
 ) -> dict[str, float]:
     metric = MeanAveragePrecision()
     for image, (_, target) in zip(attacked, samples, strict=True):
