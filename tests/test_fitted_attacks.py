@@ -187,3 +187,16 @@ def test_an_older_plan_json_serves_as_the_state_of_standard(calls, tmp_path):
     assert evaluate().metrics == whole.metrics
     assert not gradients
     assert state.read_bytes() == intact
+
+
+def test_two_ranks_fit_as_one_does(evaluate, tmp_path):
+    chosen = (
+        *("attack=[standard,universal_patch]", "attack.universal_patch.steps=2"),
+        *("attack.standard.eps=1", "attack.standard.max_gradients=11"),
+    )
+    alone = run(tmp_path / "alone", *evaluate, *chosen)
+    spread = run(tmp_path / "spread", *evaluate, *chosen, "trainer=ddp_sim")
+    assert spread["ranks"] == 2
+    assert spread["metrics"] == pytest.approx(alone["metrics"], abs=1e-6, nan_ok=True)
+    patch = "attacks/universal_patch/picture.png"
+    assert (tmp_path / "spread" / patch).read_bytes() == (tmp_path / "alone" / patch).read_bytes()

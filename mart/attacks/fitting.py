@@ -103,7 +103,7 @@ class FittedAttack(Attack):
 
     @abstractmethod
     def load_state_dict(self, state: State) -> None:
-        """Take up a `state_dict`. After a KeyError or a ValueError, the engine fits anew."""
+        """Take up a `state_dict`, on the CPU. On a KeyError or ValueError, the engine fits anew."""
 
     def artifacts(self) -> dict[str, bytes]:
         """The files that the user gets in `attacks/<name>/`, by their names."""

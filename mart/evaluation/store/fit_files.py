@@ -12,10 +12,8 @@ import torch
 
 from mart.attacks.fitting import State
 from mart.storage.files import write_bytes
-from mart.storage.migrations.fitted_state import OLDER_STATE_FILES, older_state
-
-STATE_FILE = "state.npz"
-STATE_FILES = (STATE_FILE, *OLDER_STATE_FILES)  # all that may hold a state in a journal's folder
+from mart.storage.journals import ROUNDS_FOLDER, STATE_FILE
+from mart.storage.migrations.fitted_state import older_state
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class FitFiles:
 
     @property
     def checkpoints(self) -> CheckpointFolder:
-        return CheckpointFolder(self.journal / "rounds")
+        return CheckpointFolder(self.journal / ROUNDS_FOLDER)
 
     def read_state(self) -> State | None:
         return _read(self.journal / STATE_FILE) or older_state(self.journal, self.outputs)
