@@ -4,7 +4,6 @@ import math
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
@@ -16,7 +15,7 @@ from mart.distributed import gather_states, global_rank, largest_across_ranks
 from mart.errors import Interrupted, warn
 from mart.models import LitModular
 from mart.models.divergence import require_finite_weights
-from mart.storage.checkpoints import Checkpoint
+from mart.storage.checkpoints import Checkpoint, TrainingState
 from mart.types import CLEAN
 
 
@@ -117,7 +116,7 @@ class CheckpointWriter(Callback):
                     if weight in optimizer.state
                 },
                 "scaler": {} if scaler is None else scaler.state_dict(),
-                "metric": gather_states(metric.local_states(), rank=0),
+                "metric": gather_states(metric.local_states(), rank=0) or [],
             }
             self.write()
             for logger in trainer.loggers:
@@ -125,7 +124,7 @@ class CheckpointWriter(Callback):
 
 
 def _restore_optimizer(
-    optimizer: torch.optim.Optimizer, saved: dict[str, Any], detector: nn.Module
+    optimizer: torch.optim.Optimizer, saved: TrainingState, detector: nn.Module
 ) -> None:
     """Restore the moments alone: the rates and decays are the config's, which may have changed."""
     names = {weight: name for name, weight in _named_weights(detector).items()}
