@@ -239,7 +239,7 @@ def test_a_dropped_picture_leaves_the_rest_of_the_journal(tmp_path):
         paths = (tmp_path / folder / "attacks").rglob("*.*")
         return {path.relative_to(tmp_path / folder): path.read_bytes() for path in paths}
 
-    worst = test_on(range(1, 8), "used")._examples["pgd"][0]["file_name"]
+    worst = test_on(range(1, 8), "used")._examples["pgd"][0].file_name
     rest = [number for number in range(1, 8) if f"{number}.png" != worst]
     resumed, fresh = test_on(rest, "used"), test_on(rest, "fresh")
     assert resumed.content["recalled_outcomes"] == 2 * 6

@@ -133,6 +133,7 @@ def test_a_sweep_returns_its_metric(demo, evaluate, tmp_path, monkeypatch, capsy
 
 
 def test_the_mean_over_an_attacks_parts_can_be_optimized(evaluate, tmp_path):
+    pytest.importorskip("imagecorruptions")
     key = "test_metrics/corruptions/map"
     few = "attack.corruptions.kinds=[fog]", "attack.corruptions.severities=[1,2]"
     results = run(tmp_path, *evaluate, "attack=corruptions", *few, f"optimized_metric={key}")

@@ -147,7 +147,8 @@ def _check_settings(config: Config) -> None:
     require_int("seed", config["seed"], minimum=0)
     require_number("checkpoint_every_minutes", config["checkpoint_every_minutes"])
     require_int("trainer.log_every_n_steps", config["trainer"]["log_every_n_steps"], minimum=1)
-    if (images := config["datamodule"]["eval_batch_size"]) is not None:
+    images = config["datamodule"]["eval_batch_size"]
+    if images is not None:
         require_int("datamodule.eval_batch_size", images, minimum=1)
     with mistakes_under("bootstrap"):
         Bootstrap(**config["bootstrap"])

@@ -114,7 +114,8 @@ class LitModular(LightningModule):
     def on_train_start(self) -> None:
         steps = self.trainer.max_steps
         self._total_steps = steps if steps > 0 else self.trainer.estimated_stepping_batches
-        if (scaler := getattr(self.trainer.precision_plugin, "scaler", None)) is not None:
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        if scaler is not None:
             skipped = self.figures.get("training/skipped_steps", 0)
             self._loss_scale = LossScale(scaler, self.device, skipped)
 
