@@ -56,7 +56,7 @@ class Problems:
 
 
 def unreadable(record: str) -> str:
-    """Give the most pixels or boxes of an image, which the environment variable `name` sets."""
+    """Name the fault of an `image`, `annotation` or `category` that a reader had to skip."""
     return f"Unreadable {record} records"
 
 

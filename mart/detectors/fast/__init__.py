@@ -1,8 +1,8 @@
 """Fast paths: quicker ways to the outputs and gradients of a stock torchvision model.
 
 Each one does the model's own arithmetic in another order, or skips work whose result is known to be
-zero or unused, so it differs from the model by rounding only. It reads the model's modules and
-changes none. Each comes with a test of whether it applies, and otherwise the module itself runs.
+zero or unused, so it differs from the model by rounding only. It replaces no module and changes no
+weight. Each first checks whether it applies, and otherwise the module itself runs.
 
     folding    A ResNet and its feature pyramid, with the frozen norms folded into the convolutions
     winograd   Wide 3x3 convolutions on a CPU

@@ -1,7 +1,8 @@
-"""torchvision's box arithmetic in fewer operators, and without syncs.
+"""torchvision's box arithmetic in fewer operators. Only NMS costs a sync.
 
 torchvision computes x, y, width and height one column at a time, and we compute x and y together.
-Boxes are xyxy in pixels. Deltas are the usual (dx, dy, log dw, log dh), times the coder's weights.
+Boxes are xyxy in pixels. Deltas are (dx, dy, dw, dh), times the coder's weights: the centre's shift
+in shares of the box's sides, and the logarithms of the factors by which those sides grow.
 """
 
 import torch
