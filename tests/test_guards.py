@@ -60,7 +60,7 @@ def test_a_picture_whose_truth_has_changed_is_attacked_again(key, change, tmp_pa
     assert again.metrics == fresh.metrics
 
 
-def rivals():
+def weaker_attacks():
     return {
         "fgsm": attacks.fgsm(eps=16),
         "square": attacks.square(eps=16, queries=60),
@@ -70,7 +70,7 @@ def rivals():
 
 def test_an_attack_that_a_weaker_one_beats_is_called_into_doubt():
     stuck = attacks.pgd(eps=16, steps=3, step_size=0.5, random_start=False)
-    results = mart.evaluate(Tiny(), pictures(), {"stuck": stuck, **rivals()})
+    results = mart.evaluate(Tiny(), pictures(), {"stuck": stuck, **weaker_attacks()})
 
     def maps(name):
         weaker, own = (results.metrics[f"test_metrics/{each}/map"] for each in (name, "stuck"))
@@ -85,7 +85,9 @@ def test_an_attack_that_a_weaker_one_beats_is_called_into_doubt():
 
 
 def test_an_attack_that_beats_the_weaker_ones_raises_no_doubt():
-    results = mart.evaluate(Tiny(), pictures(), {"standard": attacks.standard(eps=16), **rivals()})
+    results = mart.evaluate(
+        Tiny(), pictures(), {"standard": attacks.standard(eps=16), **weaker_attacks()}
+    )
     assert not [warning for warning in results.warnings if "standard" in warning]
 
 

@@ -39,6 +39,14 @@ class Rounding(Wavy):
         return [Candidates(each.boxes, 8 * each.logits) for each in found]
 
 
+class Misleading(Wavy):
+    """At whole levels it detects what `Wavy` does, but its gradient points the other way."""
+
+    def candidates(self, images):
+        turns = [255 * torch.pi * each.double() for each in images]
+        return super().candidates([(each - (2 * each).sin()) / (255 * torch.pi) for each in turns])
+
+
 class OnlyDetections(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -76,14 +84,25 @@ def pictures(count, first=1):
     return data
 
 
+def among_crowds(target):
+    """The left two thirds are a crowd of the red class, and the upper half one of the green."""
+    return target | {
+        "boxes": torch.cat([target["boxes"], torch.tensor([[0.0, 0, 16, 16], [0, 0, 24, 8]])]),
+        "labels": torch.cat([target["labels"], torch.tensor([1, 2])]),
+        "iscrowd": torch.tensor([0] * len(target["labels"]) + [1, 1]),
+    }
+
+
 def saved_pictures(folder):
     paths = sorted((folder / "attacks/attack/images").iterdir(), key=lambda path: int(path.stem))
     return [np.array(Image.open(path)).transpose(2, 0, 1) for path in paths]
 
 
-def trace(folder, attack, count=2, *, first=1, model=None, defense=None):
+def trace(folder, attack, count=2, *, first=1, model=None, defense=None, crowds=False):
     data = pictures(count, first)
     model = model or Watched(data)
+    if crowds:
+        data = [(image, among_crowds(target)) for image, target in data]
     results = mart.evaluate(model, data, {"attack": attack}, defense=defense, output_dir=folder)
     attacked = saved_pictures(folder)
     if len(attacked) < count:  # only the first are saved
@@ -103,7 +122,7 @@ def trace(folder, attack, count=2, *, first=1, model=None, defense=None):
     }
 
 
-def standard(count, *, first=1, model=None, defense=None, **settings):
+def standard(count, *, first=1, model=None, defense=None, crowds=False, **settings):
     return lambda folder: trace(
         folder,
         attacks.standard(**settings),
@@ -111,6 +130,7 @@ def standard(count, *, first=1, model=None, defense=None, **settings):
         first=first,
         model=model and model(),
         defense=defense,
+        crowds=crowds,
     )
 
 
@@ -209,17 +229,20 @@ def figures(folder):
 CASES = {
     # Up to 24 pictures, the set's own `map` chooses among each picture's rounds.
     "standard_on_a_small_set": standard(4, first=4, eps=12),
-    # Beyond that, a sample of 24 is attacked first, and the others by what it showed.
+    # Beyond that, a calibration set of 24 goes first, and the others follow what it showed.
     "standard_on_a_large_set": standard(26, eps=6),
     # The third round then follows `Outrank`.
     "standard_with_little_map_left": standard(4, first=4, eps=14),
     "standard_with_a_cap": standard(3, eps=6, max_gradients=27),
+    "standard_among_crowds": standard(3, first=4, eps=12, crowds=True),
     "standard_behind_noise": standard(1, first=3, eps=6, defense=detectors.Noise(1)),
     "standard_behind_noise_with_a_cap": standard(
         2, eps=6, max_gradients=45, defense=detectors.Noise(2)
     ),
     "standard_behind_fewer_bits": standard(1, first=3, eps=8, defense=detectors.BitDepth(5)),
     "standard_on_a_hidden_gradient": standard(2, eps=6, model=Rounding),
+    # A round of queries follows those of the gradient.
+    "standard_on_a_useless_gradient": standard(1, eps=6, max_gradients=12, model=Misleading),
     "standard_by_losses": standard(2, eps=6, model=OnlyLosses),
     "standard_by_queries": standard(1, eps=6, model=OnlyDetections),
     "square": lambda folder: trace(folder, attacks.square(eps=8, queries=60)),
