@@ -1,6 +1,6 @@
 """A fitted attack takes one class, which the engine fits, journals and resumes."""
 
-import json
+import shutil
 
 import pytest
 import torch
@@ -10,12 +10,11 @@ from mart import attacks
 from mart.attacks import LinfBall
 from mart.attacks.base import AttackStats
 from mart.attacks.fitting import FittedAttack
-from mart.attacks.methods.standard.calibration import samples_from_state
 from mart.evaluation.fitting import CalibrationImages
 from mart.evaluation.store.fit_files import CheckpointFolder, FitFiles
 from mart.evaluation.store.journal import Journal
 from mart.pixels import from_levels
-from tests.helpers import files_in, run
+from tests.helpers import CHECKOUT, files_in, run
 from tests.tiny import Tiny, picture
 
 SAMPLES = [picture(number) for number in range(4)]
@@ -166,27 +165,25 @@ def test_a_fit_on_dead_gradients_calls_its_figures_false(evaluate, monkeypatch, 
     assert about == {"false_figures_of": "universal_patch"}
 
 
-def test_an_older_plan_json_serves_as_the_state_of_standard(calls, tmp_path):
+def test_a_released_plan_json_serves_as_the_state_of_standard(calls, tmp_path):
+    """Commit 1b3845a wrote that file in this very call. It has two rounds of four images."""
+
     def evaluate():
         chosen = {"a": attacks.standard(eps=8, max_gradients=12)}
         return mart.evaluate(Tiny(), SAMPLES, chosen, output_dir=tmp_path)
 
-    def as_in_a_plan(sample):
-        lists = {key: tensor.tolist() for key, tensor in vars(sample).items()}
-        return {"passed": lists.pop("hits"), **lists}
-
     whole = evaluate()
-    (state,) = tmp_path.glob("journal/a/*/state.npz")
-    intact = state.read_bytes()
-    rounds = samples_from_state(FitFiles(state.parent, tmp_path / "attacks/a").read_state())
-    plan = [[as_in_a_plan(sample) for sample in samples] for samples in rounds]
-    state.with_name("plan.json").write_text(json.dumps(plan))
-    state.unlink()
+    (journal,) = tmp_path.glob("journal/a/*")
+    files = FitFiles(journal, tmp_path / "attacks/a")
+    fitted = files.read_state()
+    (journal / "state.npz").unlink()
+    shutil.copy(CHECKOUT / "tests/released/1b3845a/plan.json", journal)
+    torch.testing.assert_close(files.read_state(), fitted)
 
     gradients = calls(AttackStats, "count")
     assert evaluate().metrics == whole.metrics
     assert not gradients
-    assert state.read_bytes() == intact
+    assert (journal / "state.npz").is_file()
 
 
 def test_two_ranks_fit_as_one_does(evaluate, tmp_path):
