@@ -1,6 +1,7 @@
 """A fitted attack takes one class, which the engine fits, journals and resumes."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from mart import attacks
 from mart.attacks import LinfBall
 from mart.attacks.base import AttackStats
 from mart.attacks.fitting import FittedAttack
+from mart.attacks.probe.result import ProbeResult
 from mart.evaluation.fitting import CalibrationImages
 from mart.evaluation.store.fit_files import CheckpointFolder, FitFiles
 from mart.evaluation.store.journal import Journal
@@ -184,6 +186,20 @@ def test_a_released_plan_json_serves_as_the_state_of_standard(calls, tmp_path):
     assert evaluate().metrics == whole.metrics
     assert not gradients
     assert (journal / "state.npz").is_file()
+
+
+def test_a_fit_does_not_lower_the_memory_that_standard_asks_for():
+    attack = attacks.standard()
+    unfitted = attack.needs.image_copies
+    attack.fit_on(
+        SimpleNamespace(
+            detector=Tiny(),
+            probe_result=ProbeResult(random=False, gradient="absent"),
+            calibration_set=SimpleNamespace(class_counts=[0, 1]),
+            checkpoints=None,
+        )
+    )
+    assert (attack.needs.gradients, attack.needs.image_copies) == (0, unfitted)
 
 
 def test_two_ranks_fit_as_one_does(evaluate, tmp_path):

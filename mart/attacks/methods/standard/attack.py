@@ -81,7 +81,8 @@ class Standard(FittedAttack):
     @property
     def needs(self) -> Needs:
         # It names no objective, because it makes do with whatever the detector gives.
-        first_round = gradient_round(self.threat, Round(self._rounds[0].steps), SetAPLoss())
+        ordinary_rounds = schedule(_ORDINARY_DETECTOR, self.max_gradients)
+        first_round = gradient_round(self.threat, ordinary_rounds[0], SetAPLoss())
         return Needs(
             probe=True,
             gradients=sum(each.gradients for each in self._rounds),
