@@ -12,6 +12,7 @@ from mart.attacks import LinfBall
 from mart.attacks.base import AttackStats
 from mart.attacks.fitting import FittedAttack
 from mart.attacks.probe.result import ProbeResult
+from mart.errors import UserError
 from mart.evaluation.fitting import CalibrationImages
 from mart.evaluation.store.fit_files import CheckpointFolder, FitFiles
 from mart.evaluation.store.journal import Journal
@@ -70,6 +71,11 @@ class TowardsTheTestSet(TowardsTheMean):
             return self.mean_of(image)
 
         self.colour = torch.stack(context.calibration_set.map(mean_of)).mean(dim=0)
+
+
+class WithSwatch(TowardsTheTestSet):
+    def artifacts(self):
+        return {"swatch.txt": lambda: str(self.colour.flatten().tolist()).encode()}
 
 
 class Killed(BaseException):
@@ -146,6 +152,34 @@ def test_other_images_give_it_another_journal(tmp_path):
     for samples in (SAMPLES, SAMPLES[:3]):
         results = mart.evaluate(Tiny(), samples, {"own": TowardsTheTestSet()}, output_dir=tmp_path)
     assert results.content["recalled"] == {"clean": 3}
+
+
+def test_its_artifact_is_set_aside_with_its_results(tmp_path):
+    swatch, notes = tmp_path / "attacks/own/swatch.txt", tmp_path / "attacks/own/notes.txt"
+    mart.evaluate(Tiny(), SAMPLES, {"own": WithSwatch()}, output_dir=tmp_path)
+    first = swatch.read_text()
+    notes.write_text("mine")
+
+    mart.evaluate(Tiny(), SAMPLES[:3], {"own": WithSwatch()}, output_dir=tmp_path)
+    assert (tmp_path / "earlier/1/attacks/own/swatch.txt").read_text() == first
+    assert swatch.read_text() != first
+
+    mart.evaluate(Tiny(), SAMPLES, output_dir=tmp_path)
+    assert list(swatch.parent.iterdir()) == [notes]
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_its_artifact_replaces_no_file_of_the_users(is_used, calls, tmp_path):
+    if is_used:
+        mart.evaluate(Tiny(), SAMPLES, {"own": attacks.noise()}, output_dir=tmp_path)
+    swatch = tmp_path / "attacks/own/swatch.txt"
+    swatch.parent.mkdir(parents=True, exist_ok=True)
+    swatch.write_text("mine")
+    fits = calls(WithSwatch, "fit_on")
+    with pytest.raises(UserError, match=r"would replace .*swatch\.txt"):
+        mart.evaluate(Tiny(), SAMPLES, {"own": WithSwatch()}, output_dir=tmp_path)
+    assert swatch.read_text() == "mine"
+    assert not fits
 
 
 def test_a_fit_on_dead_gradients_calls_its_figures_false(evaluate, monkeypatch, tmp_path):

@@ -105,6 +105,9 @@ class FittedAttack(Attack):
     def load_state_dict(self, state: State) -> None:
         """Take up a `state_dict`, on the CPU. On a KeyError or ValueError, the engine fits anew."""
 
-    def artifacts(self) -> dict[str, bytes]:
-        """The files that the user gets in `attacks/<name>/`, by their names."""
+    def artifacts(self) -> dict[str, Callable[[], bytes]]:
+        """By name, the files that the user gets in `attacks/<name>/`, and what gives their content.
+
+        The engine reads the names before the fit, so that it can refuse to replace a user's file.
+        """
         return {}

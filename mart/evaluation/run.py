@@ -86,7 +86,7 @@ class RunRecord:
 
     def require_free_folder(self) -> None:
         """Refuse a folder in which the run would replace a file of the user's."""
-        require_no_clash(self.path, self.test.pictures() if self.test else {})
+        require_no_clash(self.path, self.test.outputs() if self.test else {})
 
     def take_folder(self, *, with_checkpoints: bool = False) -> None:
         """Set earlier results aside. Call it after every check, so that a slip costs nothing.

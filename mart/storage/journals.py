@@ -6,6 +6,7 @@ A run folder has a journal for each attack, and one for `clean`:
         made_by.json        the version and the sources of the mart that writes here
         rank<R>-<id>.jsonl  one `Entry` a line, and one file for each process
         state.npz           the state of an attack that is fitted
+        artifacts.json      the names of the files that it has written into attacks/<name>/
         rounds/             what such an attack has finished of its fitting, until the test ends
 
 The fingerprint is a hash of all that the results depend on, apart from the images.
@@ -34,8 +35,9 @@ ROUNDS_FOLDER = "rounds"
 
 _FINGERPRINT = "[0-9a-f]" * 16
 _MARK = "made_by.json"
+_ARTIFACTS = "artifacts.json"
 _ENTRIES = "rank*.jsonl"
-_ATTACK_STATE = (f"{ROUNDS_FOLDER}/*.npz", STATE_FILE, *OLDER_STATE_FILES)
+_ATTACK_STATE = (f"{ROUNDS_FOLDER}/*.npz", STATE_FILE, _ARTIFACTS, *OLDER_STATE_FILES)
 # The parts of mart that decide which pixels are made, and what is detected in them.
 _DECIDING_SOURCES = (
     "attacks/**/*.py",
@@ -108,6 +110,16 @@ def new_file_name() -> str:
 def state_files(folder: Path) -> list[Path]:
     """What a fitted attack keeps in its journal, so that it need not be fitted again."""
     return [path for pattern in _ATTACK_STATE for path in sorted(folder.glob(pattern))]
+
+
+def list_artifacts(folder: Path, names: Iterable[str]) -> None:
+    """Note in a journal which files beside the attack's images are mart's."""
+    write_json(folder / _ARTIFACTS, {"names": list(names)})
+
+
+def is_artifact(folder: Path, file_name: str) -> bool:
+    names = json_object(folder / _ARTIFACTS).get("names")
+    return isinstance(names, list) and file_name in names
 
 
 def journal_files(run: Path, name: str) -> list[Path]:

@@ -171,8 +171,8 @@ class UniversalAttack(FollowsGradients, FittedAttack):
     def load_state_dict(self, state: State) -> None:
         self.picture = state["picture"]
 
-    def artifacts(self) -> dict[str, bytes]:
-        return {"picture.png": self.to_png()}
+    def artifacts(self) -> dict[str, Callable[[], bytes]]:
+        return {"picture.png": self.to_png}
 
     def to_png(self) -> bytes:
         return encode_png(self._fitted_picture())

@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ import torch
 
 from mart.attacks.fitting import State
 from mart.storage.files import write_bytes
-from mart.storage.journals import ROUNDS_FOLDER, STATE_FILE
+from mart.storage.journals import ROUNDS_FOLDER, STATE_FILE, list_artifacts
 from mart.storage.migrations.fitted_state import older_state
 
 
@@ -58,9 +58,11 @@ class FitFiles:
     def write_state(self, state: State) -> None:
         _write(self.journal / STATE_FILE, state)
 
-    def write_artifacts(self, artifacts: Mapping[str, bytes]) -> None:
+    def write_artifacts(self, artifacts: Mapping[str, Callable[[], bytes]]) -> None:
+        if artifacts:  # the list comes first, so that a kill leaves no file that seems the user's
+            list_artifacts(self.journal, artifacts)
         for name, content in artifacts.items():
-            write_bytes(self.outputs / name, content)
+            write_bytes(self.outputs / name, content())
 
 
 def _read(path: Path) -> State | None:

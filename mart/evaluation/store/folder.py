@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from mart.attacks.declared import declared_settings
+from mart.attacks.fitting import FittedAttack
 from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import detections_of
 from mart.detectors.registry import family_libraries
@@ -69,9 +70,14 @@ class RunFolder:
     def recalled(self) -> int:
         return sum(self.recalled_by_name.values())
 
-    def pictures(self) -> dict[str, list[Path]]:
-        """By the name of each attack, the attacked images that are to be saved."""
-        return {name: self._images.all_paths(name) for name in self.attacks}
+    def outputs(self) -> dict[str, list[Path]]:
+        """By the name of each attack, the attacked images and artifacts that are to be saved."""
+        outputs = {}
+        for name, chosen in self.attacks.items():
+            artifacts = chosen.attack.artifacts() if isinstance(chosen.attack, FittedAttack) else {}
+            paths = [self.path / "attacks" / name / file for file in artifacts]
+            outputs[name] = [*self._images.all_paths(name), *paths]
+        return outputs
 
     def open(
         self,

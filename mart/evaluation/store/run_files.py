@@ -13,7 +13,13 @@ from pathlib import Path
 from mart.errors import UserError, first_few
 from mart.runtime.console import say
 from mart.storage.files import copy_file, file_sha256, json_object
-from mart.storage.journals import journal_files, journal_folders, journaled_names, read_entries
+from mart.storage.journals import (
+    is_artifact,
+    journal_files,
+    journal_folders,
+    journaled_names,
+    read_entries,
+)
 from mart.storage.migrations.journals import needs_its_config
 
 # `results.json` comes first, so that it is the first to go when a folder is used again.
@@ -25,11 +31,11 @@ _EARLIER = "earlier"
 _MOVING = ".moving"  # gets its number once everything has arrived
 
 
-def require_no_clash(run: Path, pictures: dict[str, list[Path]]) -> None:
+def require_no_clash(run: Path, outputs: dict[str, list[Path]]) -> None:
     """Refuse a folder in which this run would replace a file of the user's.
 
     Args:
-        pictures: By the name of each attack, the attacked images that it will save.
+        outputs: By the name of each attack, the attacked images and artifacts that it will save.
     """
     names = own_names(run)
     was_used = bool(names) or holds_results(run) or holds_a_command(run) or _is_moving(run)
@@ -37,11 +43,11 @@ def require_no_clash(run: Path, pictures: dict[str, list[Path]]) -> None:
     results = json_object(run / "results.json")
     if was_used and results and "format" not in results:
         clashes.append(run / "results.json")
-    for name, paths in pictures.items():
+    for name, paths in outputs.items():
         if name not in names:
-            clashes += [*_fixed_files(run, name), *paths]
+            clashes += {*_fixed_files(run, name), *paths}
         elif holds_results(run):  # otherwise a kill may have come between an image and its entry
-            clashes += {*paths} - {*own_pictures(run, name)}
+            clashes += {*paths} - {*_fixed_files(run, name), *own_pictures(run, name)}
     clashes += [run / name for name in ("attacks", "journal", _EARLIER) if (run / name).is_file()]
     refuse_to_replace(sorted(path for path in clashes if path.exists()))
 
@@ -160,4 +166,7 @@ def _fixed_files(run: Path, name: str) -> list[Path]:
     """The files of an attack whose names don't depend on the data. Some may not exist."""
     folder = run / "attacks" / name
     fixed = [folder / each for each in (*_ATTACK_SUMMARIES, "picture.png")]
+    for journal in journal_folders(run, name):
+        others = (path for path in folder.glob("*") if path not in fixed)
+        fixed += [path for path in others if is_artifact(journal, path.name)]
     return [*fixed, *folder.glob(_EXAMPLES)]
