@@ -157,7 +157,7 @@ def blur_in_eval_mode(model):
     model.register_forward_pre_hook(hook)
 
 
-def readings(detector, image):
+def attack_outputs(detector, image):
     """What attacks read, and its gradient."""
     image = image.clone().requires_grad_()
     with frozen(detector), seeded(0, CPU):
@@ -175,7 +175,7 @@ def test_attacks_see_a_blur_in_the_model_as_they_see_one_in_front_of_it(family, 
     if place in ("no_grad", "inference_mode"):
         model.forward = getattr(torch, place)()(model.forward)
     in_front = Defended(as_detector(model_of(family)), blur, gradient="true")
-    found, expected = (readings(each, pictures()[0]) for each in (detector, in_front))
+    found, expected = (attack_outputs(each, pictures()[0]) for each in (detector, in_front))
     for ours, reference in zip(found, expected, strict=True):
         assert (ours - reference).norm() < 0.02 * reference.norm()
 
@@ -195,7 +195,7 @@ def test_attacks_see_a_blur_on_a_wrapper_of_ours(wrap):
 
     blur_in_eval_mode(hooked := wrapped())
     in_front = Defended(wrapped(), blur, gradient="true")
-    found, expected = (readings(each, pictures()[0]) for each in (hooked, in_front))
+    found, expected = (attack_outputs(each, pictures()[0]) for each in (hooked, in_front))
     for ours, reference in zip(found, expected, strict=True):
         assert (ours - reference).norm() < 0.02 * reference.norm()
 
@@ -296,6 +296,14 @@ def test_training_follows_the_model_s_own_forward(family):
     assert (gradient - expected).norm() < 0.02 * expected.norm()
 
 
+def test_a_yolo_s_own_loss_gets_the_further_outputs_of_its_head():
+    model = model_of("yolov8n")
+    model.model[-1].register_forward_hook(lambda _head, _args, raw: raw | {"own": torch.ones(3)})
+    model.init_criterion = lambda: lambda raw, _batch: (raw["own"],)
+    losses = as_detector(model).train()(pictures(1), [TRUTH], detect=False).losses
+    assert list(losses.values()) == [1, 1, 1]
+
+
 @pytest.mark.parametrize("family", ["faster_rcnn", "yolo26n"])
 def test_running_as_it_is_leaves_the_model_as_it_was(family):
     model = model_of(family).train()
@@ -321,7 +329,7 @@ def test_a_transformers_model_s_forward_may_take_fewer_arguments():
     detector, stock = adapter_of("detr", model), model.forward
     model.forward = lambda pixel_values, pixel_mask=None: stock(blur(pixel_values), pixel_mask)
     assert_detects_as_the_model("detr", detector, pictures())
-    assert all(each.any() for each in readings(detector, pictures()[0]))
+    assert all(each.any() for each in attack_outputs(detector, pictures()[0]))
 
 
 def test_a_forward_with_other_outputs_is_refused():

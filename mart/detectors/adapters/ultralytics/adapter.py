@@ -339,7 +339,8 @@ def _raw_among(outputs: object, nms: bool) -> Raw | None:
     if not isinstance(outputs, Mapping) or not outputs.keys() >= {"boxes", "scores", "feats"}:
         return None
     boxes, scores = widened(outputs["boxes"]), widened(outputs["scores"])
-    return {"boxes": boxes, "scores": scores, "feats": outputs["feats"]}
+    raw: Raw = {"boxes": boxes, "scores": scores, "feats": outputs["feats"]}
+    return {**outputs, **raw}  # a user's own loss may read further outputs of their head
 
 
 def arguments_of(model: Any) -> Mapping[str, Any]:
