@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, Required, TypeAlias, TypedDict, runtime_checkable
+from typing import Final, Literal, Protocol, Required, TypeAlias, TypedDict, runtime_checkable
 
 from torch import Tensor
 
@@ -31,7 +31,7 @@ class Target(TypedDict, total=False):
 
 
 # The keys of a target that bring VOC's and LVIS's rules. Other data has none of them.
-LVIS_KEYS = ("neg_category_ids", "not_exhaustive_category_ids")
+LVIS_KEYS: Final = ("neg_category_ids", "not_exhaustive_category_ids")
 RULE_KEYS = ("difficult", *LVIS_KEYS)
 # `boxes` (N, 4), `scores` (N,) and `labels` (N,), by falling score.
 Detections: TypeAlias = dict[str, Tensor]
@@ -151,9 +151,11 @@ def capabilities(detector: Detector) -> frozenset[Capability]:
 
 def candidates_of(detector: Detector, images: Sequence[Tensor]) -> list[Candidates]:
     """Give each image's candidates, from a detector that has this capability."""
-    if not isinstance(detector, DifferentiableDetector):
+    # Attacks call this in every step, and `isinstance` with a protocol is slow.
+    method = getattr(detector, "candidates", None)
+    if method is None:
         raise TypeError(f"A {type(detector).__name__} has no method `candidates`.")
-    return list(detector.candidates(images))
+    return list(method(images))
 
 
 def candidates_through_proposals(detector: Detector, images: Sequence[Tensor]) -> list[Candidates]:
