@@ -129,6 +129,8 @@ for detector in (mart.load_detector(yolo), mart.as_detector(onnx), transformers_
     detector([torch.rand(3, 64, 96)])
 assert not reached, reached
 assert before == (torch.save, PIL.Image.open, torch.get_num_threads())
+# mart sets the first kind for the import, and ultralytics the second.
+assert not [name for name in os.environ if name.startswith(("YOLO_", "NUMEXPR_"))]
 """
 
 
