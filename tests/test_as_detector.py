@@ -10,9 +10,13 @@ import torch
 
 from mart.assembly.loading import load_detector
 from mart.detectors import BitDepth, Defended, as_detector
+from mart.detectors.adapters.transformers.inputs import OwnPreprocessing, Preprocessing
+from mart.detectors.registry import family_libraries
 from mart.errors import UserError
 from mart.runtime.isolation import Draws, drawing_by_image, seeded
 from mart.storage.checkpoints import load_checkpoint
+from mart.storage.fingerprints import fingerprints
+from tests import families
 from tests.helpers import run
 
 CPU = torch.device("cpu")
@@ -78,6 +82,26 @@ def test_the_fingerprint_follows_what_the_outputs_depend_on(detector, dataset):
         change(detector.model)
         seen.add(detector.fingerprint())
     assert len(seen) == 6
+
+
+def journal_key(detector):
+    return fingerprints({"key": detector}, lambda: None, family_libraries())[0]["key"]
+
+
+def test_an_adapter_s_key_outlasts_a_rename_and_a_new_attribute(detector):
+    defended = Defended(detector, BitDepth())
+    before = journal_key(defended)
+    for part in defended, detector:
+        part.__class__ = type("Renamed", (type(part),), {"__module__": type(part).__module__})
+        part.new_attribute = 1
+    assert journal_key(defended) == before
+
+
+def test_the_preprocessing_of_transformers_keeps_the_key_that_journals_have_stored():
+    assert journal_key(Preprocessing()) == "b52b4aaa89ba4e01"
+    own = OwnPreprocessing(families.transformers_model("detr")[1])
+    own.processor = None  # its settings depend on the release of transformers
+    assert journal_key(own) == "12f10372a66f422b"
 
 
 def test_a_user_s_transform_is_described_without_its_address():

@@ -5,6 +5,11 @@ which order, is part of the stored format: any change makes stored runs start ov
 
 A user's objects are followed to any depth, with their code. A library's network is described by
 its adapter's `fingerprint()`, which reads its layers with `layer_settings`.
+
+The names of an adapter's class and attributes are left out. Two exceptions are part of the stored
+format. A callable object that an adapter holds, namely a defence's transform or the preprocessing
+of a transformers model, is described with those names. So is an adapter inside a module that has
+no `fingerprint()`, as when the detector is a function that calls a user's module around ours.
 """
 
 import hashlib

@@ -33,6 +33,7 @@ _USUAL = {
 ChosenSides = tuple[int | None, int | None]
 
 
+# Journals are keyed by the names of these two classes and of their attributes.
 @dataclass(kw_only=True)
 class Preprocessing:
     """By default DETR's: ImageNet's colours, with the sides between `min_size` and `max_size`."""
