@@ -4,8 +4,9 @@ Three things stand in its way: detaches that steady a library's training, a `for
 under `no_grad`, and a fault in the backward pass of torch's BatchNorm.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -13,78 +14,30 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mart.detectors.adapters.alterations import is_overridden
-from mart.runtime.isolation import once_while_frozen
-
 Result = TypeVar("Result")
 
 
-@contextmanager
 def true_gradients(
     model: nn.Module, pixels: Tensor, detaching_library: str | None = None
-) -> Iterator[None]:
+) -> AbstractContextManager[object]:
     """Wrap a pass of `model` in this. It acts only while an attack differentiates.
 
     Args:
-        detaching_library: The package whose layers in `model` have their detaches undone. DETR's
-            decoders and YOLO's heads detach for the sake of training, but do so in eval mode too.
-            Hooks and all other layers keep theirs, which may be a straight-through estimator's.
+        detaching_library: The package whose detaches are undone. DETR's decoders and YOLO's heads
+            detach for the sake of training, but do so in eval mode too. All other code keeps its
+            detaches, since a straight-through estimator has no gradient without its own.
     """
-    is_attacked = pixels.requires_grad and torch.is_grad_enabled() and not model.training
-    with ExitStack() as stack:
-        if is_attacked:
-            mode = stack.enter_context(_TrueGradients(undoes=detaching_library is not None))
-            if detaching_library is not None:
-                borders = once_while_frozen(
-                    ("borders", model), lambda: list(_borders(model, detaching_library))
-                )
-                for module, is_inside in borders:
-                    mode.switch_at(module, is_inside, stack)
-        yield
-
-
-def _borders(
-    module: nn.Module, library: str, is_parent_inside: bool = True
-) -> Iterator[tuple[nn.Module, bool]]:
-    """Give the modules at which a pass enters or leaves the library's code.
-
-    Each comes with whether its own `forward` is the library's. In a stock model there are none,
-    unless its backbone is from another package.
-    """
-    home = type(module).__module__
-    if is_overridden(module, "forward"):
-        is_inside = False
-    elif home.startswith("torch.nn.modules."):  # plain layers and containers never detach
-        is_inside = is_parent_inside
-    else:
-        is_inside = home.partition(".")[0] == library
-    if is_inside != is_parent_inside or module._forward_pre_hooks or module._forward_hooks:
-        yield module, is_inside
-    for child in module.children():
-        yield from _borders(child, library, is_inside)
+    if pixels.requires_grad and torch.is_grad_enabled() and not model.training:
+        return _TrueGradients(detaching_library)
+    return nullcontext()
 
 
 class _TrueGradients(TorchFunctionMode):
-    """Undoes detaches where it is told to, and works around the fault in BatchNorm."""
+    """Undoes the library's detaches, and works around the fault in BatchNorm."""
 
-    def __init__(self, *, undoes: bool) -> None:
+    def __init__(self, detaching_library: str | None) -> None:
         super().__init__()
-        self._undoes = [undoes]  # a stack, whose top is for the code that is running
-
-    def switch_at(self, module: nn.Module, undoes: bool, until: ExitStack) -> None:
-        """Undo detaches in the module's `forward` if `undoes`, and never in its own hooks."""
-
-        def enter(state: bool) -> Callable[..., None]:
-            return lambda *_: self._undoes.append(state)
-
-        def leave(*_: object) -> None:
-            self._undoes.pop()
-
-        # In the order in which they run, with the module's own hooks inside each pair.
-        until.enter_context(module.register_forward_pre_hook(enter(False), prepend=True))
-        until.enter_context(module.register_forward_pre_hook(enter(undoes)))
-        until.enter_context(module.register_forward_hook(leave, prepend=True))
-        until.enter_context(module.register_forward_hook(leave))
+        self._library = detaching_library
 
     def __torch_function__(
         self,
@@ -93,7 +46,7 @@ class _TrueGradients(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
-        if func is Tensor.detach and self._undoes[-1] and torch.is_grad_enabled():
+        if func is Tensor.detach and torch.is_grad_enabled() and _caller() == self._library:
             return args[0]
         output = func(*args, **(kwargs or {}))
         # On a CPU, BatchNorm in eval mode misreads some strides of a lone image's gradient.
@@ -101,6 +54,19 @@ class _TrueGradients(TorchFunctionMode):
             layout = torch.contiguous_format if output.is_contiguous() else torch.channels_last
             output.register_hook(lambda gradient: _laid_out(gradient, layout))
         return output
+
+
+def _caller() -> str:
+    """Give the package whose code called the torch function that a mode is handling.
+
+    The layer that is running can't tell: a user's `forward` may call the library's, and that one a
+    function of the user's, with no hook in between.
+    """
+    frame = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # this and other modes
+        frame = frame.f_back
+    module: str = frame.f_globals.get("__name__", "")
+    return module.partition(".")[0]
 
 
 def past_no_grad(
