@@ -19,6 +19,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+# Rises when BPDA gives other gradients. It is in the journal's key of each attack that uses BPDA.
+BPDA_REVISION = 1
+
 # Operations whose gradient is zero, or missing.
 _FLAT = {"detach", "data", "round", "floor", "ceil", "trunc", "sign", "floor_divide"}
 _FLAT |= {"round_", "floor_", "ceil_", "trunc_", "sign_", "__floordiv__"}
@@ -66,6 +69,7 @@ class BPDA(TorchFunctionMode):
         self.replaced = 0
         self._image = image
         self._sides = Counter(image.shape[1:])
+        self._size = 3 * image.shape[1] * image.shape[2]  # of its colours
         self._lost: Tensor | None = None  # in the second case, the picture that has not come back
 
     def __enter__(self) -> Self:
@@ -158,7 +162,13 @@ class BPDA(TorchFunctionMode):
         if not isinstance(value, Tensor):
             return False
         is_colour_batch = value.ndim == 4 and value.shape[1] == 3
-        return is_colour_batch or self._sides <= Counter(value.shape)
+        if is_colour_batch or self._sides <= Counter(value.shape):
+            return True
+        # A square picture that was reshaped or widened has one such axis left. So has a table of
+        # 300 boxes beside a picture of 300 by 300, which is why that alone is not enough.
+        has_the_sides = all(side in value.shape for side in self._sides)
+        has_colours = value.ndim == 3 and len(value) == 3
+        return has_the_sides and (has_colours or value.numel() == self._size)
 
 
 def _has_gradient(result: object) -> bool:

@@ -56,6 +56,15 @@ def test_a_table_as_long_as_a_square_picture_s_side_is_no_picture():
     assert gradient_through(lambda image: image[0, :, :2].detach().sum(), 8, 8)[1] == 0
 
 
+@pytest.mark.parametrize(
+    "change",
+    [lambda image: image.flatten(0, 1).round(), lambda image: image.repeat(1, 1, 2).round()],
+    ids=["rows", "wider"],
+)
+def test_a_square_picture_is_known_by_one_of_its_sides(change):
+    assert gradient_through(change, 8, 8)[0].all()
+
+
 @pytest.mark.parametrize("fast_paths", [True, False])
 @pytest.mark.parametrize("objective", [attacks.Erode(), attacks.TrainingLoss()])
 def test_an_ordinary_detector_has_nothing_to_replace(objective, fast_paths):
@@ -123,3 +132,33 @@ def test_a_library_s_detaches_are_undone_and_a_user_s_are_kept(place):
         total = model(pixels).sum()
     assert torch.equal(torch.autograd.grad(total, pixels)[0], torch.ones(4))
     assert hooks() == before
+
+
+class OnlyRenamed(Detaches):
+    pass
+
+
+class Extended(Detaches):
+    def forward(self, x):
+        return super().forward(estimated(x))
+
+
+def with_a_wrapped_forward(inner):
+    model = Detaches(inner)
+    original = model.forward
+    model.forward = lambda x: original(estimated(x))
+    return model
+
+
+def with_a_function_as_a_layer(_):
+    return Detaches(estimated)
+
+
+@pytest.mark.parametrize(
+    "build", [OnlyRenamed, Extended, with_a_wrapped_forward, with_a_function_as_a_layer]
+)
+def test_the_two_are_told_apart_within_one_layer(build):
+    model, pixels = build(nn.Identity()).eval(), torch.rand(4, requires_grad=True)
+    with true_gradients(model, pixels, "transformers"):
+        total = model(pixels).sum()
+    assert torch.equal(torch.autograd.grad(total, pixels)[0], torch.ones(4))

@@ -64,3 +64,13 @@ class FollowsGradients(Attack):
     def source(self, detector: Detector) -> GradientSource:
         """Give what one search asks for its gradients."""
         return GradientSource(detector, self.gradient, self.logit_scale)
+
+
+def may_use_bpda(attack: Attack, probe_result: ProbeResult) -> bool:
+    """Whether the attack follows a gradient of this detector that may have passed through BPDA."""
+    needs = attack.needs
+    if not needs.probe or not (needs.gradients or needs.objectives):
+        return False
+    if probe_result.needs_bpda or attack.describe().gradient == "unmasked":
+        return True
+    return any(defense["gradient"] == "unmasked" for defense in probe_result.defenses)
