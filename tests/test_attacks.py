@@ -18,6 +18,7 @@ from mart.metrics.diagnosis import judge_boxes
 from mart.pixels import from_levels, to_levels
 from mart.types import Candidates, DetectorOutput
 from tests.test_average_precision import B, found, truth
+from tests.tiny import Tiny, picture
 
 
 class Toy(nn.Module):
@@ -351,12 +352,18 @@ def test_an_attack_of_ones_own_is_a_search_and_gets_the_checks():
         Brighten(9).run(Toy(), *sample())
 
 
-def test_a_shared_objective_whose_call_a_shared_pass_would_skip_is_refused():
-    with pytest.raises(UserError, match="define `of`"):
+def test_an_objective_s_own_call_counts_in_any_batch():
+    class Negated(attacks.Erode):
+        def __call__(self, detector, image, target):
+            return -super().__call__(detector, image, target)
 
-        class Negated(attacks.Erode):
-            def __call__(self, detector, image, target):
-                return -super().__call__(detector, image, target)
+    def attacked(objective, batch_size):
+        attack = attacks.pgd(steps=2, objective=objective)
+        images, targets = zip(picture(1), picture(2), strict=True)
+        return torch.stack(attack(Tiny(), images, targets, batch_size=batch_size))
+
+    assert torch.equal(attacked(Negated(), 2), attacked(Negated(), 1))
+    assert not torch.equal(attacked(Negated(), 2), attacked(attacks.Erode(), 2))
 
 
 @pytest.mark.parametrize("in_a_cascade", [False, True])

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol, TypeAlias, final
+from typing import Any, Literal, Protocol, TypeAlias, cast
 
 import torch
 import torch.nn.functional as F
@@ -39,12 +39,8 @@ class SharedObjective(ABC):
     """An objective that is given the detector's output, so that several images can share a pass.
 
     A subclass implements `of`, and `reads` if it wants another output than the candidates.
+    One that has its own `__call__` shares no pass.
     """
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if "__call__" in vars(cls):  # a shared pass would skip it, and a lone image wouldn't
-            raise UserError(f"{cls.__name__} is a SharedObjective: define `of`, not `__call__`.")
 
     def reads(self, detector: Detector) -> OutputKind:
         """Say which output of this detector `of` is to be given."""
@@ -54,7 +50,6 @@ class SharedObjective(ABC):
     def of(self, output: Any, target: Target, /) -> Tensor:
         """Give the value from one image's `Candidates`, or from its loss terms."""
 
-    @final
     def __call__(self, detector: Detector, image: Tensor, target: Target) -> Tensor:
         (output,) = read(detector, self.reads(detector), [image], [target])
         return self.of(output, target)
@@ -70,13 +65,15 @@ def read(
         return candidates_through_proposals(detector, images)
     if len(images) == 1:
         return [losses_of(detector, images, targets)]
-    assert isinstance(detector, SeparatesLosses)  # or `shared_output_kind` would have been None
-    return detector.losses_per_image(images, targets)
+    # `shared_output_kind` has checked this, and a protocol's check is too slow to repeat.
+    return cast(SeparatesLosses, detector).losses_per_image(images, targets)
 
 
 def shared_output_kind(objective: Objective, detector: Detector) -> OutputKind | None:
     """Give what the objective reads from a shared pass, or None if it needs a pass of its own."""
     if not isinstance(objective, SharedObjective):
+        return None
+    if type(objective).__call__ is not SharedObjective.__call__:  # a shared pass would skip it
         return None
     kind = objective.reads(detector)
     if kind == "losses" and not isinstance(detector, SeparatesLosses):
