@@ -11,7 +11,7 @@ import yaml
 
 from mart import attacks
 from mart.assembly.objects import create, without
-from mart.attacks.declared import declared_settings
+from mart.attacks.declared import declared_settings, journal_settings
 from mart.attacks.settings import SearchSettings
 from tests.helpers import CHECKOUT
 from tests.tiny import Tiny, picture
@@ -65,3 +65,17 @@ def test_a_changed_or_hand_made_attack_declares_nothing():
     hand_made = attacks.Cascade([attacks.pgd()])
     for attack in (longer, wider, softer, hand_made, replace(attacks.pgd(), steps=2)):
         assert declared_settings(attack) is None
+
+
+def test_a_cascade_is_known_by_its_members():
+    built, by_hand = attacks.pgd(), replace(attacks.pgd(), steps=2)
+    expected = {"cascade": [declared_settings(built), by_hand]}
+    assert journal_settings(attacks.Cascade([built, by_hand])) == expected
+
+
+def test_a_changed_cascade_stands_for_itself():
+    narrower = attacks.Cascade([attacks.pgd()])
+    narrower.threat = attacks.LinfBall(4 / 255)
+    subclassed = type("Own", (attacks.Cascade,), {})([attacks.pgd()])
+    for attack in narrower, subclassed:
+        assert journal_settings(attack) is attack

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from mart.attacks.base import Attack
+from mart.attacks.methods.cascade import Cascade
 
 Built = TypeVar("Built", bound=Attack)
 
@@ -42,6 +43,19 @@ def declared_settings(attack: Attack) -> dict[str, object] | None:
     if hasattr(attack, "picture"):
         return {**declaration.settings, "picture": attack.picture}
     return dict(declaration.settings)
+
+
+def journal_settings(attack: Attack) -> object:
+    """Give what is hashed for the attack's journal: its declared settings, or its members'.
+
+    An attack that was made by hand has none, and stands for itself. It is then hashed by its
+    attributes, and so is run again after mart has renamed one.
+    """
+    if type(attack) is Cascade:  # a subclass has code of its own
+        first = attack.members[0]
+        if attack.threat is first.threat and attack.depth_threat is first.depth_threat:
+            return {"cascade": [journal_settings(member) for member in attack.members]}
+    return declared_settings(attack) or attack
 
 
 def _plain(value: object) -> object:
