@@ -119,7 +119,7 @@ class SeparatesLosses(Protocol):
         """Give each image the loss terms that it would get alone. The images have one size."""
 
 
-class DefenseFindings(TypedDict):
+class DefenseBehaviour(TypedDict):
     """How one defence behaved on a test picture."""
 
     name: str
@@ -131,7 +131,7 @@ class DefenseFindings(TypedDict):
 class Examinable(Protocol):
     """A defence among the modules of a detector."""
 
-    def examine(self, image: Tensor) -> DefenseFindings:
+    def examine(self, image: Tensor) -> DefenseBehaviour:
         """Say how the defence behaves on pictures with the size and device of `image`."""
 
 

@@ -20,7 +20,7 @@ from mart.attacks.probe.result import Gradient, ProbeResult
 from mart.attacks.scene import Scene
 from mart.attacks.search.requests import DetectionRequest, GradientRequest, Search
 from mart.runtime.isolation import Draws
-from mart.types import Candidates, DefenseFindings, Detector, Examinable, Target, capabilities
+from mart.types import Candidates, DefenseBehaviour, Detector, Examinable, Target, capabilities
 
 PROBED_IMAGES = 3
 # The levels of a second try. A jump in the output, as when a proposal drops out, can outweigh all
@@ -54,7 +54,7 @@ class _Step(NamedTuple):
     dead: bool = False
 
 
-def examine_defenses(detector: Detector, image: Tensor) -> list[DefenseFindings]:
+def examine_defenses(detector: Detector, image: Tensor) -> list[DefenseBehaviour]:
     """Ask each declared defence how it behaves. That takes no pass of the detector."""
     parts = detector.modules() if isinstance(detector, nn.Module) else ()
     return [part.examine(image) for part in parts if isinstance(part, Examinable)]

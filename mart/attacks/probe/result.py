@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from mart.types import DefenseFindings
+from mart.types import DefenseBehaviour
 
 Gradient = Literal["sound", "hidden", "useless", "absent"]
 RANDOM_DRAWS = 4  # the EOT samples of each step on a random detector
@@ -31,7 +31,7 @@ class ProbeResult:
     step_levels: int = 1
     cut_off: bool = False
     logit_scale: float = 1.0
-    defenses: list[DefenseFindings] = field(default_factory=list)
+    defenses: list[DefenseBehaviour] = field(default_factory=list)
 
     @property
     def is_defended(self) -> bool:

@@ -22,7 +22,7 @@ from mart.runtime.isolation import Draws, own_draws, seeded
 from mart.storage.fingerprints import named_settings
 from mart.types import (
     Candidates,
-    DefenseFindings,
+    DefenseBehaviour,
     Detector,
     DetectorOutput,
     Losses,
@@ -51,7 +51,7 @@ class Defended(InFront):
         super().__init__(detector)
         self.transform = transform
         self.gradient = require_choice("gradient", gradient, ("auto", *_GRADIENTS))
-        self._findings: DefenseFindings | None = None
+        self._findings: DefenseBehaviour | None = None
 
     @property
     def undefended(self) -> Detector:
@@ -63,7 +63,7 @@ class Defended(InFront):
         own = {"transform": named_settings(self.transform), "gradient": self.gradient}
         return {**super().settings(), **own}
 
-    def examine(self, image: Tensor) -> DefenseFindings:
+    def examine(self, image: Tensor) -> DefenseBehaviour:
         """Choose the gradient and test for randomness, on a made-up picture of this size, once."""
         if self._findings is None:
             device = image.device
@@ -137,7 +137,7 @@ class Defended(InFront):
             seen = straight_through(seen, _moved_alike(colours, move) if move else colours)
         return seen, move
 
-    def _tried(self, picture: Tensor, weights: Tensor) -> DefenseFindings:
+    def _tried(self, picture: Tensor, weights: Tensor) -> DefenseBehaviour:
         """Test the transform alone, without the detector.
 
         Its response is the weighted sum of its output. The best gradient is the one along whose
