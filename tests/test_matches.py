@@ -1,5 +1,7 @@
 """Our matching and our average precision agree with hotcoco's, which gives the reported mAP."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -58,3 +60,16 @@ def test_the_map_of_hits_is_hotcocos(seed):
     hits = match(own).hits.T
     counted = map_of_hits(own.detection_labels, own.detection_scores, hits, own.truth_labels)
     assert counted == pytest.approx(map_and_map_50(own)[0], abs=1e-12)
+
+
+def test_a_crowded_image_is_matched_a_class_at_a_time():
+    count = 2000
+    boxes = torch.arange(count)[:, None] * 50.0 + torch.tensor(LEFT)
+    target = {"boxes": boxes, "labels": 1 + torch.arange(count) % 20}
+    own = records([{**target, "scores": torch.ones(count)}], [target])
+    tracemalloc.start()
+    matches = match(own)
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert matches.objects.tolist() == list(range(count))
+    assert peak_bytes < count * count  # one table of all pairs would take 8 times this

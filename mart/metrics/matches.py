@@ -4,6 +4,7 @@
 `match_image`, and the figures to a whole test set, through `match`.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -104,22 +105,35 @@ def match(records: Records, max_detections: int | None = None) -> Matches:
     beyond_limit = competes & (_ranks(records, competes) >= limit_on(records, max_detections))
     may_match = competes & ~beyond_limit
 
-    objects = np.full(on_difficult.shape, UNMATCHED)
+    hits = np.zeros_like(on_difficult)
+    objects = np.full(len(competes), UNMATCHED)
     crowd_overlaps = np.zeros(len(competes))
-    is_object = records.is_object
+    for rows, columns in _by_image_and_class(records, may_match):
+        iou, is_crowd = _coco_iou(records, rows, columns), records.truth_crowds[columns]
+        crowd_overlaps[rows] = iou[:, is_crowd].max(axis=1, initial=0)
+        iou[:, is_crowd] = 0
+        chosen = match_greedily(iou, IOUS).T
+        hits[:, rows] = chosen != UNMATCHED
+        objects[rows] = np.where(chosen[0] == UNMATCHED, UNMATCHED, columns[chosen[0]])
+
+    never_false = (crowd_overlaps >= IOUS[:, None]) | _never_false(records)
+    ignored = on_difficult | beyond_limit | (may_match & never_false & ~hits)
+    return Matches(hits, ignored, objects)
+
+
+def _by_image_and_class(records: Records, may_match: Array) -> Iterator[tuple[Array, Array]]:
+    """Give the detections and the truth that can meet, as their positions in `records`.
+
+    The detections come by falling score. The truth lacks the difficult objects, and is reversed,
+    since on a tie COCO takes the last object.
+    """
     for found, true in records.image_slices():
         rows = found.start + np.flatnonzero(may_match[found])
         rows = rows[np.argsort(-records.detection_scores[rows], kind="stable")]
-        columns = np.arange(true.start, true.stop)[::-1]  # on a tie, COCO takes the last object
-        iou = _coco_iou(records, rows, columns)
-        chosen = match_greedily(iou * is_object[columns], IOUS).T
-        objects[:, rows] = np.where(chosen == UNMATCHED, UNMATCHED, true.stop - 1 - chosen)
-        crowd_overlaps[rows] = iou[:, records.truth_crowds[columns]].max(axis=1, initial=0)
-
-    hits = objects != UNMATCHED
-    never_false = (crowd_overlaps >= IOUS[:, None]) | _never_false(records)
-    ignored = on_difficult | beyond_limit | (may_match & never_false & ~hits)
-    return Matches(hits, ignored, objects[0])
+        columns = true.start + np.flatnonzero(~records.truth_difficult[true])[::-1]
+        found_labels, true_labels = records.detection_labels[rows], records.truth_labels[columns]
+        for label in set(true_labels.tolist()).intersection(found_labels.tolist()):
+            yield rows[found_labels == label], columns[true_labels == label]
 
 
 def _ranks(records: Records, counted: Array) -> Array:
@@ -134,20 +148,25 @@ def _ranks(records: Records, counted: Array) -> Array:
 
 
 def _coco_iou(records: Records, rows: Array, columns: Array) -> Array:
-    """Give the IoU of these detections (rows) with this truth (columns), or 0 for another class.
+    """Give the IoU of these detections (rows) with this truth (columns).
 
     The overlap with a crowd is the share of the detection that it covers. The operations are
     pycocotools' own, on xywh, so that an IoU right at a threshold rounds as it does there.
     """
-    found, true = records.detection_boxes[rows, None], records.truth_boxes[columns]
-    ends = np.minimum(found[..., :2] + found[..., 2:], true[:, :2] + true[:, 2:])
-    sides = (ends - np.maximum(found[..., :2], true[:, :2])).clip(min=0)
-    shared = sides[..., 0] * sides[..., 1]
-    found_areas, true_areas = found[..., 2] * found[..., 3], true[:, 2] * true[:, 3]
-    union = np.where(records.truth_crowds[columns], found_areas, found_areas + true_areas - shared)
-    same_class = records.detection_labels[rows, None] == records.truth_labels[columns]
-    overlapping = same_class & (shared > 0) & ~records.truth_difficult[columns]
-    return np.divide(shared, union, out=np.zeros_like(shared), where=overlapping)
+    x, y, width, height = records.detection_boxes[rows].T[:, :, None]
+    true_x, true_y, true_width, true_height = records.truth_boxes[columns].T
+    shared = _shared_length(x, width, true_x, true_width)
+    shared *= _shared_length(y, height, true_y, true_height)
+    union = width * height + true_width * true_height - shared
+    union[:, records.truth_crowds[columns]] = width * height
+    return np.divide(shared, union, out=shared, where=shared > 0)
+
+
+def _shared_length(start: Array, length: Array, other_start: Array, other_length: Array) -> Array:
+    """Give (N, M): how far N stretches (N, 1) overlap M others (M,) along one axis."""
+    shared: Array = np.minimum(start + length, other_start + other_length)
+    shared -= np.maximum(start, other_start)  # in place, since a crowded image makes these large
+    return np.maximum(shared, 0, out=shared)
 
 
 def _never_false(records: Records) -> Array:
