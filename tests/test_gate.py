@@ -11,6 +11,7 @@ FIGURES = {
     "test_metrics/pgd/map": 0.19999,
     "test_metrics/map_large": None,
     "test_metrics/map_per_class/a=b": 0.0,
+    "test_metrics/pgd/lost_rate": 0.9,
 }
 
 
@@ -28,6 +29,8 @@ def write_run(folder, figures):
         ("pgd/map=0.1", 0, "warning: It was dark."),
         ("map_per_class/a=b=0", 0, "a=b is 0.0, at least"),
         ("pgd/map=0.2", 3, "FAILED: test_metrics/pgd/map is 0.19999, below 0.2."),
+        ("map=0.4", 0, "at least 0.4.\n"),
+        ("pgd/lost_rate=0.5", 0, "at least 0.5. For this figure lower is better"),
         ("map_large=0", 3, "FAILED: test_metrics/map_large is undefined"),
         ("pdg/map=0", 3, "no such figure. The nearest keys are test_metrics/pgd/map"),
         *((slip, 2, "is not KEY=NUMBER") for slip in ("map", "=1", "map=nan", "map=0,2")),

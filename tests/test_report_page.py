@@ -1,5 +1,6 @@
 """What the page says, on a detector that needs no training."""
 
+import json
 import re
 
 import pytest
@@ -11,6 +12,7 @@ from mart.evaluation.intervals import Bootstrap
 from mart.report.charts import progress_plots
 from mart.report.examples import load_examples
 from mart.report.failures import confusion_of
+from mart.report.page import write_report
 from mart.report.pictures import place_labels
 from mart.report.results import read_results
 from mart.storage.results import ExampleBox, Member
@@ -86,6 +88,23 @@ def test_more_figures_widen_the_table_and_get_no_empty_column(folder):
     assert headings.count("a_new_figure_") == clean.count("12.000") == 6
     assert "0.100 to 0.900" in clean
     assert headings.count("95% interval") == results._repr_html_().count("95% interval") == 1
+
+
+@pytest.mark.parametrize("attacked", [False, True])
+@pytest.mark.parametrize(("better", "worst"), [("higher", "b"), ("lower", "a")])
+def test_the_worst_class_comes_first_whichever_way_is_better(
+    better, worst, attacked, folder, tmp_path
+):
+    content = results_of(folder)
+    content["attacks"] = {"large": content["attacks"]["large"]} if attacked else {}
+    content["figures"].append({"key": "new", "label": "New", "better": better, "group": "classes"})
+    for name, clean, under_attack in ("middle", 0.5, 0.5), ("a", 0.6, 0.9), ("b", 0.4, 0.1):
+        content["metrics"][f"test_metrics/new/{name}"] = clean
+        content["metrics"][f"test_metrics/large/new/{name}"] = under_attack
+    (tmp_path / "results.json").write_text(json.dumps(content))
+    table = write_report(tmp_path).read_text().partition("<h3>New")[2].partition("</table>")[0]
+    assert re.findall(r"<tr><th>(\w+)<td>", table)[:2] == [worst, "middle"]
+    assert ("lower is better" in table) == ("heat harm" in table) == (better == "lower")
 
 
 def test_eighty_classes_make_a_small_matrix_that_loses_no_count(folder):

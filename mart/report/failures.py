@@ -81,11 +81,13 @@ def class_groups(results: RunResults, figure: FigureDescription) -> list[Group]:
     groups = [Group(name, f"{figure.key}/{name}", counts.get(name)) for name in names]
 
     def loss(group: Group) -> float:
-        """What the worst attack takes, or without attacks what the clean figure lacks."""
-        if attacks:
-            lost = max(row.drop(group.key) or 0 for row in attacks)
+        """By how much the worst attack worsens the figure, or how bad it is without attacks."""
+        drops = [row.drop(group.key) or 0 for row in attacks]
+        own = clean.figure(group.key) or 0
+        if figure.better == "higher":
+            lost = max(drops, default=1 - own)
         else:
-            lost = 1 - (clean.figure(group.key) or 0)
+            lost = max((-drop for drop in drops), default=own)
         return lost * (group.objects or 1)
 
     return sorted(groups, key=loss, reverse=True)

@@ -54,4 +54,7 @@ def judge(results: Scores, floor: Floor) -> tuple[bool, str]:
     passes = figure >= floor.value
     if (printed >= floor.value) != passes:  # rounding must not make the sentence untrue
         printed = figure
-    return passes, f"{key} is {printed}, {'at least' if passes else 'below'} {floor.value}."
+    sentence = f"{key} is {printed}, {'at least' if passes else 'below'} {floor.value}."
+    if any(each.better == "lower" and f"/{each.key}/" in f"{key}/" for each in results.figures):
+        sentence += " For this figure lower is better, so a worse detector passes more easily."
+    return passes, sentence

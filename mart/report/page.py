@@ -94,7 +94,7 @@ def write_report(run_folder: Path) -> Path:
         costliest_errors=list(failures.costliest_errors(leading)),
         sizes=failures.size_groups(results),
         class_tables={
-            figure.label: failures.class_groups(results, figure)
+            figure: failures.class_groups(results, figure)
             for figure in results.figures_in("classes")
         },
         confusions=confusions,

@@ -34,6 +34,7 @@ _FIGURES = (
     ("misclassification_rate", "objects given the wrong class", "lower", "armory"),
     ("disappearance_rate", "objects without a box", "lower", "armory"),
     ("hallucinations_per_image", "boxes on no object", "lower", "armory"),
+    ("lost_rate", "share of the objects found clean that are lost", "lower", "attack"),
 )
 # How those releases worded the warnings that call figures false: an attack's, or else all.
 _WARNINGS_OF_FALSE_FIGURES = (
