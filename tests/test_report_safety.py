@@ -170,6 +170,23 @@ def test_an_earlier_warning_offers_no_version_and_is_said_once(tmp_path):
     assert "in version 3" not in page
 
 
+def test_classes_that_were_stored_as_numbers_open(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "released/1b3845a/run", tmp_path / "run")
+    diagnosis = results_of(folder)["diagnosis"]
+    names = {label: 7000 + int(label) for label in diagnosis["names"]}
+    store(folder, class_names=list(names.values()), diagnosis=diagnosis | {"names": names})
+    assert "<th>7001" in page_of(folder)
+
+
+@pytest.mark.parametrize("key", ["scored_images", "pixels_sha256"])
+def test_a_test_split_that_lacks_what_was_scored_is_damaged(key, run, capsys):
+    data = results_of(run)["data"]
+    del data["test"][key]
+    store(run, data=data)
+    assert report(run) == 2
+    assert "is damaged" in capsys.readouterr().err
+
+
 def test_the_gate_heeds_the_checks_of_an_earlier_release(released):
     stored = results_of(released)["attacks"]
     stored["pgd"]["checks"]["dead_gradient_images"] = [1]

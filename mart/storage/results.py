@@ -149,8 +149,8 @@ class SplitDescription(Struct, kw_only=True, omit_defaults=True):
     value_range: tuple[float, float] | None
     synthetic: bool
     unlabelled: bool
-    scored_images: Count = 0
-    pixels_sha256: str = ""
+    scored_images: Count | None = None
+    pixels_sha256: str | None = None
 
 
 class TrainingStage(Struct, kw_only=True):
@@ -260,8 +260,9 @@ class RunResults(Scores, kw_only=True):
             raise ValueError("an interval has only one bound")
         if not self.has_test:
             return
-        if "test" not in self.data:
-            raise ValueError("the data lacks the test split")
+        test = self.data.get("test")
+        if test is None or test.scored_images is None or test.pixels_sha256 is None:
+            raise ValueError("the data lacks the scored test split")
         if self.diagnosis is not None:
             for name in (CLEAN, *self.attacks):
                 if name not in self.diagnosis.counts or name not in self.diagnosis.confusion:

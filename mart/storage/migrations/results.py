@@ -58,6 +58,7 @@ def migrate_results(stored: Json) -> Json:
         _add_false_figures,
         _add_detection_limit,
         _complete_splits,
+        _spell_class_names,
         _complete_probe,
         _complete_attacks,
         _reword_advice,
@@ -114,6 +115,17 @@ def _complete_splits(results: Json) -> None:
         split.setdefault("images_before_limit", split["images"])
         split.setdefault("value_range", None)
         split.setdefault("unlabelled", False)
+
+
+def _spell_class_names(results: Json) -> None:
+    """A Python data set whose classes are named by numbers had them stored as numbers."""
+
+    def spelled(name: object) -> object:
+        return str(name) if isinstance(name, int) else name
+
+    results["class_names"] = [spelled(name) for name in results["class_names"]]
+    names = results["diagnosis"]["names"]
+    names.update({label: spelled(name) for label, name in names.items()})
 
 
 def _complete_probe(results: Json) -> None:
