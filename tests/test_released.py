@@ -21,6 +21,7 @@ from mart.metrics import MeanAveragePrecision
 from mart.pixels import to_levels
 from mart.report.__main__ import main as report
 from mart.storage.checkpoints import load_checkpoint
+from mart.storage.migrations.commands import CommandFacts
 from tests.helpers import files_in, refusal, results_of, run
 from tests.tiny import Tiny, picture, write_pictures
 
@@ -126,6 +127,16 @@ def test_a_released_run_that_was_killed_goes_on(released_run, tmp_path):
 def test_a_released_journal_of_other_settings_is_not_used(change, recalled, tmp_path):
     folder = unpacked("1b3845a", tmp_path)
     assert run(tmp_path / "resumed", f"resume={folder}", change)["recalled"].keys() == recalled
+
+
+def test_a_keyless_journal_of_standard_is_not_used(tmp_path, monkeypatch):
+    """It is of version 2, which its fingerprint shows only if the user's config named it."""
+    folder = unpacked("55b2a18", tmp_path)
+    shutil.copytree(folder / "journal/pgd", folder / "journal/standard")
+    fingerprints = {path.parent.name: path.name for path in folder.glob("journal/*/*")}
+    monkeypatch.setattr(CommandFacts, "keyless_fingerprint", lambda _, name, __: fingerprints[name])
+    chosen = "attack=standard", "attack.standard.max_gradients=2", "attack.standard.save_images=0"
+    assert run(tmp_path / "resumed", f"resume={folder}", *chosen)["recalled"].keys() == {"clean"}
 
 
 def test_the_first_standard_is_not_recalled_where_it_made_other_pixels(tmp_path, monkeypatch):

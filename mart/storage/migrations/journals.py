@@ -103,7 +103,8 @@ def migrate_journal(
 
     if not folders or command is None or not _is_unchanged(name, test):
         return None
-    if test.has_plain_defenses():  # 55b2a18 took every defence for such a one
+    # 55b2a18 had only older versions of `standard`, and took every defence for a plain one.
+    if not _is_standard(name, test) and test.has_plain_defenses():
         keyless = run / "journal" / name / command.keyless_fingerprint(name, test.weights_sha256())
         if keyless in folders:
             return MigratedJournal(keyless, _with_keys(read_entries(keyless), test))
@@ -119,6 +120,11 @@ def needs_its_config(run: Path, names: Iterable[str]) -> bool:
     return not all(is_marked(folder) for name in names for folder in journal_folders(run, name))
 
 
+def _is_standard(name: str, test: PresentTest) -> bool:
+    settings = None if name == CLEAN else test.declared_settings(name)
+    return settings is not None and settings["builder"] == "standard"
+
+
 def _is_unchanged(name: str, test: PresentTest) -> bool:
     """Whether release 0.1.0, given this test's settings, made the same pixels and detections."""
     if not test.is_stock(name):
@@ -127,7 +133,7 @@ def _is_unchanged(name: str, test: PresentTest) -> bool:
     if name == CLEAN or probe is None:
         return True
     settings = test.declared_settings(name)
-    if settings is not None and settings["builder"] != "standard":
+    if settings is not None and not _is_standard(name, test):
         return True
     # It is `standard`, or may hold one. That has since learned to follow more kinds of gradient,
     # and to spend a limited number of them otherwise on a defended detector.
