@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 import mart
 from mart import attacks
@@ -22,7 +23,7 @@ from mart.pixels import to_levels
 from mart.report.__main__ import main as report
 from mart.storage.checkpoints import load_checkpoint
 from mart.storage.migrations.commands import CommandFacts
-from tests.helpers import files_in, refusal, results_of, run
+from tests.helpers import checkpoint_of, files_in, refusal, results_of, run
 from tests.tiny import Tiny, picture, write_pictures
 
 RELEASED = Path(__file__).parent / "released"
@@ -190,6 +191,23 @@ def test_a_run_of_an_older_standard_is_tested_with_todays(version, is_finished, 
     assert resumed["recalled"].keys() == {"clean", "pgd", "noise"}
     assert resumed["attacks"]["standard"]["threat"]["version"] == 3
     assert sum(OTHER_VERSION.format(version) in each for each in resumed["warnings"]) == 1
+
+
+@pytest.mark.parametrize(("version", "best_step"), [(2, 2), (3, 1)])
+def test_a_score_under_an_older_standard_holds_no_best_checkpoint(version, best_step, tmp_path):
+    folder = tmp_path / "run"
+    training = "fit=true", "test=false", "trainer.max_steps=1"
+    split = "+datamodule.val_dataset=${datamodule.test_dataset}"
+    attack = "val_attack=standard", "val_attack.standard.max_gradients=1"
+    run(folder, f"resume={unpacked('5e4baf3', tmp_path)}", *training, split, *attack)
+    stored = checkpoint_of(folder)
+    config = yaml.safe_load(stored["config"])
+    config["val_attack"]["standard"]["version"] = version
+    stored |= {"config": yaml.safe_dump(config), "best_score": 1.0}
+    torch.save(stored, folder / "checkpoints/last.ckpt")
+
+    run(folder, f"resume={folder}", "trainer.max_steps=2")
+    assert checkpoint_of(folder, "best")["global_step"] == best_step
 
 
 def test_a_call_with_version_2_keeps_its_figures_and_is_tested_with_todays(tmp_path):

@@ -10,9 +10,12 @@ from pathlib import Path
 from mart.assembly.job import Job
 from mart.assembly.recipe import FIRST_WEIGHTS_KEYS, SHARED_KEYS, finished_stages, training_settings
 from mart.assembly.start import Start, open_start_weights
+from mart.attacks.methods.standard.attack import STANDARD_VERSION
 from mart.errors import UserError, first_few, warn
+from mart.evaluation.run import note_version_of_standard
 from mart.storage.checkpoints import Checkpoint, Settings, Stage, tensors_sha256
 from mart.storage.configs import chosen_settings, config_of, is_under
+from mart.storage.migrations.configs import standard_versions
 from mart.storage.migrations.recipes import comparable, read_origin
 from mart.storage.privacy import private
 
@@ -39,6 +42,7 @@ def settle_record(
         run = start.earlier_run or start.weights[0]
         progress.origin = private(read_origin(progress, _ORIGIN_KEYS), job.variables)
         _require_same_origin(job, run, progress, origin)
+        _compare_versions(job, progress)
         changes = _training_changes(job, progress, stages, settings)
         if step < max_steps:
             _go_on_training(progress, changes)
@@ -72,6 +76,19 @@ def _is_repeated(job: Job) -> bool:
 def _is_named(job: Job, key: str) -> bool:
     """Whether the command line sets this key, or a parent of it."""
     return is_under(key, *(each for each in job.overridden if each not in _GROUPS))
+
+
+def _compare_versions(job: Job, progress: Checkpoint) -> None:
+    """Warn if the resumed run chose a version of `standard` that this one can't give it."""
+    for key, version in standard_versions(progress.config or "", "The checkpoint").items():
+        group, _, path = key.partition(".")
+        name = path.partition(".")[0]
+        stage_runs = job.config["test"] if group == "attack" else job.config["fit"]
+        if not stage_runs or not (job.config[group] or {}).get(name):
+            continue
+        note_version_of_standard(version)
+        if group == "val_attack" and version != STANDARD_VERSION:
+            progress.best_score = None  # a weaker attack's figure would keep best.ckpt stale
 
 
 def _training_changes(

@@ -33,7 +33,7 @@ from mart.evaluation.chosen import ChosenAttack
 from mart.evaluation.fitting import FittingData
 from mart.evaluation.intervals import Bootstrap
 from mart.evaluation.parts import Parts
-from mart.evaluation.run import RunRecord, note_version_of_standard
+from mart.evaluation.run import RunRecord
 from mart.evaluation.splits import AnnotatedSplit
 from mart.evaluation.store.folder import RunFolder
 from mart.metrics import DetectionMetric
@@ -43,7 +43,6 @@ from mart.runtime.isolation import derive_seed, seeded
 from mart.runtime.memory import keep_freed_memory
 from mart.storage.checkpoints import Checkpoint, Settings, tensors_sha256
 from mart.storage.migrations.commands import AttackFacts, CommandFacts
-from mart.storage.migrations.configs import standard_versions
 from mart.storage.privacy import private
 
 _MOST_IMAGES_IN_A_TRAINING_MAP = 5000
@@ -125,7 +124,6 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
     model.scoreboards["test"].parts = Parts(attacks)  # `optimized_metric` may name their mean
     model.figures, model.history = start.progress.figures, start.progress.history
 
-    _compare_versions(config, start)
     settings = _stage_settings(config, built, data)
     settle_record(job, start, settings, schedule.max_steps, fits_attack=fits_attack)
 
@@ -213,17 +211,6 @@ def _training_window(config: Config, data: DetectionDataModule) -> int | None:
         return None
     images = min(len(data.datasets["train"]), _MOST_IMAGES_IN_A_TRAINING_MAP)
     return math.ceil(images / data.ims_per_batch / batches_per_step(config["trainer"]))
-
-
-def _compare_versions(config: Config, start: Start) -> None:
-    """Say so if the resumed run chose a version of `standard` that this one can't give it."""
-    if not start.resumes or start.progress.config is None:
-        return
-    for key, version in standard_versions(start.progress.config, "The checkpoint").items():
-        group, name = key.split(".")[:2]
-        stage_runs = config["test"] if group == "attack" else config["fit"]
-        if stage_runs and (config[group] or {}).get(name):
-            note_version_of_standard(version)
 
 
 def _stage_settings(config: Config, built: BuiltDetector, data: DetectionDataModule) -> Settings:
