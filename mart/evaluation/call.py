@@ -40,19 +40,13 @@ from mart.evaluation.samples import Samples
 from mart.evaluation.scoreboard import Scoreboard
 from mart.evaluation.splits import AnnotatedSplit, Split
 from mart.evaluation.store.folder import RunFolder
-from mart.evaluation.store.run_files import (
-    holds_a_command,
-)
+from mart.evaluation.store.run_files import holds_a_command
 from mart.metrics import MeanAveragePrecision
 from mart.metrics.average_precision import COCO_LIMIT
 from mart.pixels import on_device, require_image
 from mart.report.page import write_report
 from mart.runtime.console import progress_bar, recorded_warnings
-from mart.runtime.devices import (
-    at_precision,
-    precision_on,
-    require_working,
-)
+from mart.runtime.devices import at_precision, precision_on, require_working
 from mart.runtime.isolation import own_turn, require_own_process
 from mart.runtime.memory import explaining_lack_of_memory
 from mart.runtime.stopwatch import Stopwatch

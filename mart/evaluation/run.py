@@ -62,7 +62,7 @@ class RunRecord:
         network: The module whose weights are the model's own.
         precision: As it was asked for. The results have the one that the detector really ran at.
         model, defense, metric: How the results name them.
-        splits: Those beside the test's, by name.
+        splits: All that the run has read, by name. The test's may be left out.
         variables: Of the environment. The results show their names in place of their values.
     """
 

@@ -147,7 +147,11 @@ class CurrentTest:
 
 @dataclass
 class _Stored:
-    """One name's journal in some run folder. So many of its images must be detected again."""
+    """One name's journal in some run folder.
+
+    Attributes:
+        confirming_images: For `clean`, how many of its images the detector must detect again.
+    """
 
     folder: Path
     entries: list[Entry]
