@@ -117,11 +117,11 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
         train_attack=train_attack,
         val_attacks={name: each.attack for name, each in val_attacks.items()},
         test_attacks={name: each.attack for name, each in attacks.items()},
+        test_parts=Parts(attacks),
         training_window=_training_window(config, data) if fit else None,
         seed=config["seed"],
         eval_batch_size=config["datamodule"]["eval_batch_size"],
     )
-    model.scoreboards["test"].parts = Parts(attacks)  # `optimized_metric` may name their mean
     model.figures, model.history = start.progress.figures, start.progress.history
 
     settings = _stage_settings(config, built, data)

@@ -139,7 +139,7 @@ def evaluate(
 
         limit = max(detector.detection_limit or 0, COCO_LIMIT)
         metric = partial(MeanAveragePrecision, class_names=names, max_detections=limit)
-        board = Scoreboard("test", chosen, metric)
+        board = Scoreboard("test", chosen, metric, folder.parts)
         with at_precision(device, precision):
             evaluator = _score(detector, folder, board, device, seed, batch_size, stopwatch)
             figures = evaluator.finish()

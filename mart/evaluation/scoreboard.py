@@ -53,7 +53,7 @@ class Scoreboard:
     `attack_logs`, `diagnoses` and `ratios` for all ranks' images, on rank 0 alone.
 
     Attributes:
-        parts: Which names are parts of one attack, and share a row. Set it before `close`.
+        parts: Which names are parts of one attack, and share a row. By default none is.
         records: The detections and the truth.
         attack_logs: Each image's self-checks and progress. Training keeps none.
         diagnoses: In a test, which objects were found and which detections are false.
@@ -64,13 +64,17 @@ class Scoreboard:
     """
 
     def __init__(
-        self, stage: str, attack_names: Iterable[str], metric: Callable[[], DetectionMetric]
+        self,
+        stage: str,
+        attack_names: Iterable[str],
+        metric: Callable[[], DetectionMetric],
+        parts: Parts | None = None,
     ) -> None:
         self.stage = stage
         self.metrics = {name: metric() for name in (CLEAN, *attack_names)}
         self._least_limit: int = getattr(self.metrics[CLEAN], "max_detections", None) or COCO_LIMIT
         self.detection_limit = self._least_limit
-        self.parts = Parts()
+        self.parts = parts or Parts()
         self.records: dict[str, Records] = {}
         self.attack_logs: dict[str, list[ImageLog]] = {}
         self.diagnoses: dict[str, Diagnosis] = {}

@@ -13,6 +13,7 @@ from mart.attacks import Attack, TrainingAttack
 from mart.boxes import learnable_target
 from mart.distributed import from_rank_zero, gather_to_all, global_rank, world_size
 from mart.evaluation.evaluator import Evaluator
+from mart.evaluation.parts import Parts
 from mart.evaluation.scoreboard import ImageResult, Scoreboard
 from mart.evaluation.splits import Split
 from mart.evaluation.store.folder import RunFolder
@@ -39,6 +40,7 @@ class LitModular(LightningModule):
     Args:
         detector: A module that follows the `Detector` protocol.
         metric: Makes a new metric, for each stage and attack.
+        test_parts: Which of `test_attacks` are parts of one attack, and so are reported as a mean.
         training_window: The steps that each training mAP covers; None for no training mAP.
         seed: Seeds each training step with its number, and each attack with its image's id.
         eval_batch_size: The images that share a pass in validation and test: by default 1 on a
@@ -61,6 +63,7 @@ class LitModular(LightningModule):
         train_attack: TrainingAttack | None = None,
         val_attacks: Mapping[str, Attack] | None = None,
         test_attacks: Mapping[str, Attack] | None = None,
+        test_parts: Parts | None = None,
         training_window: int | None = 100,
         seed: int = 0,
         eval_batch_size: int | None = None,
@@ -71,8 +74,9 @@ class LitModular(LightningModule):
         self.train_attack = train_attack
         self.attacks = {"validation": dict(val_attacks or {}), "test": dict(test_attacks or {})}
         self.scoreboards = {
-            stage: Scoreboard(stage, self.attacks.get(stage, ()), metric)
-            for stage in ("training", "validation", "test")
+            "training": Scoreboard("training", (), metric),
+            "validation": Scoreboard("validation", self.attacks["validation"], metric),
+            "test": Scoreboard("test", self.attacks["test"], metric, test_parts),
         }
         self.training_window = training_window
         self.seed = seed
