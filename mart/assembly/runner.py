@@ -19,7 +19,7 @@ from mart.callbacks.signals import Signals
 from mart.distributed import from_rank_zero, gather_to_all, global_rank
 from mart.errors import MartWarning, UserError, first_few, require_int, require_number, warn
 from mart.evaluation.intervals import Bootstrap
-from mart.evaluation.run import Training
+from mart.evaluation.summary import Training, write_results
 from mart.report.page import write_report
 from mart.report.terminal import print_summary
 from mart.runtime import compat
@@ -128,7 +128,8 @@ def _write_results(parts: Run, step: int, warnings: list[MartWarning]) -> None:
             key: model.figures.get(f"training/{key}") for key in ("loss_scale", "skipped_steps")
         },
     )
-    parts.record.write_results(
+    write_results(
+        parts.record,
         model.figures,
         model.scoreboards["test"],
         batch_size=model.eval_batch_size,

@@ -35,12 +35,13 @@ from mart.evaluation.guesses.naming import name_after_data, try_guesses
 from mart.evaluation.intervals import Bootstrap
 from mart.evaluation.parts import Parts, in_parts
 from mart.evaluation.results import Results
-from mart.evaluation.run import RunRecord, Training
+from mart.evaluation.run import RunRecord
 from mart.evaluation.samples import Samples
 from mart.evaluation.scoreboard import Scoreboard
 from mart.evaluation.splits import AnnotatedSplit, Split
 from mart.evaluation.store.folder import RunFolder
 from mart.evaluation.store.run_files import holds_a_command
+from mart.evaluation.summary import Training, write_results
 from mart.metrics import MeanAveragePrecision
 from mart.metrics.average_precision import COCO_LIMIT
 from mart.pixels import on_device, require_image
@@ -144,7 +145,8 @@ def evaluate(
             evaluator = _score(detector, folder, board, device, seed, batch_size, stopwatch)
             figures = evaluator.finish()
         record.model["detections_per_image"] = board.detection_limit
-        record.write_results(
+        write_results(
+            record,
             figures,
             board,
             batch_size=evaluator.batch_size,

@@ -1,35 +1,43 @@
-"""Describe a finished run, as `results.json` has it."""
+"""Gather a finished run's results, check them, and write them to its folder."""
 
 import math
 import platform
-from collections.abc import Sequence
-from dataclasses import replace
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
-from typing import Any, TypedDict
+from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from mart.attacks.summary import mean_progress, progress_by_member, summarize_checks
+from mart.detectors.verification import precision_used
+from mart.distributed import world_size
 from mart.errors import MartWarning, warn
 from mart.evaluation.failures import count_failures, write_image_table
-from mart.evaluation.intervals import Bootstrap, board_intervals
+from mart.evaluation.intervals import board_intervals
 from mart.evaluation.parts import mean_array
+from mart.evaluation.run import RunRecord
 from mart.evaluation.scoreboard import Scoreboard
 from mart.evaluation.store.folder import RunFolder
 from mart.metrics.average_precision import COCO_LIMIT, map_and_map_50, precision_at_recalls
 from mart.metrics.figures import FIGURES
 from mart.metrics.records import Records
 from mart.report.checks import BROKEN_MAP, self_checks, time_warnings
+from mart.report.results import RESULTS_FILE
+from mart.runtime.devices import device_name, rounding_settings
 from mart.runtime.stopwatch import Stopwatch
+from mart.storage.checkpoints import tensors_sha256
+from mart.storage.files import write_json
+from mart.storage.privacy import private
 from mart.storage.results import (
     AttackResults,
     FalseFigureSign,
     FigureDescription,
     Probe,
     RunResults,
-    Settings,
-    SplitDescription,
+    TrainingStage,
     WeightsDescription,
     as_plain,
 )
@@ -38,54 +46,53 @@ from mart.version import __version__
 
 _LIBRARIES = ("torch", "torchvision", "pytorch-lightning", "torchmetrics", "hotcoco", "hydra-core")
 _ACTIVITIES = ("data", "model", "attack", "metrics", "saving", "monitors", "other")
+# The fields of `results.json` that may hold a path, or a value from the environment.
+_FROM_SETTINGS = ("task_name", "tags", "model", "defense", "probe", "weights", "data", "warnings")
 
 
-class RunFacts(TypedDict):
-    """The fields of `RunResults` that only the engine's client knows."""
+@dataclass(kw_only=True)
+class Training:
+    """Where a run's weights came from. The defaults are those of a model that is given as it is.
 
-    task_name: str
-    tags: list[Any]  # as the user gave them
-    command: str
-    seed: int
-    device: str
-    ranks: int
-    precision: str
-    numerics: dict[str, float | bool | None]
-    model: Settings
-    class_names: list[str | None]
-    defense: Settings
-    metric: str
-    weights: WeightsDescription
-    data: dict[str, SplitDescription]  # the test's is added here
-    history: History
+    Attributes:
+        started_from: The file of weights, or the checkpoint, that the run opened.
+        numerics: The loss scale of float16 training, and the steps that it skipped.
+    """
+
+    started_from: str | None = None
+    step: int = 0
+    recipe: list[TrainingStage] = field(default_factory=list)
+    history: History = field(default_factory=dict)
+    numerics: dict[str, float | None] = field(default_factory=dict)
 
 
-def describe_run(
-    facts: RunFacts,
+def write_results(
+    run: RunRecord,
     figures: Figures,
     board: Scoreboard,
-    folder: RunFolder | None,
+    *,
+    batch_size: int | None,
+    training: Training,
     stopwatch: Stopwatch,
-    bootstrap: Bootstrap,
     warnings: Sequence[MartWarning],
-) -> RunResults:
-    """Gather the results, and warn of what the self-checks find in them. Call on rank 0.
+) -> None:
+    """Write `results.json`, `resamples.json` and `images.csv`. Call it on rank 0.
 
-    It also writes `resamples.json` and `images.csv`. An undefined figure is still NaN here, and
-    becomes null in the file.
+    It warns of what the self-checks find. An undefined figure, which is NaN here, becomes null.
 
     Args:
         board: That of the test, closed.
-        folder: None if the run made no test.
+        batch_size: The images that shared a pass in the test.
         warnings: The list that is recording the run's warnings, and so gets those raised here too.
     """
-    limit = board.detection_limit
+    folder, limit = run.test, board.detection_limit
     with stopwatch.during("metrics"):
-        intervals = board_intervals(board, bootstrap)
+        intervals = board_intervals(board, run.bootstrap)
         curves = {name: precision_at_recalls(each, limit) for name, each in board.records.items()}
         curves = board.parts.pooled(curves, lambda parts: mean_array(parts).tolist())
 
-    data, diagnosis = dict(facts["data"]), None
+    data = {name: split.describe() for name, split in run.splits.items()}
+    diagnosis = None
     if folder is not None:
         data["test"] = folder.split.describe()
     if folder is not None and board.records:
@@ -96,6 +103,12 @@ def describe_run(
         diagnosis = count_failures(folder, board)
         _check_clean_figure(board.records[CLEAN], figures, unlabelled=folder.split.unlabelled)
 
+    weights = WeightsDescription(
+        sha256=tensors_sha256(run.network.state_dict()),
+        started_from=training.started_from,
+        step=training.step,
+        recipe=training.recipe,
+    )
     seconds = stopwatch.seconds()
     results = RunResults(
         metrics=dict(figures),
@@ -110,23 +123,28 @@ def describe_run(
         recalled_outcomes=folder.recalled if folder else 0,
         warnings=[],
         false_figures=[],
-        task_name=facts["task_name"],
-        tags=facts["tags"],
-        command=facts["command"],
-        seed=facts["seed"],
-        device=facts["device"],
-        ranks=facts["ranks"],
-        precision=facts["precision"],
-        numerics={**facts["numerics"], "float32_retries": board.float32_retries},
-        model=facts["model"],
-        class_names=facts["class_names"],
-        defense=facts["defense"],
-        metric=facts["metric"],
-        weights=facts["weights"],
+        task_name=run.task_name,
+        tags=list(run.tags),
+        command=run.command,
+        seed=run.seed,
+        device=device_name(run.device),
+        ranks=world_size(),
+        precision=precision_used(run.detector, run.precision),
+        numerics={
+            **rounding_settings(run.device),
+            "eval_batch_size": batch_size,
+            **training.numerics,
+            "float32_retries": board.float32_retries,
+        },
+        model=run.model,
+        class_names=list(run.class_names),
+        defense=run.defense,
+        metric=run.metric,
+        weights=weights,
         data=data,
         history={
             key: [(step, value) for step, value in points]
-            for key, points in facts["history"].items()
+            for key, points in training.history.items()
         },
         versions=_versions(),
         detection_limit=limit,
@@ -141,7 +159,21 @@ def describe_run(
         results.warnings.append(str(warning))
         if warning.false_figures_of is not None:
             results.false_figures.append(FalseFigureSign(warning.false_figures_of, str(warning)))
-    return results
+    _write_privately(run.path / RESULTS_FILE, results, run.variables)
+
+
+def _write_privately(path: Path, results: RunResults, variables: Mapping[str, str]) -> None:
+    """People mail this file, so it must hold neither their home folder nor `variables`."""
+    content = as_plain(results)
+    for key in _FROM_SETTINGS:
+        content[key] = private(content[key], variables)
+    content["command"] = shlex.join(private(shlex.split(results.command), variables))
+    for attack in content["attacks"].values():
+        for key in ("settings", "threat"):
+            attack[key] = private(attack[key], variables)
+    for sign in content["false_figures"]:
+        sign["reason"] = private(sign["reason"], variables)
+    write_json(path, content, indent=2)
 
 
 def _versions() -> dict[str, str]:
