@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from mart.attacks.declared import declared_settings
+from mart.attacks.declared import journal_settings
 from mart.attacks.fitting import FittedAttack
+from mart.attacks.probe.following import may_use_bpda
 from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import detections_of
+from mart.bpda import BPDA_REVISION
 from mart.detectors.registry import family_libraries
 from mart.distributed import from_rank_zero, gather_to_all, global_rank
 from mart.evaluation.chosen import ChosenAttack
@@ -169,6 +171,8 @@ class RunFolder:
         for name, chosen in self.attacks.items():
             if calibration is not None and needs_calibration(chosen.attack):
                 settings[name].append(calibration.probe_result.essentials())
+                if may_use_bpda(chosen.attack, calibration.probe_result):
+                    settings[name].append({"bpda": BPDA_REVISION})
             if calibration is not None and chosen.fits_on == "calibration":
                 settings[name].append(calibration.identity)
         folders = {name: Path("journal", name, short_hash(own)) for name, own in settings.items()}
@@ -188,7 +192,5 @@ class RunFolder:
             for attack in attacks.values():
                 attack.dry_run(detector, image, target)
 
-        # A builder's settings outlast a change of our own classes. An attack made by hand has
-        # none, and is hashed by its attributes: after such a change it is simply run again.
-        declared = {name: declared_settings(attack) or attack for name, attack in attacks.items()}
+        declared = {name: journal_settings(attack) for name, attack in attacks.items()}
         return fingerprints({CLEAN: detector, **declared}, use, family_libraries())
