@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from mart.attacks import Attack, GradientAttack
 from mart.attacks.declared import declared_settings
+from mart.attacks.probe.following import may_use_bpda
 from mart.attacks.probe.probing import examine_defenses
 from mart.attacks.probe.result import ProbeResult
 from mart.detectors.verification import runs_as_it_is
@@ -120,7 +121,10 @@ class CurrentTest:
     def is_stock(self, name: str) -> bool:
         if self.with_users_code & {CLEAN, name} or runs_as_it_is(self.detector):
             return False
-        return name == CLEAN or self._adapted(name) is self.attacks[name]
+        if name == CLEAN or self.probe_result is None:
+            return True
+        attack = self.attacks[name]
+        return self._adapted(name) is attack and not may_use_bpda(attack, self.probe_result)
 
     def declared_settings(self, name: str) -> Mapping[str, object] | None:
         return declared_settings(self.attacks[name])

@@ -53,7 +53,10 @@ class PresentTest(Protocol):
     def digest_and_key(self, index: int) -> tuple[str, str]: ...
 
     def is_stock(self, name: str) -> bool:
-        """Whether only mart's own adapter and attack decide a name's results, as they were set."""
+        """Whether only mart's own adapter and attack decide a name's results, as they were set.
+
+        An attack that uses BPDA doesn't count, since that has learned to pass mart's own defences.
+        """
 
     def has_plain_defenses(self) -> bool:
         """Whether no defence is random, and each passes its gradient straight through."""
