@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import mart
 from mart import attacks
 from mart.attacks.probe.bpda import WithBPDA
 from mart.bpda import BPDA, no_bpda, stop_gradient, straight_through
@@ -87,6 +88,23 @@ def test_a_defence_of_ours_can_be_unmasked():
     defended = Defended(Tiny(), BitDepth(4), gradient="unmasked")
     attack = attacks.fgsm(gradient="true")
     assert attack.run(defended, *picture(1)).checks["dead_gradients"] == 0
+
+
+@pytest.mark.parametrize(("gradient", "kept"), [("auto", {"fgsm"}), ("unmasked", set())])
+def test_a_journal_does_not_outlast_a_change_of_bpda(gradient, kept, tmp_path, monkeypatch):
+    def recalled():
+        defended = Defended(Tiny(), BitDepth(6), gradient=gradient)
+        chosen = {
+            "fgsm": attacks.fgsm(),
+            "forced": attacks.fgsm(gradient="unmasked"),
+            "square": attacks.square(queries=3),
+        }
+        results = mart.evaluate(defended, [picture(1)], chosen, output_dir=tmp_path)
+        return results.content["recalled"].keys()
+
+    recalled()
+    monkeypatch.setattr("mart.evaluation.store.folder.BPDA_REVISION", 0)
+    assert recalled() == {"clean", "square", *kept}
 
 
 class Detaches(nn.Module):
