@@ -30,8 +30,8 @@ def test_check_reports_every_problem_at_once(tmp_path, capsys):
     Image.new("RGB", (9, 9)).save(root / "z.png")
     content["annotations"][0]["category_id"] = 9
     content["annotations"][1]["bbox"] = None
-    code, probe_result = check(capsys, write_coco(content, tmp_path), "--root", root)
-    assert (code, probe_result["boxes"]) == (2, 2)
+    code, summary = check(capsys, write_coco(content, tmp_path), "--root", root)
+    assert (code, summary["boxes"]) == (2, 2)
     for words in (
         "a.png",
         "sub/b.png can't be read",
@@ -39,7 +39,7 @@ def test_check_reports_every_problem_at_once(tmp_path, capsys):
         "category_id 9",
         "bbox is None",
     ):
-        assert sum(words in error for error in probe_result["errors"]) == 1
+        assert sum(words in error for error in summary["errors"]) == 1
 
 
 def test_synthesize_then_check(tmp_path, capsys):
@@ -61,9 +61,9 @@ def test_synthesize_then_check(tmp_path, capsys):
     ],
 )
 def test_real_tool_exports(name, counts, warning, real_data, capsys):
-    code, probe_result = check(capsys, real_data / "tool_exports" / name)
-    assert (code, [probe_result[key] for key in ("images", "boxes", "categories")]) == (0, counts)
-    assert warning in " ".join(probe_result["warnings"])
+    code, summary = check(capsys, real_data / "tool_exports" / name)
+    assert (code, [summary[key] for key in ("images", "boxes", "categories")]) == (0, counts)
+    assert warning in " ".join(summary["warnings"])
 
 
 def test_real_voc_has_the_coordinates_of_its_coco_file(real_data):
