@@ -22,7 +22,7 @@ from mart.data.formats.splits import choose_split, find_splits
 from mart.data.image_folders import ImageFolders, as_float
 from mart.data.images import ValueRange
 from mart.errors import UserError, require_int, warn
-from mart.types import Target
+from mart.types import LVIS_KEYS, Target
 
 _MOST_HEADERS = 10_000  # pictures whose headers are read before a run
 
@@ -210,7 +210,7 @@ class CocoDetection(Dataset[tuple[Tensor, Target]]):
         target = {**target, **patch_area}
         if annotations.lvis_lists:
             lists = annotations.lvis_lists[index]
-            for key in ("neg_category_ids", "not_exhaustive_category_ids"):
+            for key in LVIS_KEYS:
                 if key in lists:
                     target[key] = torch.tensor(self._labels[lists[key]])
         return image, target
