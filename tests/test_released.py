@@ -146,6 +146,14 @@ def test_the_first_standard_is_not_recalled_where_it_made_other_pixels(tmp_path,
     assert "standard" not in run(tmp_path / "resumed", f"resume={folder}")["recalled"]
 
 
+@pytest.mark.parametrize("commit", ["1b3845a", "5e4baf3"])
+def test_an_attack_through_a_released_bpda_is_not_recalled(commit, tmp_path, monkeypatch):
+    monkeypatch.setattr(ProbeResult, "needs_bpda", True)
+    recalled = run(tmp_path / "resumed", f"resume={unpacked(commit, tmp_path)}")["recalled"]
+    assert "clean" in recalled
+    assert "standard" not in recalled
+
+
 @pytest.mark.parametrize(
     ("settings", "recalled"),
     [
