@@ -16,7 +16,6 @@ from mart.detectors.verification import ordinary_picture, verify
 from mart.distributed import global_rank, world_size
 from mart.evaluation.fitting import CalibrationImages, EngineContext, fit_attack, needs_calibration
 from mart.evaluation.guesses.box_format import require_pixel_boxes
-from mart.evaluation.parts import Parts
 from mart.evaluation.scoreboard import ImageResult, Outcome, Scoreboard
 from mart.evaluation.splits import Split
 from mart.evaluation.store.folder import RunFolder
@@ -65,7 +64,7 @@ class Evaluator:
         self._on_step = on_step
         self._folder = folder
         self._split = folder.split if folder else split
-        self._parts = folder.parts if folder else Parts()
+        self._parts = scoreboard.parts
         self._stopwatch = stopwatch or Stopwatch()
         self._batcher = Batcher[Any](detector, device, batch_size, self._stopwatch)
         self._position = global_rank()  # in the split, of this rank's next image
@@ -84,7 +83,6 @@ class Evaluator:
         with self._stopwatch.during("attack"):
             self._attacks = {name: self._prepared(name, calibration) for name in attacks}
 
-        scoreboard.parts = self._parts
         scoreboard.probe_result = self._probe_result
         scoreboard.descriptions = {name: each.describe() for name, each in self._attacks.items()}
 
