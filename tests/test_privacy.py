@@ -130,3 +130,22 @@ def test_a_small_number_in_the_environment_changes_no_message():
 @pytest.mark.parametrize("given", ["/mnt/client/", "/mnt//client", "./client"])
 def test_a_path_from_the_environment_is_left_out_however_it_was_spelled(given):
     assert "client" not in private(str(Path(given).absolute()), {"DATA": given})
+
+
+def test_a_variable_that_is_one_of_our_own_words_leaves_the_results_whole(home, monkeypatch):
+    monkeypatch.setenv("TESTING", "true")
+    root, annotations = write_pictures(home / "pictures", [1, 2])
+    data = f"datamodule.test_dataset.root={root}", f"datamodule.test_dataset.annFile={annotations}"
+    model = "model.backbone_weights=null", "model.min_size=24", "model.max_size=32"
+    write_pictures(home / "train", [3, 4])
+    train = (
+        "datamodule.train_dataset.root=train",
+        "datamodule.train_dataset.annFile=train/annotations.json",
+    )
+    attack = "attack=fgsm", "defense=blur", "bootstrap.resamples=0", "tags=[${oc.env:TESTING}]"
+    results = run(
+        home / "run", "experiment=custom", *data, *train, *model, *attack, "trainer.max_steps=1"
+    )
+    assert results["tags"] == ["${oc.env:TESTING}"]
+    assert [defense["gradient"] for defense in results["probe"]["defenses"]] == ["true"]
+    assert "fgsm" in str(mart.Results.load(home / "run"))

@@ -47,7 +47,7 @@ from mart.version import __version__
 _LIBRARIES = ("torch", "torchvision", "pytorch-lightning", "torchmetrics", "hotcoco", "hydra-core")
 _ACTIVITIES = ("data", "model", "attack", "metrics", "saving", "monitors", "other")
 # The fields of `results.json` that may hold a path, or a value from the environment.
-_FROM_SETTINGS = ("task_name", "tags", "model", "defense", "probe", "weights", "data", "warnings")
+_FROM_SETTINGS = ("task_name", "tags", "model", "defense", "weights", "data", "warnings")
 
 
 @dataclass(kw_only=True)
@@ -169,8 +169,11 @@ def _write_privately(path: Path, results: RunResults, variables: Mapping[str, st
         content[key] = private(content[key], variables)
     content["command"] = shlex.join(private(shlex.split(results.command), variables))
     for attack in content["attacks"].values():
-        for key in ("settings", "threat"):
-            attack[key] = private(attack[key], variables)
+        attack["settings"] = private(attack["settings"], variables)
+        attack["threat"]["kind"] = private(attack["threat"]["kind"], variables)
+    # The probe's other words are our own, even if a variable holds one of them, such as `true`.
+    for defense in content["probe"]["defenses"] if content["probe"] else []:
+        defense["name"] = private(defense["name"], variables)
     for sign in content["false_figures"]:
         sign["reason"] = private(sign["reason"], variables)
     write_json(path, content, indent=2)
