@@ -24,7 +24,7 @@ from mart.attacks.search.batching import Batcher
 from mart.detectors import faster_rcnn
 from mart.models import LitModular
 from mart.runtime.compat import trainer_arguments
-from mart.runtime.isolation import frozen
+from mart.runtime.freezing import frozen
 
 SIMULATOR = runpy.run_path(os.environ["MART_SIMULATED_CUDA"])
 Counts = dict[str, Any]

@@ -13,7 +13,7 @@ from mart.detectors import BitDepth, Defended, as_detector
 from mart.detectors.adapters.transformers.inputs import OwnPreprocessing, Preprocessing
 from mart.detectors.registry import family_libraries
 from mart.errors import UserError
-from mart.runtime.isolation import Draws, drawing_by_image, seeded
+from mart.runtime.randomness import Draws, drawing_by_image, seeded
 from mart.storage.checkpoints import load_checkpoint
 from mart.storage.fingerprints import fingerprints
 from tests import families

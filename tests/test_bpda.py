@@ -10,7 +10,8 @@ from mart.attacks.probe.bpda import WithBPDA
 from mart.bpda import BPDA, no_bpda, stop_gradient, straight_through
 from mart.detectors import BitDepth, Defended, Jpeg, small_faster_rcnn
 from mart.detectors.adapters.true_gradients import true_gradients
-from mart.runtime.isolation import frozen, seeded
+from mart.runtime.freezing import frozen
+from mart.runtime.randomness import seeded
 from tests.tiny import Tiny, picture
 
 CPU = torch.device("cpu")

@@ -12,7 +12,8 @@ from mart.detectors import as_detector
 from mart.detectors.adapters.torchvision.models import ARCHITECTURES
 from mart.detectors.adapters.ultralytics.adapter import YoloDetector
 from mart.errors import UserError
-from mart.runtime.isolation import Draws, drawing_by_image, frozen, seeded
+from mart.runtime.freezing import frozen
+from mart.runtime.randomness import Draws, drawing_by_image, seeded
 from mart.types import candidates_through_proposals
 from tests import families
 from tests.families import assert_same_detections, pictures

@@ -19,7 +19,8 @@ from mart.detectors import ClassMap, Defended, as_detector
 from mart.detectors.adapters.torchvision.two_stage import FasterRCNNDetector
 from mart.detectors.verification import ordinary_picture, verify
 from mart.errors import MartWarning, UserError
-from mart.runtime.isolation import frozen, seeded
+from mart.runtime.freezing import frozen
+from mart.runtime.randomness import seeded
 from mart.types import candidates_through_proposals
 from tests import altered, families
 from tests.altered import BY_PARTS, FAMILIES, adapter_of, blur, model_of, on_floats, own_detections

@@ -12,7 +12,7 @@ from mart.detectors import small_faster_rcnn
 from mart.detectors.adapters.torchvision.two_stage import FasterRCNNDetector
 from mart.detectors.adapters.transformers.loading import _FoldedResNet50
 from mart.detectors.fast.folding import folded_stages
-from mart.runtime.isolation import frozen
+from mart.runtime.freezing import frozen
 
 TARGET = {"boxes": torch.tensor([[8.0, 6, 30, 34]]), "labels": torch.tensor([1])}
 

@@ -15,7 +15,8 @@ from mart.detectors import small_faster_rcnn
 from mart.detectors.adapters.torchvision.one_stage import OneStageDetector
 from mart.detectors.adapters.torchvision.two_stage import FasterRCNNDetector
 from mart.detectors.fast.rcnn.suppression import Unsuppressed
-from mart.runtime.isolation import Draws, drawing_by_image, frozen, seeded
+from mart.runtime.freezing import frozen
+from mart.runtime.randomness import Draws, drawing_by_image, seeded
 
 CPU = torch.device("cpu")
 CLOSE = {"rtol": 1e-5, "atol": 1e-6, "check_dtype": False}  # torchvision keeps a few float32 values

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mart.detectors.fast.products import ONLY_AVX2
 from mart.detectors.fast.winograd import run_layers
-from mart.runtime.isolation import frozen
+from mart.runtime.freezing import frozen
 
 
 def operations(call):

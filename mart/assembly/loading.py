@@ -15,7 +15,7 @@ from mart.assembly.trust import Trust, require_allowed, without_harm
 from mart.detectors.adapter import Adapter
 from mart.detectors.families import open_weights
 from mart.errors import UserError
-from mart.runtime.isolation import seeded
+from mart.runtime.randomness import seeded
 from mart.storage.checkpoints import Checkpoint
 from mart.storage.configs import read_run_config
 

@@ -39,8 +39,8 @@ from mart.evaluation.store.folder import RunFolder
 from mart.metrics import DetectionMetric
 from mart.metrics.average_precision import COCO_LIMIT
 from mart.models import LitModular
-from mart.runtime.isolation import derive_seed, seeded
 from mart.runtime.memory import keep_freed_memory
+from mart.runtime.randomness import derive_seed, seeded
 from mart.storage.checkpoints import Checkpoint, Settings, tensors_sha256
 from mart.storage.migrations.commands import AttackFacts, CommandFacts
 from mart.storage.privacy import private

@@ -12,7 +12,7 @@ from mart.assembly.networks import make_detector
 from mart.assembly.trust import Trust, code_named_in
 from mart.detectors.adapter import Adapter
 from mart.errors import UserError
-from mart.runtime.isolation import seeded
+from mart.runtime.randomness import seeded
 
 
 def with_surrogates(

@@ -17,7 +17,8 @@ from mart.attacks.search.requests import Search, drawing_from
 from mart.attacks.threats.base import BudgetError, ThreatModel, squared_length
 from mart.errors import UserError
 from mart.pixels import DEPTH_RANGE_M, from_levels, require_image, to_levels
-from mart.runtime.isolation import Draws, derive_seed, frozen, image_number, seeded
+from mart.runtime.freezing import frozen
+from mart.runtime.randomness import Draws, derive_seed, image_number, seeded
 from mart.storage.attack_records import ImageChecks
 from mart.storage.results import AttackDescription
 from mart.types import Capability, Detector, Target, capabilities

@@ -8,7 +8,7 @@ from torch import Tensor
 from mart.attacks.base import Attack, AttackedImage
 from mart.attacks.search.batching import Batcher
 from mart.errors import require_int, require_number
-from mart.runtime.isolation import derive_seed, image_number
+from mart.runtime.randomness import derive_seed, image_number
 from mart.types import Detector, Target
 
 

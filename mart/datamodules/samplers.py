@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 
 from mart.data import CocoDetection
 from mart.evaluation.splits import Split
-from mart.runtime.isolation import derive_seed
+from mart.runtime.randomness import derive_seed
 from mart.types import Target
 
 

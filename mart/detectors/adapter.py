@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mart.detectors.adapters.temporary import with_attributes
 from mart.errors import UserError, first_few
-from mart.runtime.isolation import losses_one_by_one
+from mart.runtime.randomness import losses_one_by_one
 from mart.storage.checkpoints import tensors_sha256
 from mart.types import EVERY_CAPABILITY, Candidates, Capability, Losses, Target
 

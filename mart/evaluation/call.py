@@ -48,7 +48,7 @@ from mart.pixels import on_device, require_image
 from mart.report.page import write_report
 from mart.runtime.console import progress_bar, recorded_warnings
 from mart.runtime.devices import at_precision, precision_on, require_working
-from mart.runtime.isolation import own_turn, require_own_process
+from mart.runtime.freezing import own_turn, require_own_process
 from mart.runtime.memory import explaining_lack_of_memory
 from mart.runtime.stopwatch import Stopwatch
 from mart.storage.files import locked_folder

@@ -21,7 +21,7 @@ from mart.evaluation.splits import Split
 from mart.evaluation.store.folder import RunFolder
 from mart.evaluation.store.journal import Journal
 from mart.pixels import on_device, require_image
-from mart.runtime.isolation import Draws, derive_seed, image_number
+from mart.runtime.randomness import Draws, derive_seed, image_number
 from mart.runtime.stopwatch import Stopwatch
 from mart.types import CLEAN, RULE_KEYS, Batch, Detector, Figures, Target
 

@@ -24,7 +24,7 @@ from mart.errors import UserError
 from mart.evaluation.splits import Split
 from mart.evaluation.store.fit_files import FitFiles
 from mart.runtime.console import progress_bar
-from mart.runtime.isolation import image_number
+from mart.runtime.randomness import image_number
 from mart.storage.checkpoints import tensors_sha256
 from mart.storage.fingerprints import short_hash
 from mart.types import Batch, Detector, Target

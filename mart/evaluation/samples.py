@@ -18,7 +18,7 @@ from mart.data.formats.text import is_set
 from mart.errors import UserError, first_few
 from mart.evaluation.splits import CocoCategory, Split
 from mart.metrics.records import Records
-from mart.runtime.isolation import image_number
+from mart.runtime.randomness import image_number
 from mart.storage.results import SplitDescription
 from mart.types import LVIS_KEYS, RULE_KEYS, Target
 

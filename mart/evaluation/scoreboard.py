@@ -15,7 +15,7 @@ from mart.metrics.diagnosis import Diagnosis, diagnose
 from mart.metrics.figures import FIGURES
 from mart.metrics.figures.base import MatchedSet, Ratio, compute_figures
 from mart.metrics.records import Records
-from mart.runtime.isolation import image_number
+from mart.runtime.randomness import image_number
 from mart.storage.attack_records import ImageChecks, ImageLog
 from mart.storage.results import AttackDescription
 from mart.types import CLEAN, Detections, Figures, Target

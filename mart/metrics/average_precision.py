@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from mart.errors import require_int, warn
 from mart.metrics.base import DetectionMetric, Scores
 from mart.metrics.records import Array, Records
-from mart.runtime.isolation import require_own_process
+from mart.runtime.freezing import require_own_process
 
 COCO_LIMIT = 100  # the detections of a class that COCO scores in an image
 IOUS = np.linspace(0.5, 0.95, 10)  # the thresholds that `map` averages over

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from mart.boxes import learnable_target
-from mart.runtime.isolation import frozen, seeded
+from mart.runtime.freezing import frozen
+from mart.runtime.randomness import seeded
 from mart.types import Target
 
 

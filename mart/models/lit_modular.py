@@ -23,7 +23,7 @@ from mart.models.flops import FlopCounts
 from mart.models.loss_scale import LossScale
 from mart.models.optimizers import Optimization
 from mart.pixels import on_device
-from mart.runtime.isolation import derive_seed, reseed
+from mart.runtime.randomness import derive_seed, reseed
 from mart.runtime.stopwatch import Stopwatch
 from mart.types import CLEAN, Batch, Detections, DetectorOutput, Figures, History, Target
 

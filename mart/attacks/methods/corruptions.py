@@ -22,7 +22,7 @@ from mart.attacks.search.requests import Search
 from mart.attacks.threats.mask import FreeInMask
 from mart.errors import UserError, require_choice
 from mart.pixels import from_levels, to_array
-from mart.runtime.isolation import derive_seed, image_number
+from mart.runtime.randomness import derive_seed, image_number
 from mart.storage.results import AttackDescription
 from mart.types import Detector, Target
 

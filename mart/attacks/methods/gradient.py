@@ -25,7 +25,7 @@ from mart.attacks.steppers import SignStep, Stepper
 from mart.attacks.threats.base import ThreatModel
 from mart.attacks.threats.patches import Patch
 from mart.errors import require_choice, require_int
-from mart.runtime.isolation import Draws
+from mart.runtime.randomness import Draws
 from mart.storage.results import AttackDescription
 from mart.types import Detector, Target
 

@@ -20,7 +20,7 @@ from mart.attacks.search.best_iterate import BestIterate, draw_seed
 from mart.attacks.search.requests import DetectionRequest, Search
 from mart.attacks.threats.balls import LinfBall
 from mart.errors import require_int
-from mart.runtime.isolation import Draws
+from mart.runtime.randomness import Draws
 from mart.types import Detections, Detector, Target
 
 _IOU_SOFTNESS = 0.05

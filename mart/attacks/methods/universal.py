@@ -31,7 +31,8 @@ from mart.attacks.threats.balls import LinfBall
 from mart.attacks.threats.patches import Patch, jitter, paste
 from mart.errors import UserError, require_int, require_number, warn
 from mart.pixels import encode_png, from_levels, on_device, require_image, to_levels
-from mart.runtime.isolation import frozen, seeded
+from mart.runtime.freezing import frozen
+from mart.runtime.randomness import seeded
 from mart.storage.results import AttackDescription
 from mart.types import Batch, Detector
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mart.attacks.search.requests import GradientRequest, Search, ValueAndGradient
 from mart.bpda import BPDA
-from mart.runtime.isolation import frozen, losses_one_by_one, own_draws
+from mart.runtime.freezing import frozen
+from mart.runtime.randomness import losses_one_by_one, own_draws
 from mart.types import (
     Candidates,
     Capability,

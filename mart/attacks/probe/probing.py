@@ -19,7 +19,7 @@ from mart.attacks.probe.bpda import WithBPDA
 from mart.attacks.probe.result import Gradient, ProbeResult
 from mart.attacks.scene import Scene
 from mart.attacks.search.requests import DetectionRequest, GradientRequest, Search
-from mart.runtime.isolation import Draws
+from mart.runtime.randomness import Draws
 from mart.types import Candidates, DefenseBehaviour, Detector, Examinable, Target, capabilities
 
 PROBED_IMAGES = 3

@@ -12,7 +12,8 @@ from mart.attacks.search.passes import Answer, detection_pass, gradient_pass
 from mart.attacks.search.requests import DetectionRequest, GradientRequest, Result, Search
 from mart.errors import UserError, require_int
 from mart.runtime.console import say
-from mart.runtime.isolation import Draws, drawing_by_image, frozen
+from mart.runtime.freezing import frozen
+from mart.runtime.randomness import Draws, drawing_by_image
 from mart.runtime.stopwatch import Stopwatch
 from mart.types import Detector
 

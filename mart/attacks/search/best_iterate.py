@@ -14,7 +14,7 @@ from mart.attacks.search.requests import DetectionRequest, Point, Search
 from mart.attacks.threats.base import ThreatModel
 from mart.boxes import learnable_target
 from mart.metrics.diagnosis import CONFIDENT
-from mart.runtime.isolation import Draws, derive_seed
+from mart.runtime.randomness import Draws, derive_seed
 from mart.types import Detections, Target
 
 

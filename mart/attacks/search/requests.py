@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from torch import Tensor
 
 from mart.attacks.objectives.base import Objective
-from mart.runtime.isolation import Draws
+from mart.runtime.randomness import Draws
 from mart.types import Detections, Detector, Target
 
 Result = TypeVar("Result")

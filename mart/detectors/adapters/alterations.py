@@ -16,7 +16,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.module_tracker import ModuleTracker
 
 from mart.detectors.registry import family_libraries
-from mart.runtime.isolation import once_while_frozen
+from mart.runtime.freezing import once_while_frozen
 
 # The code of these is stock code, and so is that of each family's library.
 _LIBRARIES = {"numpy", "torch", "typing_extensions"}

@@ -22,7 +22,8 @@ from mart.detectors.adapters.temporary import in_eval_mode
 from mart.detectors.adapters.true_gradients import past_no_grad
 from mart.errors import warn
 from mart.pixels import on_device
-from mart.runtime.isolation import frozen, losses_one_by_one, own_draws, seeded
+from mart.runtime.freezing import frozen
+from mart.runtime.randomness import losses_one_by_one, own_draws, seeded
 from mart.types import Candidates, Detections, DetectorOutput, Losses, Target
 
 # A batch after the layers that all outputs share, such as the backbone, in the family's own form.

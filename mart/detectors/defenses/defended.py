@@ -18,7 +18,7 @@ from mart.detectors.adapters.any_module import InFront
 from mart.detectors.defenses.transforms import Moved
 from mart.errors import UserError, require_choice
 from mart.pixels import sampled_at
-from mart.runtime.isolation import Draws, own_draws, seeded
+from mart.runtime.randomness import Draws, own_draws, seeded
 from mart.storage.fingerprints import named_settings
 from mart.types import (
     Candidates,

@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 import torch
 from torch import Tensor, nn
 
-from mart.runtime.isolation import once_while_frozen
+from mart.runtime.freezing import once_while_frozen
 
 Value = TypeVar("Value")
 Weights = tuple[Tensor, Tensor | None]  # a layer's weight and bias

@@ -25,7 +25,7 @@ from torchvision.ops import Conv2dNormActivation
 
 from mart.detectors.fast.prepared import kept, prepared
 from mart.detectors.fast.products import ONLY_AVX2, paired_products, product
-from mart.runtime.isolation import is_frozen
+from mart.runtime.freezing import is_frozen
 
 _OUT, _IN = 4, 6  # the sides of an output tile and an input tile
 # Below these, transforming the tiles and the kernel costs more than the products save.

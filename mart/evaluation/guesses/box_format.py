@@ -19,7 +19,7 @@ from mart.detectors.adapters.any_module import InFront, Wrapped
 from mart.errors import UserError
 from mart.evaluation.splits import Split
 from mart.pixels import on_device, require_image
-from mart.runtime.isolation import seeded
+from mart.runtime.randomness import seeded
 from mart.types import Detector, Target
 
 _MOST_PASSES = 8  # of the detector

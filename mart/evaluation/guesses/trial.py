@@ -17,7 +17,8 @@ from mart.detectors.adapter import Adapter
 from mart.detectors.adapters.temporary import with_attributes
 from mart.evaluation.splits import Split
 from mart.pixels import on_device
-from mart.runtime.isolation import frozen, seeded
+from mart.runtime.freezing import frozen
+from mart.runtime.randomness import seeded
 from mart.types import Target
 
 FIRST_PICTURES = 4  # a guess that holds on these is not tried further

@@ -31,7 +31,7 @@ from mart.evaluation.store.run_files import own_pictures
 from mart.evaluation.store.saved_images import SavedImages
 from mart.metrics.records import Records
 from mart.pixels import on_device
-from mart.runtime.isolation import seeded
+from mart.runtime.randomness import seeded
 from mart.storage.files import write_json_list
 from mart.storage.fingerprints import fingerprints, short_hash
 from mart.storage.migrations.journals import CommandSettings

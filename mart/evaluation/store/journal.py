@@ -13,7 +13,7 @@ from torch import Tensor
 from mart.distributed import gather_to_all, global_rank, world_size
 from mart.evaluation.scoreboard import Outcome
 from mart.evaluation.store.saved_images import SavedImages
-from mart.runtime.isolation import image_number
+from mart.runtime.randomness import image_number
 from mart.storage.checkpoints import tensors_sha256
 from mart.storage.files import file_sha256
 from mart.storage.fingerprints import short_hash

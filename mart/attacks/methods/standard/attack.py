@@ -41,7 +41,7 @@ from mart.attacks.search.requests import Search
 from mart.attacks.settings import DEFAULT_EPS, as_radius
 from mart.attacks.threats.balls import LinfBall
 from mart.errors import require_int
-from mart.runtime.isolation import Draws, derive_seed, image_number
+from mart.runtime.randomness import Draws, derive_seed, image_number
 from mart.storage.results import AttackDescription, Member
 from mart.types import Detector, Target, capabilities
 

@@ -24,7 +24,7 @@ from mart.attacks.search.requests import Search, drawing_from, gradients_from
 from mart.attacks.steppers import Annealed
 from mart.attacks.threats.balls import LinfBall
 from mart.pixels import from_levels, to_levels
-from mart.runtime.isolation import Draws, derive_seed
+from mart.runtime.randomness import Draws, derive_seed
 from mart.types import Detections, Detector, capabilities
 
 _QUERIES = 1000

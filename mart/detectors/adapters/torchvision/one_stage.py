@@ -15,7 +15,7 @@ from mart.detectors.adapter import Settings
 from mart.detectors.adapters.candidates import likeliest, log_odds, not_finite
 from mart.detectors.adapters.torchvision.base import Encoded, TorchvisionDetector
 from mart.detectors.fast.prepared import widened
-from mart.runtime.isolation import own_draws
+from mart.runtime.randomness import own_draws
 from mart.types import Candidates, Detections, DetectorOutput, Losses, Target
 
 

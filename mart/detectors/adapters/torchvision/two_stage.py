@@ -15,7 +15,7 @@ from mart.detectors.adapters.torchvision.base import Encoded, TorchvisionDetecto
 from mart.detectors.fast.rcnn.lean_heads import LeanHeads, has_stock_heads
 from mart.detectors.fast.rcnn.roi_pooling import can_pool
 from mart.detectors.fast.rcnn.stock_heads import StockHeads
-from mart.runtime.isolation import own_draws
+from mart.runtime.randomness import own_draws
 from mart.types import Candidates, Detections, DetectorOutput, Losses, Target
 
 

@@ -35,7 +35,7 @@ from mart.detectors.fast.rcnn.sparse_rpn import (
     is_stock_rpn_head,
 )
 from mart.detectors.fast.rcnn.suppression import LazyDetections, Unsuppressed, overflowed
-from mart.runtime.isolation import own_draws
+from mart.runtime.randomness import own_draws
 from mart.types import Detections, Losses
 
 _SMALLEST_SIDE = 1e-2  # of a detection, as in torchvision

@@ -18,7 +18,7 @@ from mart.detectors.fast.rcnn.box_head import predict
 from mart.detectors.fast.rcnn.losses import LOSS_NAMES
 from mart.detectors.fast.rcnn.roi_pooling import pool_regions
 from mart.detectors.fast.rcnn.suppression import overflowed
-from mart.runtime.isolation import own_draws
+from mart.runtime.randomness import own_draws
 from mart.types import Detections, Losses
 
 
