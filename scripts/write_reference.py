@@ -70,6 +70,7 @@ def markdown(docstring: str | None) -> str:
     """Turn the indented entries under `Args:` and its like into a list."""
     text = re.sub(r"^    (\w[\w, ]*): ", r"- `\1`: ", inspect.cleandoc(docstring or ""), flags=re.M)
     text = re.sub(r"^(Args|Attributes):\n", "", text, flags=re.M)
+    text = re.sub(r"^Returns:\n +", "- Returns: ", text, flags=re.M)
     return re.sub(r"^ +", "  ", text.replace("Raises:\n- ", "- Raises "), flags=re.M)
 
 
