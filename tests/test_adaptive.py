@@ -86,6 +86,7 @@ def test_it_defeats_an_ordinary_detector_and_says_what_it_found(undefended):
     assert "deterministic detector with a gradient that agrees" in repr(undefended)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "found"),
     [
@@ -110,6 +111,7 @@ def test_no_defence_inside_the_model_fools_it(model, found):
     assert bool(results.content["attacks"]["a"]["checks"]["queries"]) == uses_queries
 
 
+@pytest.mark.slow
 def test_numpy_inside_a_torchvision_backbone_is_seen_through(detector, dataset):
     detector.model.transform.min_size = (80,)  # so the backbone sees another size
     detector.model.backbone = BeforeBackbone(detector.model.backbone, through_numpy)
@@ -159,6 +161,7 @@ def test_an_inverting_defence_is_attacked_through_its_true_gradient():
     assert left(mart.evaluate(forced, SAMPLES, chosen)) > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("defense", [Median(3), [Noise(4), Jpeg(90), Blur(0.5)]])
 def test_behind_a_defence_it_does_as_well_as_an_attack_that_knows_it(defense):
     chosen = {
@@ -203,6 +206,7 @@ def test_an_attack_that_ignores_the_probe_is_flagged():
     assert "doesn't adapt to a hidden gradient" in repr(results)
 
 
+@pytest.mark.slow
 def test_more_gradients_never_leave_more():
     def at(cap):
         chosen = {"a": attacks.standard(eps=8, max_gradients=cap)}
@@ -229,6 +233,7 @@ def test_the_final_choice_keeps_an_earlier_round_where_that_leaves_less():
     assert choose_rounds([[sample(2), sample(8)], [sample(5), sample(3)]]) == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_resumed_test_follows_the_stored_state(tmp_path):
     def run():
         chosen = {"a": attacks.standard(eps=8)}
@@ -292,6 +297,7 @@ def test_square_keeps_to_its_queries(queries):
     assert run.checks["linf_levels"] == 8
 
 
+@pytest.mark.slow
 def test_square_beats_noise():
     chosen = {"a": attacks.square(eps=12, queries=150), "noise": attacks.noise(eps=12)}
     results = mart.evaluate(detections_only, SAMPLES, chosen)

@@ -122,6 +122,7 @@ def test_a_random_defence_draws_for_each_image_as_it_would_alone():
         assert torch.equal(detector(images[:1]).detections[0]["scores"], together)
 
 
+@pytest.mark.slow
 def test_a_run_s_detector_loads_behind_its_defence(evaluate, detector, dataset, tmp_path):
     run(tmp_path / "run", *evaluate, "defense=bit_depth", "defense.bit_depth.bits=2")
     images = [dataset[0][0]]
@@ -138,6 +139,7 @@ def test_a_run_s_detector_loads_behind_its_defence(evaluate, detector, dataset, 
         torch.testing.assert_close(loaded(images).detections, expected(images).detections)
 
 
+@pytest.mark.slow
 def test_loading_a_detector_imports_no_lightning(trained):
     code = "import sys; from mart.assembly.loading import load_detector as load; "
     code += "load(sys.argv[1]); sys.exit('pytorch_lightning' in sys.modules)"

@@ -35,6 +35,7 @@ def assert_inside_budget(settings, change, mask, corners):
         assert Polygon(grown).contains_points(np.argwhere(change.any(axis=2))[:, ::-1] + 0.5).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     ["demo_faster_rcnn", "torchvision_faster_rcnn", "torchvision_retinanet", "torchvision_fcos"],
@@ -62,6 +63,7 @@ def test_every_config_keeps_its_budget(model, demo, dev, trained, tmp_path):
         assert not checks["dead_gradient_images"]
 
 
+@pytest.mark.slow
 def test_budgets_eps_zero_and_saved_images_as_a_data_set(evaluate, tmp_path):
     chosen = (
         "attack=pgd",
@@ -86,6 +88,7 @@ def test_budgets_eps_zero_and_saved_images_as_a_data_set(evaluate, tmp_path):
     ).read_text()
 
 
+@pytest.mark.slow
 def test_depth_trains_and_is_attacked_in_metres(demo, dev, tmp_path):
     depth = "datamodule.train_dataset.modalities=[rgb,depth]", "attack.patch.depth_eps_m=0.03"
     run(tmp_path, *demo, *depth, "trainer.max_steps=2", "attack=patch", "attack.patch.steps=2")
@@ -98,6 +101,7 @@ def test_depth_trains_and_is_attacked_in_metres(demo, dev, tmp_path):
         assert not metres[~pixels(dev / "foreground_mask" / path.name).any(axis=2)].any()
 
 
+@pytest.mark.slow
 def test_a_universal_patch_reloads_from_its_png(evaluate, tmp_path):
     fitted = run(
         tmp_path / "a", *evaluate, "attack=universal_patch", "attack.universal_patch.steps=3"
@@ -108,6 +112,7 @@ def test_a_universal_patch_reloads_from_its_png(evaluate, tmp_path):
     assert ("train" in fitted["data"], "train" in loaded["data"]) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_validation_attack_chooses_the_best_checkpoint(demo, trained, tmp_path):
     attacks = "train_attack=fgsm", "train_attack.fgsm.warmup_steps=2", "val_attack=fgsm"
     steps = "trainer.max_steps=4", "+trainer.val_check_interval=2", "test=false"
@@ -123,6 +128,7 @@ def test_a_validation_attack_chooses_the_best_checkpoint(demo, trained, tmp_path
     assert all_clean["weights"]["sha256"] == plain != hardened["weights"]["sha256"]
 
 
+@pytest.mark.slow
 def test_jpeg_does_not_hide_the_gradient(evaluate, tmp_path):
     chosen = "attack=[pgd,noise]", "attack.pgd.eps=16", "attack.noise.eps=16"
     results = run(tmp_path, *evaluate, "defense=jpeg", *chosen)
@@ -149,6 +155,7 @@ def test_a_larger_budget_that_does_less_harm_is_flagged(evaluate, tmp_path):
     assert "fgsm_eps32 does less harm than fgsm_eps1" in larger
 
 
+@pytest.mark.slow
 def test_an_objective_from_another_package(evaluate, tmp_path, monkeypatch):
     (tmp_path / "my_package.py").write_text(
         "class Brighten:\n"

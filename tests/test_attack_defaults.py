@@ -44,6 +44,7 @@ GRADIENT_ATTACKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GRADIENT_ATTACKS)
 def test_a_gradient_attack_sees_through_a_model_that_rounds(name):
     build = GRADIENT_ATTACKS[name]
@@ -133,6 +134,7 @@ def test_the_draws_that_a_direct_call_asks_for_differ():
     assert len(set(attacks.fgsm(draws=3).run(model, *SAMPLES[0]).progress)) == 3
 
 
+@pytest.mark.slow
 def test_pgd_scales_saturated_scores_back(detector, dataset):
     for weight in detector.model.roi_heads.box_predictor.cls_score.parameters():
         weight.data *= 30
@@ -176,6 +178,7 @@ def test_every_cap_is_kept_and_reaches_the_defended_detector(random, declared):
             assert len(rounds) == len(whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("defense", [Jpeg(75), Median(3), Noise(8), lambda colours: 1 - colours])
 def test_a_capped_standard_behind_a_defence_is_no_weaker_than_as_many_plain_steps(defense):
     model = Tiny() if hasattr(defense, "__dataclass_fields__") else Inside(defense)
@@ -222,6 +225,7 @@ def test_a_control_takes_the_budgets_of_the_attacks(given, controls):
     assert budgets(**{"noise": {}} | given) == controls
 
 
+@pytest.mark.slow
 def test_the_control_follows_on_the_command_line_and_in_python(evaluate, tmp_path):
     chosen = "attack=[fgsm,noise,patch,random_patch]", "attack.fgsm.eps=2", "attack.patch.steps=1"
     place = "attack.patch.placement=center", "attack.patch.size=0.1"

@@ -59,6 +59,7 @@ def noisy(model):
     return Defended(model, lambda colours: colours + torch.randn_like(colours) / 50)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [Tiny, Shaky, lambda: noisy(Tiny())], ids=["plain", "own", "noise"]
 )
@@ -76,6 +77,7 @@ def test_only_images_of_one_size_share_a_pass_and_a_defeated_one_gives_its_place
     assert sum(map(len, shared.passes)) > 1.3 * len(shared.passes)
 
 
+@pytest.mark.slow
 def test_faster_rcnn_gets_the_same_detections_and_first_gradients(detector, dataset):
     samples = [dataset[index] for index in range(3)]
     samples.append((samples[0][0][:, :80], {**samples[0][1], "image_id": 99, "index": 3}))
@@ -89,6 +91,7 @@ def test_faster_rcnn_gets_the_same_detections_and_first_gradients(detector, data
             assert (shared[key]["attacked"] != outcome["attacked"]).float().mean() < 0.005
 
 
+@pytest.mark.slow
 def test_two_ranks_with_shared_passes_give_the_same_figures(evaluate, on_val_images, tmp_path):
     common = *evaluate, *on_val_images(7), "attack=noise"
     alone = run(tmp_path / "alone", *common)
@@ -98,6 +101,7 @@ def test_two_ranks_with_shared_passes_give_the_same_figures(evaluate, on_val_ima
     assert spread["attacks"] == alone["attacks"]
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_halves_the_batch(capsys):
     torch.testing.assert_close(outcomes(Counting(fits=2), 8), outcomes(Tiny(), 1))
     assert "don't fit the device" in capsys.readouterr().out

@@ -34,6 +34,7 @@ def evaluate_on(data=SAMPLES, kinds=("shot_noise", "fog"), severities=(1, 5), **
     return mart.evaluate(without_gradients, data, chosen, class_names=["red", "green"], **options)
 
 
+@pytest.mark.slow
 def test_a_picture_is_the_librarys_own_for_the_same_seed():
     assert list(KINDS) == library.get_corruption_names()
     levels = to_levels(SAMPLES[0][0])

@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from PIL import Image
 
 
+@pytest.mark.slow
 def test_boxes_follow_their_pixels_and_slivers_become_crowds(tmp_path):
     picture = Image.new("L", (128, 64))
     picture.putpixel((70, 20), 255)

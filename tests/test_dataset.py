@@ -104,6 +104,7 @@ def test_an_unused_category_0_shifts_no_label(tmp_path):
     assert names == [f"piece {number}" for number in range(1, 14)]
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_exports_stay_inside(demo, tmp_path):
     names = [
         "x y/é.png",

@@ -97,6 +97,7 @@ def test_carlas_depth_budget(split, name, metres, tmp_path):
     assert "depth_eps_m" not in CocoDetection(root, path, modalities=["rgb"])[0][1]
 
 
+@pytest.mark.slow
 def test_a_run_takes_a_limit_whatever_its_seed(evaluate, on_val_images, tmp_path):
     overrides = *evaluate, *on_val_images(21), "datamodule.test_dataset.limit=2"
     first, second = (run(tmp_path / str(n), *overrides, f"seed={n}") for n in (1, 2))

@@ -54,6 +54,7 @@ def test_a_trained_faster_rcnn_equals_stock(fast_paths, detector, dataset):
     assert_like_stock(adapter, images, [target, no_boxes])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "side"),
     # Only large feature maps are convolved by tiles.
@@ -164,6 +165,7 @@ def tiny_detr(tmp_path):
     return tmp_path / "detr"
 
 
+@pytest.mark.slow
 def test_detr_matches_classes_by_name_trains_and_resumes(tiny_detr, demo, tmp_path):
     assert hugging_face(repo=str(tiny_detr)).class_names == [None, "Vehicle", "kite", "pedestrian"]
     chosen = (

@@ -69,12 +69,14 @@ def test_the_command_composes(command, files_of_the_docs, request, capsys):
         assert "task_name:" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", EXAMPLES, ids=lambda code: code.splitlines()[-1][:40])
 def test_the_python_example_runs(code, data_of_the_docs):
     lean = "import sys; assert not {'pytorch_lightning', 'hydra'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", f"{code}\n{lean}"], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [each for each in COMMANDS if "my_configs" in each])
 def test_the_extension_runs(command, data_of_the_docs, trained, tmp_path):
     short = "trainer.max_steps=3", "bootstrap.resamples=0"
@@ -83,6 +85,7 @@ def test_the_extension_runs(command, data_of_the_docs, trained, tmp_path):
     assert not attack["checks"]["dead_gradient_images"]
 
 
+@pytest.mark.slow
 def test_the_notebook_runs(data_of_the_docs, trained, monkeypatch, capsys):
     Path("logs/demo/runs").mkdir(parents=True)
     Path("logs/demo/runs/latest").symlink_to(trained)

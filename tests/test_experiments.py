@@ -42,6 +42,7 @@ def data_overrides(experiment, scenes, tmp_path):
     return [f"paths.data_dir={tmp_path}"]
 
 
+@pytest.mark.slow
 @pytest.mark.smoke
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_trains_and_tests(experiment, scenes, tmp_path):

@@ -20,6 +20,7 @@ from mart.storage.files import atomic_write
 from tests.helpers import checkpoint_of, finish, refusal, results_of, run, start, wait_until
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streams", [["stdout"], ["stdout", "stderr"]])
 def test_a_run_outlives_the_reader_of_its_output(streams, demo, tmp_path, monkeypatch):
     reader, writer = os.pipe()
@@ -49,6 +50,7 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, earlier)
 
 
+@pytest.mark.slow
 def test_no_room_for_a_checkpoint(demo, tmp_path, capsys):
     command = *demo, "resume=auto", "trainer.max_steps=1", "test=false"
     run(tmp_path / "sized", *command, "trainer.max_steps=0")
@@ -75,6 +77,7 @@ def test_no_room_for_the_logs(demo, tmp_path, capsys):
         assert "Make room" in refusal(capsys, tmp_path, *command)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [0, 100, 5_000, 39_000, 41_000])
 def test_wherever_the_room_ends_the_file_is_named(room, tmp_path):
     path = tmp_path / "weights.pt"
@@ -83,6 +86,7 @@ def test_wherever_the_room_ends_the_file_is_named(room, tmp_path):
     assert (raised.value.errno, raised.value.filename) == (errno.EFBIG, str(path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [0, 2, 100_000])
 def test_a_checkpoint_that_is_cut_short(size, demo, trained, tmp_path, capsys):
     cut = shutil.copytree(trained, tmp_path / "cut")

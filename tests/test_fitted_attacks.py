@@ -236,6 +236,7 @@ def test_a_fit_does_not_lower_the_memory_that_standard_asks_for():
     assert (attack.needs.gradients, attack.needs.image_copies) == (0, unfitted)
 
 
+@pytest.mark.slow
 def test_two_ranks_fit_as_one_does(evaluate, tmp_path):
     chosen = (
         *("attack=[standard,universal_patch]", "attack.universal_patch.steps=2"),

@@ -52,6 +52,7 @@ def check_on_rank(rank, meeting_point):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_on_three_ranks(tmp_path):
     spawn(check_on_rank, args=((tmp_path / "store").as_uri(),), nprocs=3)
 

@@ -217,6 +217,7 @@ def test_right_guesses_cost_at_most_five_passes(bare, scenes):
     assert 0 < len(passes) <= 5
 
 
+@pytest.mark.slow
 def test_a_far_better_size_is_named(bare, trained, custom, dataset, tmp_path, capsys):
     given = *custom, f"weights={bare}"
     sizes = re.findall(r"model\.m.._size=\d+", refusal(capsys, tmp_path / "no", *given))
@@ -313,6 +314,7 @@ def test_the_detection_limit_follows_the_data(objects, overridden, limit, traine
     assert built.detector.detection_limit == limit
 
 
+@pytest.mark.slow
 def test_adversarial_training_lets_all_layers_learn(demo, tmp_path):
     short = "trainer.max_steps=1", "test=false", "datamodule.ims_per_batch=1"
     given = *demo, *short, "model.training_metrics=false"

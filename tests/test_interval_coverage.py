@@ -97,6 +97,7 @@ def coverage(world, pictures, samples, resamples):
     return {key: float(np.mean(each)) for key, each in holds.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pictures", [12, 50])
 def test_nine_in_ten_intervals_hold_the_truth_of_a_rare_class(pictures):
     shares = coverage("a weak rare class", pictures, samples=80, resamples=60)

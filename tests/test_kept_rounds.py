@@ -47,6 +47,7 @@ def evaluate_until(monkeypatch):
     return evaluate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "last", "kept"),
     [

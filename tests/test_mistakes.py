@@ -10,6 +10,7 @@ from mart.__main__ import main
 from tests.helpers import CHECKOUT, refusal
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -99,6 +100,7 @@ def test_a_failed_download_names_the_other_sources(demo, tmp_path, capsys, monke
     assert "torchvision, hf:timm/resnet18.a1_in1k, a file, or null" in message
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_written(demo, tmp_path, capsys):
     (tmp_path / "file").touch()
     assert "can't be written" in refusal(capsys, tmp_path / "file" / "run", *demo)
@@ -116,6 +118,7 @@ def test_resume_auto_needs_a_fixed_folder(demo, capsys):
     assert "hydra.run.dir=" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "heavy"),
     [

@@ -31,6 +31,7 @@ class Reads(TorchDispatchMode):
         return function(*arguments, **(options or {}))
 
 
+@pytest.mark.slow
 def test_monitors_log_and_change_no_result(demo, tmp_path):
     common = *demo, "trainer.max_steps=4", "trainer.log_every_n_steps=2", "attack=fgsm"
     watched = run(
@@ -54,6 +55,7 @@ def test_monitors_log_and_change_no_result(demo, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_test_only_run_has_a_step_axis_and_no_guessed_mfu(evaluate, tmp_path):
     run(tmp_path, *evaluate, BOTH, "trainer.log_every_n_steps=1", "debug=profiler")
     assert list(logged(tmp_path, "device_stats/process_memory_mib")) == [151, 152, 153]

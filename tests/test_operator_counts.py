@@ -22,6 +22,7 @@ def counted(*works):
     return json.loads(done.stdout.splitlines()[-1]).values()
 
 
+@pytest.mark.slow
 def test_attacks_and_training_keep_to_few_operators_and_syncs():
     *steps, ours, stock = counted(
         "pgd step", "pgd step, fp16", "training step", "training step, stock torchvision"
@@ -32,6 +33,7 @@ def test_attacks_and_training_keep_to_few_operators_and_syncs():
     assert ours["syncs"] < stock["syncs"] / 2
 
 
+@pytest.mark.slow
 def test_a_deterministic_patch_avoids_the_gpu_kernels_that_would_refuse():
     usual, deterministic = counted("patch step", "patch step, deterministic")
     refusing = {"grid_sampler_2d_backward", "upsample_bilinear2d_backward"}

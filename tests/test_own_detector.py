@@ -55,6 +55,7 @@ def write_files(title, text):
         torch.save(mart.detectors.small_faster_rcnn(num_classes=91).model.state_dict(), "coco.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("title", WITH_COMMANDS)
 def test_the_command_runs_and_the_call_sees_the_same(title, trained, scenes, tmp_path):
     write_files(title, text := WITH_COMMANDS[title])

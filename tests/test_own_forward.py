@@ -47,6 +47,7 @@ def random_part(model, draw):
     return part
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_altered_model_detects_as_it_does_by_itself(family, seed):
@@ -168,6 +169,7 @@ def attack_outputs(detector, image):
     return [*values, *(torch.autograd.grad(value, image)[0] for value in values)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["model", "no_grad", "inference_mode", "adapter"])
 @pytest.mark.parametrize("family", BY_PARTS)
 def test_attacks_see_a_blur_in_the_model_as_they_see_one_in_front_of_it(family, place):
@@ -259,9 +261,8 @@ def val(scenes):
     return [data[index] for index in range(2)]
 
 
-@pytest.mark.parametrize(
-    "alter", [blur_by_subclass, flip_and_back, pytest.param(swap_labels, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("alter", [blur_by_subclass, flip_and_back, swap_labels])
 def test_the_figure_is_the_model_s_own_and_attacks_lower_it(alter, detector, val):
     model = detector.model.eval()
     if alter is swap_labels:

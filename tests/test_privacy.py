@@ -37,6 +37,7 @@ def leaks(folder):
     ]
 
 
+@pytest.mark.slow
 def test_a_run_under_a_home_folder(home, monkeypatch):
     monkeypatch.setenv("PLACE", TOKEN)
     splits = {"train": "train", "val": str(home / "val"), "test": "${oc.env:PLACE}"}

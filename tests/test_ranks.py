@@ -19,12 +19,11 @@ from tests.helpers import (
     wait_until,
 )
 
-slow = pytest.mark.slow
 
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "images"),
-    [(2, 21), (3, 1), *(pytest.param(*c, marks=slow) for c in [(2, 1), (2, 5), (3, 5), (3, 21)])],
+    [(2, 21), (3, 1), (2, 1), (2, 5), (3, 5), (3, 21)],
 )
 def test_the_figures_do_not_depend_on_the_ranks(ranks, images, evaluate, on_val_images, tmp_path):
     common = (
@@ -43,6 +42,7 @@ def test_the_figures_do_not_depend_on_the_ranks(ranks, images, evaluate, on_val_
     assert (tmp_path / "spread" / path).read_text() == (tmp_path / "alone" / path).read_text()
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_train_and_test_in_one_folder(demo):
     meeting = (
         "--nnodes=2",
@@ -72,7 +72,7 @@ def test_two_torchrun_nodes_train_and_test_in_one_folder(demo):
     assert [path.name for path in Path.cwd().iterdir()] == ["logs"]
 
 
-@slow
+@pytest.mark.slow
 def test_slurm_tasks_find_each_other(evaluate, trained, tmp_path):
     job = {"SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "job"}
     job |= {"SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -87,7 +87,7 @@ def test_slurm_tasks_find_each_other(evaluate, trained, tmp_path):
     assert results_of(tmp_path)["metrics"] == results_of(trained)["metrics"]
 
 
-@slow
+@pytest.mark.slow
 def test_a_sweep_runs_each_job_once(demo, tmp_path):
     sweep = "-m", "seed=0,1", f"hydra.sweep.dir={tmp_path}/sweep"
     assert main([*demo, "trainer=ddp_sim", "trainer.max_steps=1", *sweep]) == 0
@@ -96,7 +96,7 @@ def test_a_sweep_runs_each_job_once(demo, tmp_path):
     assert not list(Path.cwd().iterdir())
 
 
-@slow
+@pytest.mark.slow
 def test_a_stopped_ddp_run_resumes_to_the_same_weights(demo, tmp_path):
     overrides = *demo, "trainer=ddp_sim", "trainer.max_steps=24", "+trainer.val_check_interval=4"
     whole = run(tmp_path / "whole", *overrides)
@@ -112,6 +112,7 @@ def test_a_stopped_ddp_run_resumes_to_the_same_weights(demo, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_batch_must_divide_among_the_ranks(demo, tmp_path, capfd):
     message = refusal(capfd, tmp_path, *demo, "trainer=ddp_sim", "datamodule.ims_per_batch=3")
     assert "can't be divided among 2 ranks" in message

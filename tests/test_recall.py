@@ -87,6 +87,7 @@ def test_an_edit_of_mart_is_redone_and_a_new_release_is_not(tmp_path, monkeypatc
     assert results.content["recalled_outcomes"] == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda attack: attack, lambda attack: attacks.Cascade([attack])])
 def test_an_attack_made_by_hand_is_recalled_only_as_it_was(wrap, tmp_path):
     def recalled_by_name(attack):
@@ -106,6 +107,7 @@ def test_an_attack_made_by_hand_is_recalled_only_as_it_was(wrap, tmp_path):
     assert recalled_by_name(of_another_release) == {"clean"}
 
 
+@pytest.mark.slow
 def test_recall_false_computes_all_anew(evaluate, tmp_path, capsys):
     assert [recalled(tmp_path / "call", recall=each) for each in (True, False, True)] == [0, 0, 8]
     first = run(tmp_path / "first", *evaluate, "attack=fgsm", "recall=false")
@@ -130,6 +132,7 @@ def test_a_damaged_entry_is_done_again(tmp_path):
         assert (results.metrics, results.content["recalled_outcomes"]) == (expected.metrics, 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "value"), [("checks", "x"), ("checks", None), ("labels", 10**30), ("scores", math.nan)]
 )

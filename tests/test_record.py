@@ -44,6 +44,7 @@ def stages(results):
     ]
 
 
+@pytest.mark.slow
 def test_resume_auto_takes_no_other_weights(brief, trained, hardened, tmp_path, capsys):
     first, other = tmp_path / "first.ckpt", hardened / "checkpoints/last.ckpt"
     shutil.copy(trained / "checkpoints/last.ckpt", first)
@@ -62,6 +63,7 @@ def test_resume_auto_takes_no_other_weights(brief, trained, hardened, tmp_path, 
     assert run(folder, *command, f"weights={moved}")["metrics"] == expected["metrics"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -81,6 +83,7 @@ def test_resume_auto_ignores_no_setting(overrides, words, brief, hardened, capsy
     assert words in refusal(capsys, hardened, *brief, *same, "resume=auto", *overrides.split())
 
 
+@pytest.mark.slow
 def test_data_is_known_by_its_content(brief, hardened, scenes, tmp_path, capsys):
     folder, file = shutil.copytree(hardened, tmp_path / "run"), tmp_path / "moved.json"
     annotations = scenes / "carla_over_obj_det/train/kwcoco_annotations.json"
@@ -91,6 +94,7 @@ def test_data_is_known_by_its_content(brief, hardened, scenes, tmp_path, capsys)
     assert "train_dataset has other annotations" in refusal(capsys, folder, *command)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fit", ["true", "false"])
 def test_a_finished_run_is_not_hardened_by_a_resume(fit, trained, tmp_path, capsys):
     for each in (trained, as_released(trained, tmp_path / "released")):
@@ -106,6 +110,7 @@ def test_what_only_the_test_takes_is_said(hardened, tmp_path):
     assert results["weights"]["recipe"] == results_of(hardened)["weights"]["recipe"]
 
 
+@pytest.mark.slow
 def test_the_recipe_travels(brief, hardened, trained, tmp_path, capsys):
     unread = "train_attack=[]", "datamodule.train_dataset.root=elsewhere"
     tested = run(tmp_path / "tested", f"resume={hardened}", "fit=false", *unread)
@@ -132,6 +137,7 @@ def test_a_released_checkpoints_recipe_reads_no_variable(brief, hardened, tmp_pa
     assert "not for the report" not in json.dumps(results)
 
 
+@pytest.mark.slow
 def test_a_change_midway_is_a_new_stage(trained, tmp_path):
     more = "trainer.max_steps=151", *HARDENING, "val_attack=fgsm", "test=false"
     results = run(tmp_path, f"resume={trained}", *more)
@@ -149,6 +155,7 @@ def repeat(folder):
     return results_of(again)
 
 
+@pytest.mark.slow
 def test_the_reports_command_runs(hardened, tmp_path):
     stored = results_of(hardened)
     as_given = f"{stored['command']} resume=auto hydra.run.dir={hardened}"
@@ -158,6 +165,7 @@ def test_the_reports_command_runs(hardened, tmp_path):
     assert (again["weights"], again["command"]) == (stored["weights"], stored["command"])
 
 
+@pytest.mark.slow
 def test_the_command_of_a_job_in_a_resumed_sweep_runs(hardened, tmp_path):
     sweep = "-m", "fit=false", "seed=4,5", f"hydra.sweep.dir={tmp_path}/sweep"
     assert main([f"resume={hardened}", "paths.log_dir=logs", *sweep]) == 0

@@ -109,6 +109,7 @@ def test_a_released_run_resumes_from_its_journal(
     assert files_in(released_run / "earlier/1") == files
 
 
+@pytest.mark.slow
 def test_a_released_run_that_was_killed_goes_on(released_run, tmp_path):
     (released_run / "results.json").unlink()
     (journal,) = released_run.glob("journal/pgd/*/*.jsonl")
@@ -116,6 +117,7 @@ def test_a_released_run_that_was_killed_goes_on(released_run, tmp_path):
     assert run(released_run, f"resume={released_run}")["recalled"]["pgd"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "recalled"),
     [
@@ -140,12 +142,14 @@ def test_a_keyless_journal_of_standard_is_not_used(tmp_path, monkeypatch):
     assert run(tmp_path / "resumed", f"resume={folder}", *chosen)["recalled"].keys() == {"clean"}
 
 
+@pytest.mark.slow
 def test_the_first_standard_is_not_recalled_where_it_made_other_pixels(tmp_path, monkeypatch):
     monkeypatch.setattr(ProbeResult, "is_defended", True)
     folder = unpacked("1b3845a", tmp_path)
     assert "standard" not in run(tmp_path / "resumed", f"resume={folder}")["recalled"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("commit", ["1b3845a", "5e4baf3"])
 def test_an_attack_through_a_released_bpda_is_not_recalled(commit, tmp_path, monkeypatch):
     monkeypatch.setattr(ProbeResult, "needs_bpda", True)
@@ -184,6 +188,7 @@ def test_a_released_run_opens_and_its_report_rebuilds(released_run):
 OTHER_VERSION = "The earlier run used version {} of standard, and this one uses version 3."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "is_finished"), [(1, True), (2, True), (2, False)])
 def test_a_run_of_an_older_standard_is_tested_with_todays(version, is_finished, tmp_path):
     folder = unpacked("1b3845a", tmp_path, {"version: 3": f"version: {version}"})
@@ -201,6 +206,7 @@ def test_a_run_of_an_older_standard_is_tested_with_todays(version, is_finished, 
     assert sum(OTHER_VERSION.format(version) in each for each in resumed["warnings"]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "best_step"), [(2, 2), (3, 1)])
 def test_a_score_under_an_older_standard_holds_no_best_checkpoint(version, best_step, tmp_path):
     folder = tmp_path / "run"

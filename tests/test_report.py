@@ -31,6 +31,7 @@ def attacked(evaluate, dev, tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(attacked):
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
@@ -118,6 +119,7 @@ def test_a_comparison_shows_only_the_settings_that_tell_runs_apart(attacked, tmp
     assert shown == ["model.optimizer.lr=0.1", "resume=first"]
 
 
+@pytest.mark.slow
 def test_runs_that_differ_are_flagged(attacked, evaluate, tmp_path, capsys):
     run(tmp_path / "other", *evaluate, "attack=fgsm")
     capsys.readouterr()

@@ -227,6 +227,7 @@ def test_unfinished_work_fails_the_gate_and_earlier_results_stand_apart(run, tmp
     assert "the detector scores" in page_of(earlier)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored_settings", [True, False])
 def test_columns_say_their_effort(stored_settings, tmp_path, capsys):
     for name, effort in ("a", 2), ("b", 4), ("c", 4):

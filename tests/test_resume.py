@@ -46,6 +46,7 @@ def assert_same_end(folder, uninterrupted):
         assert checkpoint_of(folder, "best")[key] == checkpoint_of(uninterrupted, "best")[key]
 
 
+@pytest.mark.slow
 def test_killed_again_and_again_with_resume_auto(training, uninterrupted, tmp_path):
     folder = tmp_path / "run"
     command = *training, "resume=auto", "checkpoint_every_minutes=0"
@@ -76,6 +77,7 @@ def test_killed_again_and_again_with_resume_auto(training, uninterrupted, tmp_pa
     assert_same_end(tmp_path / "elsewhere", uninterrupted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
 def test_a_signal_to_the_whole_job_leaves_a_checkpoint(
     number, code, training, uninterrupted, tmp_path
@@ -96,7 +98,8 @@ def test_a_signal_to_the_whole_job_leaves_a_checkpoint(
     assert_same_end(tmp_path / "resumed", uninterrupted)
 
 
-@pytest.mark.parametrize("trainer", ["default", pytest.param("ddp_sim", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["default", "ddp_sim"])
 def test_a_killed_evaluation_goes_on(trainer, evaluate, on_val_images, tmp_path):
     common = (
         *evaluate,
@@ -132,6 +135,7 @@ def test_a_killed_evaluation_goes_on(trainer, evaluate, on_val_images, tmp_path)
         ).read_bytes() == path.read_bytes()
 
 
+@pytest.mark.slow
 def test_changes_make_the_journal_stale(evaluate, dev, tmp_path):
     shutil.copytree(dev, tmp_path / "dev")
     first = tmp_path / "first"
@@ -155,6 +159,7 @@ def test_changes_make_the_journal_stale(evaluate, dev, tmp_path):
     assert recalled("pixels") == 4
 
 
+@pytest.mark.slow
 def test_a_resume_of_a_resume_keeps_the_first_settings(demo, tmp_path, capsys):
     run(
         tmp_path / "a", *demo, "trainer.max_steps=2", "seed=5", "attack=noise", "attack.noise.eps=3"

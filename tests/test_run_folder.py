@@ -39,6 +39,7 @@ def test_a_finished_run_has_learned_and_left_every_file(trained):
     assert not list(trained.rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_pycocotools_reproduces_the_results(evaluate, dev, tmp_path, capsys):
     attacks = "attack=[pgd,mask]", "attack.pgd.eps=16", "attack.mask.steps=10"
     results = run(tmp_path, *evaluate, *attacks, "bootstrap.resamples=30")
@@ -71,6 +72,7 @@ def test_torchmetrics_map_gives_the_same_keys(evaluate, trained, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_ending_mid_epoch_validates_and_saves_the_final_weights(demo, tmp_path):
     results = run(tmp_path, *demo, "trainer.max_steps=3", "+trainer.accumulate_grad_batches=2")
     assert checkpoint_of(tmp_path)["global_step"] == checkpoint_of(tmp_path)["validated_step"] == 3
@@ -89,6 +91,7 @@ def test_without_a_validation_split_it_says_so(demo, tmp_path, capsys):
     assert not any(key.startswith("validation") for key in results["metrics"])
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_figures(demo, tmp_path):
     hashes = [
         run(tmp_path / str(n), *demo, "trainer.max_steps=2", "test=false", f"seed={seed}")[
@@ -99,6 +102,7 @@ def test_the_seed_decides_the_figures(demo, tmp_path):
     assert hashes[0] == hashes[1] != hashes[2]
 
 
+@pytest.mark.slow
 def test_precision_16_on_a_cpu_is_bf16(demo, tmp_path, capsys):
     quick = "trainer.max_steps=1", "attack=fgsm", "+trainer.limit_test_batches=1"
     assert run(tmp_path, *demo, *quick, "trainer.precision=16")["precision"] == "bf16"
@@ -112,6 +116,7 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(demo, tmp_p
     assert all(each.isfinite().all() for each in checkpoint_of(tmp_path)["state_dict"].values())
 
 
+@pytest.mark.slow
 def test_a_sweep_returns_its_metric(demo, evaluate, tmp_path, monkeypatch, capsys):
     (tmp_path / "watch.py").write_text(
         "from hydra.experimental.callback import Callback\n"
@@ -132,6 +137,7 @@ def test_a_sweep_returns_its_metric(demo, evaluate, tmp_path, monkeypatch, capsy
     assert report([str(tmp_path / "sweep" / "0"), "--at-least", f"{key}=0"]) == 3
 
 
+@pytest.mark.slow
 def test_the_mean_over_an_attacks_parts_can_be_optimized(evaluate, tmp_path):
     pytest.importorskip("imagecorruptions")
     key = "test_metrics/corruptions/map"
@@ -140,6 +146,7 @@ def test_the_mean_over_an_attacks_parts_can_be_optimized(evaluate, tmp_path):
     assert key in results["metrics"]
 
 
+@pytest.mark.slow
 def test_wandb_has_one_run_a_job_and_the_same_after_a_resume(demo, tmp_path, monkeypatch):
     wandb, settings = pytest.importorskip("wandb"), []
     finish = wandb.finish

@@ -73,6 +73,7 @@ def test_a_file_with_the_model_twice_is_not_guessed_at(detector):
         load_weights(detector.model, twice, mismatch="")
 
 
+@pytest.mark.slow
 def test_a_head_whose_label_0_is_a_class_is_scored_under_the_right_names(dev, tmp_path):
     model = families.torchvision_model("fcos_resnet50_fpn", outputs=2)
     path = relabelled(dev, tmp_path / "val.json", (0, "pedestrian"), (1, "vehicle"))
@@ -109,6 +110,7 @@ def test_a_head_of_coco_s_size_gets_coco_s_names(dev, tmp_path):
     assert labels == {"Car": 3, "dog": 18}
 
 
+@pytest.mark.slow
 def test_torchvision_s_own_coco_files_get_norms_without_an_epsilon(dataset, tmp_path, monkeypatch):
     published = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.url
     assert sum(each in published for each in family._HASHES_WITHOUT_EPS) == 1
@@ -131,6 +133,7 @@ def test_the_epsilon_that_came_with_pretrained_weights_survives_a_checkpoint():
     assert again.model.backbone.body.bn1.eps == 0
 
 
+@pytest.mark.slow
 def test_a_state_dict_chooses_its_model_and_the_run_keeps_that(custom, tmp_path, capsys):
     torch.save(families.torchvision_model(SSDLITE, outputs=3).state_dict(), tmp_path / "w.pth")
     given = *custom, f"weights={tmp_path}/w.pth", "datamodule.test_dataset.limit=1"
@@ -140,6 +143,7 @@ def test_a_state_dict_chooses_its_model_and_the_run_keeps_that(custom, tmp_path,
     assert "doesn't fit" in refusal(capsys, tmp_path / "no", *given, "model=small_faster_rcnn")
 
 
+@pytest.mark.slow
 def test_weights_that_fit_two_models_name_both(custom, tmp_path, capsys):
     model = families.torchvision_model("fasterrcnn_mobilenet_v3_large_fpn", outputs=3)
     torch.save(model.state_dict(), tmp_path / "w.pt")
@@ -178,6 +182,7 @@ def test_a_finished_run_is_hardened_from_step_0(trained, custom, dev, tmp_path):
     assert results["metrics"]["test_metrics/map_50"] == pytest.approx(before, abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_class_map_scores_the_detector_under_the_data_s_names(trained, custom, dev, tmp_path):
     path = relabelled(dev, tmp_path / "other.json", (1, "Person"), (2, "vehicle"))
     given = *custom, f"weights={trained}", f"datamodule.test_dataset.annFile={path}"

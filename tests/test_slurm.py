@@ -106,6 +106,7 @@ def scontrol(tmp_path):
     return script
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hook", "step"),
     [("on_train_batch_start", 1), ("on_validation_batch_start", 2), ("on_test_batch_start", 2)],

@@ -44,6 +44,7 @@ def counts(results):
     return {use: each["images"] for use, each in results["data"].items()}
 
 
+@pytest.mark.slow
 def test_training_leaves_out_the_pictures_that_are_scored(tmp_path):
     keys = (
         *(*BRIEF, *split(tmp_path / "train", "train", [1, 2, 3, 4, 5])),
@@ -57,6 +58,7 @@ def test_training_leaves_out_the_pictures_that_are_scored(tmp_path):
     assert "too good" not in str(tested["warnings"])
 
 
+@pytest.mark.slow
 def test_a_test_split_that_is_the_training_split(tmp_path, capsys):
     keys = *BRIEF, *split(tmp_path / "a", "train", [1, 2]), *split(tmp_path / "b", "test", [1, 2])
     assert "datamodule.keep_overlap=true" in refusal(capsys, tmp_path / "refused", *keys)
@@ -67,6 +69,7 @@ def test_a_test_split_that_is_the_training_split(tmp_path, capsys):
     assert "too good" in str(again["warnings"])
 
 
+@pytest.mark.slow
 def test_a_value_range_holds_for_every_split_and_travels_with_the_weights(tmp_path, capsys):
     thermal, trained = {"peak": 8100, "dtype": np.uint16}, [7000, 9000]
     train = split(tmp_path / "train", "train", [7400, 7500], **thermal)
@@ -115,6 +118,7 @@ def test_saved_attacked_images_are_not_scaled_again(tmp_path):
         assert again.stored(0)[0].unique().tolist() == [30, 210]
 
 
+@pytest.mark.slow
 def test_a_later_test_split_may_not_hold_learned_pictures(tmp_path, capsys):
     train = split(tmp_path / "train", "train", [1, 2, 3])
     run(tmp_path / "run", *BRIEF, *train, *split(tmp_path / "first", "test", [3, 9]))
@@ -139,6 +143,7 @@ def test_a_later_test_split_may_not_hold_learned_pictures(tmp_path, capsys):
     assert "test2.png" in refusal(capsys, tmp_path / "refused", *weights, *learned, *moved)
 
 
+@pytest.mark.slow
 def test_a_run_of_the_first_release_keeps_its_overlap(tmp_path):
     keys = *BRIEF, *split(tmp_path / "a", "train", [1, 2]), *split(tmp_path / "b", "test", [1, 2])
     run(tmp_path / "run", *keys, "datamodule.keep_overlap=true")
@@ -151,6 +156,7 @@ def test_a_run_of_the_first_release_keeps_its_overlap(tmp_path):
         assert called_false(run(tmp_path / "run", *keys, *more, "resume=auto")) == {"clean"}
 
 
+@pytest.mark.slow
 def test_an_unused_split_may_be_null(tmp_path):
     train = split(tmp_path / "train", "train", [1, 2])
     run(tmp_path / "run", *BRIEF, *train, "test=false", "datamodule.test_dataset=null")

@@ -83,6 +83,7 @@ def write_config(folder, config):
     (folder / ".hydra/config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
 
 
+@pytest.mark.slow
 def test_a_marker_anywhere_in_a_stored_config_never_runs(finished, sent, tmp_path, capsys):
     folder, stored, rng = sent({}), config_of(finished), random.Random(0)
     places = sorted({place[:n] for place, _ in leaves(stored) for n in range(1, len(place) + 1)})
@@ -106,6 +107,7 @@ def test_a_marker_anywhere_in_a_stored_config_never_runs(finished, sent, tmp_pat
         assert not has_run(), place
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "value"),
     [
@@ -159,6 +161,7 @@ def test_a_checkpoints_own_config_is_checked_too(finished, tmp_path, capsys):
     assert not has_run()
 
 
+@pytest.mark.slow
 def test_the_user_may_vouch_for_code(sent, tmp_path):
     folder = sent({"defense.mine._target_": MARKER})
     mart.load_detector(folder, trust_code=True)
@@ -194,6 +197,7 @@ def test_an_own_factory_vouches_for_no_other(sent, tmp_path, capsys):
     assert not has_run()
 
 
+@pytest.mark.slow
 def test_an_own_run_resumes_by_the_command_that_started_it(small, tmp_path):
     command = *small, "model=python", f"model.factory={FACTORY}", "attack=fgsm"
     run(tmp_path / "first", *command)
@@ -230,6 +234,7 @@ def test_a_run_in_its_own_log_folder_resumes_beside_itself(sent, tmp_path):
     assert len([*runs.iterdir()]) == 2
 
 
+@pytest.mark.slow
 def test_a_damaged_config_yields_to_the_checkpoints_copy(finished, sent, tmp_path, capsys):
     folder = sent({})
     file = folder / ".hydra/config.yaml"

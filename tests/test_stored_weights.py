@@ -62,6 +62,7 @@ def plant(value, marker, rng):
     return rng.choice([marker, [marker], [[marker]], {"inner": marker}, marker["_target_"]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_a_target_anywhere_in_a_checkpoint_never_runs(seed, content, demo, tmp_path):
     rng, marker = random.Random(seed), marker_settings(tmp_path)
@@ -108,6 +109,7 @@ def test_a_file_that_was_saved_without_checksums_opens(tmp_path):
     assert load_checkpoint(tmp_path / "w.pt").state_dict["weight"].sum() == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["min_size", "max_size"])
 def test_a_boundless_size_is_refused_unless_the_command_sets_another(
     key, content, demo, tmp_path, capsys
@@ -146,6 +148,7 @@ def test_a_small_file_that_stands_for_a_boundless_one_is_refused(tmp_path):
         load_checkpoint(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "named"),
     [

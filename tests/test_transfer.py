@@ -69,6 +69,7 @@ def test_a_surrogate_without_gradients_is_refused(surrogate):
         mart.evaluate(Tiny(), SAMPLES, {"a": attacks.transfer(surrogate=surrogate)})
 
 
+@pytest.mark.slow
 def test_the_command_opens_a_run_folder_and_pins_its_path(evaluate, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(trained.parent)
     chosen = "attack=transfer", "attack.transfer.steps=2", "attack.transfer.surrogate=trained"

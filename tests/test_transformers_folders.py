@@ -46,6 +46,7 @@ def test_a_tensor_that_would_stay_random_is_refused_by_name(fault, build, folder
         build(repo=str(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", families.TRANSFORMERS)
 def test_a_head_that_is_replaced_on_purpose_is_new(kind, tmp_path):
     for part in families.transformers_model(kind):

@@ -54,6 +54,7 @@ class FailsHalfWay(Tiny):
         return super().candidates(images)
 
 
+@pytest.mark.slow
 def test_the_users_files_stay_where_they_are(command, tmp_path):
     for folder in (tmp_path / "call", tmp_path / "command"):
         theirs = put(folder, *UNRELATED)
@@ -108,6 +109,7 @@ def test_a_clash_in_a_folder_that_mart_has_used(tmp_path):
         evaluate(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_earlier_results_are_moved_aside_whole(tmp_path):
     folder, other = tmp_path / "run", Tiny()
     other.weight.data *= 0.9
@@ -161,6 +163,7 @@ def test_a_refused_call_leaves_the_results_standing(tmp_path):
     assert files_in(tmp_path / "run") == before
 
 
+@pytest.mark.slow
 def test_the_final_weights_are_never_lost(demo, tmp_path):
     steps = "+trainer.val_check_interval=1", "+trainer.limit_test_batches=1", "logger=[]"
     run(tmp_path, *demo, *steps, "trainer.max_steps=1")

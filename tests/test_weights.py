@@ -25,6 +25,7 @@ class Trap:
         return os.mkdir, (self.path,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["plain.pt", "plain.safetensors", "intel.ckpt"])
 def test_foreign_weights_score_like_ours(form, trained, demo, tmp_path, capsys):
     weights, path = checkpoint_of(trained)["state_dict"], tmp_path / form

@@ -93,6 +93,7 @@ def test_another_task_s_model_is_refused_by_name(model, tmp_path):
         load_detector(save_as_its_trainer(pose, tmp_path / "best.pt"))
 
 
+@pytest.mark.slow
 def test_it_fine_tunes_to_other_classes_and_resumes_without_its_file(model, demo, tmp_path, capsys):
     other = copy.deepcopy(model)
     other.names = {0: "cat", 1: "dog", 2: "kite"}
@@ -134,6 +135,7 @@ assert not [name for name in os.environ if name.startswith(("YOLO_", "NUMEXPR_")
 """
 
 
+@pytest.mark.slow
 def test_no_library_reaches_for_the_network_or_leaves_a_file(model, tmp_path):
     for part in families.transformers_model("detr"):
         part.save_pretrained(tmp_path / "hf")
