@@ -13,13 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Subset
 
 from mart.attacks import Attack
 from mart.attacks.declared import declared_settings
 from mart.attacks.footprint import require_room
 from mart.attacks.methods.transfer import Transfer
-from mart.data import CocoDetection
 from mart.detectors import Defended, as_detector
 from mart.detectors.adapter import Adapter
 from mart.distributed import is_distributed
@@ -31,12 +29,12 @@ from mart.evaluation.chosen import (
     with_matched_controls,
 )
 from mart.evaluation.evaluator import Evaluator
-from mart.evaluation.guesses.naming import name_after_data, try_guesses
+from mart.evaluation.given_data import split_for
+from mart.evaluation.guesses.naming import try_guesses
 from mart.evaluation.intervals import Bootstrap
 from mart.evaluation.parts import Parts, in_parts
 from mart.evaluation.results import Results
 from mart.evaluation.run import RunRecord
-from mart.evaluation.samples import Samples
 from mart.evaluation.scoreboard import Scoreboard
 from mart.evaluation.splits import AnnotatedSplit, Split
 from mart.evaluation.store.folder import RunFolder
@@ -102,7 +100,7 @@ def evaluate(
 
         bare = copy.copy(as_detector(model, class_names=class_names))  # it may yet be named
         was_unnamed = bare.class_names is None
-        split, names = _split_for(data, bare)
+        split, names = split_for(data, bare)
         for message in split.warnings:  # from when the data set was built
             warn(message)
         detector, defenses = _defended(bare, defense)
@@ -237,38 +235,6 @@ def _plain_settings(attack: Attack) -> Settings:
     eps = attack.describe().eps
     settings = declared_settings(attack) or ({} if eps is None else {"eps": eps})
     return {key: value for key, value in settings.items() if isinstance(value, int | float | str)}
-
-
-def _split_for(data: Any, detector: Adapter) -> tuple[Split, dict[int, str] | None]:
-    """Give the data under the detector's labels, and the names of the labels that are scored."""
-    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__") and len(data)):
-        raise UserError(
-            f"data must be a data set or a list of (image, target), and not empty. This is a "
-            f"{type(data).__name__}. Of a DataLoader, give its .dataset."
-        )
-    data = _own_copy(data, detector)
-    if not isinstance(data, CocoDetection):
-        samples = Samples(data, detector.class_names)
-        return samples, samples.scored_names or None
-    in_id_order = data.class_names == [category.name for category in data.annotations.categories]
-    if detector.class_names is None and in_id_order:
-        name_after_data(detector, data)
-    data.use_class_names(detector.class_names or data.class_names)
-    return AnnotatedSplit(data), {n: each.name for n, each in data.categories_by_label.items()}
-
-
-def _own_copy(data: Any, detector: Adapter) -> Any:
-    """Give our data sets the detector's `value_range`, and leave the caller's as they are."""
-    if isinstance(data, CocoDetection):
-        data = copy.copy(data)
-        data.follow_value_range(detector.value_range)
-    elif isinstance(data, Subset):
-        data = copy.copy(data)
-        data.dataset = _own_copy(data.dataset, detector)
-    elif isinstance(data, ConcatDataset):
-        data = copy.copy(data)
-        data.datasets = [_own_copy(part, detector) for part in data.datasets]
-    return data
 
 
 def _defended(

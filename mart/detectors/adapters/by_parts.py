@@ -16,8 +16,8 @@ from torchvision.ops import box_iou
 
 from mart.detectors.adapter import Adapter, Settings
 from mart.detectors.adapters.alterations import Alteration, alterations
-from mart.detectors.adapters.any_module import as_output
 from mart.detectors.adapters.candidates import candidate_losses
+from mart.detectors.adapters.outputs import as_output
 from mart.detectors.adapters.temporary import in_eval_mode
 from mart.detectors.adapters.true_gradients import past_no_grad
 from mart.errors import warn

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert
 
 from mart.detectors.adapter import Adapter, Blueprint, Settings, require_colours
-from mart.detectors.adapters.any_module import as_output
 from mart.detectors.adapters.letterbox import MOST_DETECTIONS, Letterbox, suppressed
+from mart.detectors.adapters.outputs import as_output
 from mart.detectors.registry import Family
 from mart.errors import UserError
 from mart.storage.checkpoints import MOST_SIDE, Checkpoint
