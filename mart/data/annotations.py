@@ -16,9 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mart.boxes import possible_areas
+from mart.class_names import loose_name
 from mart.data.checks.box_formats import note_other_formats, reach_outside
 from mart.data.checks.problems import Problems, limit
-from mart.data.formats.text import loose_name, tidy_name
+from mart.data.formats.text import tidy_name
 
 Array = NDArray[Any]
 Id = int | str

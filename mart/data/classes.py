@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
+from mart.class_names import match_names
 from mart.data.annotations import Annotations, Category
-from mart.data.formats.text import loose_name
 from mart.errors import UserError, first_few, warn
 from mart.storage.checkpoints import MOST_CLASSES
 
@@ -28,20 +28,18 @@ class Numbering(NamedTuple):
 
 def labels_by_name(annotations: Annotations, class_names: Sequence[str | None]) -> list[int]:
     """Give each category's label. One that has neither boxes nor a label gets one past the head."""
-    exact = {name: label for label, name in enumerate(class_names, start=1) if name is not None}
-    own_names = {category.name for category in annotations.categories}
-    # Letter case and spacing only matter where they tell two classes apart.
-    loose = {loose_name(name): label for name, label in exact.items() if name not in own_names}
+    categories = annotations.categories
+    matched = match_names([category.name for category in categories], class_names)
     labels, unknown = [], []
-    for position, category in enumerate(annotations.categories, start=1):
-        label = exact.get(category.name) or loose.pop(loose_name(category.name), None)
+    for position, (category, label) in enumerate(zip(categories, matched, strict=True), start=1):
         labels.append(label or len(class_names) + position)
-        if label is None and category.boxes:
+        if not label and category.boxes:
             unknown.append(category.name)
     if unknown:
+        named = [name for name in class_names if name is not None]
         raise UserError(
-            f"The detector has {len(exact)} classes ({first_few(exact, 6)}), but "
-            f"{annotations.source} has {len(own_names)}, with boxes of {first_few(unknown, 6)}. "
+            f"The detector has {len(named)} classes ({first_few(named, 6)}), but "
+            f"{annotations.source} has {len(categories)}, with boxes of {first_few(unknown, 6)}. "
             "Classes match by name: rename them in the file, use weights for these classes, or say "
             f"which count as which with model.class_map={{{unknown[0]}:[...]}}."
         )
@@ -102,7 +100,7 @@ def numberings_of(annotations: Annotations, mapped: Collection[str] = ()) -> lis
 
     They are those of `names_for_unnamed_head`, in the order of its rules.
     """
-    if any(name in _COCO_NAMES for name in mapped):
+    if any(match_names(list(mapped), _COCO_NAMES)):
         return [Numbering(1, list(_COCO_NAMES))]
     categories = annotations.categories
     real = _without_background(categories)
@@ -125,6 +123,6 @@ def _without_background(categories: Sequence[Category]) -> list[Category]:
 
 def _suggests_coco(categories: Sequence[Category], mapped: Collection[str]) -> bool:
     """Whether COCO's names suit a head of COCO's size better than the data's own ids do."""
-    ids = {name: label for label, name in enumerate(_COCO_NAMES, start=1)}
-    moved = any(ids.get(each.name.casefold(), each.number) != each.number for each in categories)
-    return moved or not categories or any(name in ids for name in mapped)
+    coco = match_names([each.name for each in categories], _COCO_NAMES)
+    moved = any(label not in (0, each.number) for label, each in zip(coco, categories, strict=True))
+    return moved or not categories or any(match_names(list(mapped), _COCO_NAMES))

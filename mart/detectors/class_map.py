@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from mart.class_names import match_names
 from mart.detectors.adapter import Settings
 from mart.detectors.adapters.any_module import InFront
 from mart.detectors.fast.prepared import constant
@@ -107,13 +108,12 @@ def _groups(names: Sequence[str | None], classes: object) -> dict[str, list[int]
     if not isinstance(classes, Mapping) or not classes or not all(classes.values()):
         raise UserError(f"class_map={classes} must be like {{Vehicle:[car,bus,truck]}}.")
     exact = {name: column for column, name in enumerate(names) if name is not None}
-    columns = {name.casefold(): column for name, column in exact.items()} | exact
     groups: dict[str, list[int]] = {}
     owners: dict[int, str] = {}
     for new, members in classes.items():
         for member in map(str, members if isinstance(members, list | tuple) else [members]):
-            column = columns.get(member, columns.get(member.casefold()))
-            if column is None:
+            column = match_names([member], names)[0] - 1
+            if column < 0:
                 raise UserError(
                     f"class_map= names {member}, but the detector has: {first_few(exact, 100)}."
                 )

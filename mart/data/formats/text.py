@@ -39,11 +39,6 @@ def tidy_name(name: str) -> str:
     return re.sub(r"\s", " ", unicodedata.normalize("NFC", name.strip()))
 
 
-def loose_name(name: str) -> str:
-    """Give the same text for names that differ only in letter case, letter width or spacing."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-
-
 def to_number(value: object) -> float:
     """Read a number, also from a string with a decimal point or comma. Raises `ValueError`."""
     if isinstance(value, int | float) and not isinstance(value, bool):

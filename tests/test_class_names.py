@@ -1,0 +1,87 @@
+"""Classes match under their other usual names, and two classes never become one."""
+
+import json
+
+import pytest
+import torch
+from PIL import Image
+
+import mart
+from mart.class_names import match_names
+from mart.detectors import ClassMap
+from mart.errors import UserError
+
+COCO = ["motorcycle", "airplane", "couch", "potted plant", "dining table", "tv", "person"]
+VOC = ["motorbike", "aeroplane", "sofa", "pottedplant", "diningtable", "tvmonitor", "person"]
+BOXES = [[10.0 * n, 10.0, 10.0 * n + 8, 20.0] for n in range(7)]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        *zip(COCO, VOC, strict=True),
+        ("traffic light", "traffic_light"),
+        ("traffic light", "TrafficLight"),
+        ("Stop  Sign", "stop-sign"),
+        ("hair drier", "hair_dryer"),
+        ("tv", "TV/monitor"),
+    ],
+)
+def test_other_spellings_match_both_ways(one, other):
+    assert match_names([one], ["kite", None, other]) == [3]
+    assert match_names([None, other], [one]) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("names", "known", "labels"),
+    [
+        (["sofa"], ["couch", "sofa"], [2]),
+        (["sofa", "couch"], ["couch", "sofa"], [2, 1]),
+        (["Sofa", "Couch"], ["couch", "sofa"], [2, 1]),
+        (["sofa", "couch"], ["couch"], [0, 1]),
+        (["Sofa", "Couch"], ["couch"], [0, 1]),
+        (["hot_dog", "hot-dog"], ["hot dog"], [0, 0]),
+        (["car"], ["Car", "CAR"], [0]),
+        (["1-2", "a-", "bike"], ["12", "a", "motorbike"], [0, 0, 0]),
+    ],
+)
+def test_the_nearest_spelling_wins_and_no_two_classes_merge(names, known, labels):
+    assert match_names(names, known) == labels
+
+
+def perfect(images):
+    """Gives box n the label 7 - n."""
+    return [{"boxes": BOXES, "scores": [0.9] * 7, "labels": [*range(7, 0, -1)]} for _ in images]
+
+
+def coco_file(folder, names):
+    Image.new("RGB", (80, 32)).save(folder / "a.png")
+    content = {
+        "images": [{"id": 1, "file_name": "a.png", "width": 80, "height": 32}],
+        "categories": [{"id": n, "name": name} for n, name in enumerate(names)],
+        "annotations": [
+            {"image_id": 1, "category_id": n, "bbox": [*BOXES[n][:2], 8, 10]} for n in range(7)
+        ],
+    }
+    (folder / "a.json").write_text(json.dumps(content))
+    return mart.data.CocoDetection(folder, folder / "a.json")
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(VOC, COCO), (COCO, VOC)])
+def test_a_detector_is_scored_under_the_data_s_names(ours, theirs, tmp_path):
+    results = mart.evaluate(perfect, coco_file(tmp_path, theirs), class_names=ours[::-1])
+    for name in theirs:
+        assert results.metrics[f"test_metrics/map_per_class/{name}"] == pytest.approx(1)
+
+
+def test_data_with_both_words_is_refused_by_a_detector_with_one(tmp_path):
+    data = coco_file(tmp_path, [*COCO[:6], "sofa"])
+    with pytest.raises(UserError, match="with boxes of sofa"):
+        mart.evaluate(perfect, data, class_names=COCO)
+
+
+def test_a_class_map_may_use_the_other_words():
+    detector = mart.as_detector(perfect, class_names=VOC[::-1])
+    merged = ClassMap(detector, {"furniture": ["couch", "dining_table"]})
+    (found,) = merged([torch.zeros(3, 32, 80)]).detections
+    assert found["boxes"][found["labels"] == 1].tolist() == [BOXES[2], BOXES[4]]
