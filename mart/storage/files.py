@@ -16,9 +16,11 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from mart.errors import UserError
+from mart.errors import UserError, warn
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# How NFS, Lustre and others say that they have no locks. Python has no name for Linux's 524.
+_NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, 524)
 _LONGEST_NAME_BYTES = 200
 _LOCK = ".mart-lock"
 _PARTIAL = f".{'[0-9a-f]' * 32}.partial"
@@ -47,15 +49,23 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def locked_folder(folder: Path) -> Iterator[None]:
-    """Keep other runs out. The system frees the lock when its process dies."""
+    """Keep other runs out, where the file system has locks. It frees those of a dead process."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK)
+    # A soft lock is only a file, and that of a dead job on another node would stay for ever.
+    lock = FileLock(folder / _LOCK, fallback_to_soft=False)
     try:
         lock.acquire(timeout=0)
     except Timeout:
         raise UserError(
             f"Another run is working in {folder}. Wait for it to end, or choose another folder."
         ) from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        warn(
+            f"The run folder can't be locked on its file system ({error.strerror}). Make sure "
+            "that no other run works in it at the same time."
+        )
     try:
         yield
     finally:
