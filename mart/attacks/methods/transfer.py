@@ -26,6 +26,7 @@ from mart.attacks.search.requests import DetectionRequest, GradientRequest, Poin
 from mart.attacks.steppers import Momentum
 from mart.attacks.threats.balls import LinfBall
 from mart.boxes import learnable_target
+from mart.class_names import match_names
 from mart.errors import UserError, require_int
 from mart.storage.results import AttackDescription
 from mart.types import Detector, Target, capabilities
@@ -159,12 +160,7 @@ def _in_its_classes(surrogate: Detector, detector: Detector, scene: Scene) -> Se
     """
     boxes, labels = scene.target["boxes"].cpu(), scene.target["labels"].tolist()
     ours, theirs = (getattr(each, "class_names", None) or [] for each in (detector, surrogate))
-    their_labels = {name.casefold(): label for label, name in enumerate(theirs, start=1) if name}
-    translated = {
-        label: their_labels.get(name.casefold(), 0)
-        for label, name in enumerate(ours, start=1)
-        if name
-    }
+    translated = dict(enumerate(match_names(ours, theirs), start=1))
     named = torch.tensor([translated.get(label, 0) for label in labels], dtype=torch.int64)
     if not named.all():
         found = yield DetectionRequest(scene.colours, detector=surrogate)
