@@ -60,28 +60,87 @@ def test_a_saved_count_yields_with_a_warning():
     assert [str(each.message).partition(",")[0] for each in caught] == ["trainer.devices=4"]
 
 
+@pytest.fixture
+def second_task(monkeypatch):
+    """Give the hardware of the second task, which sees this many GPUs."""
+
+    def hardware(visible, **variables):
+        os.environ.update(TASKS | variables, SLURM_PROCID="1", SLURM_LOCALID="1")
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+        monkeypatch.setattr("mart.assembly.trainer.require_working", lambda *_, **__: None)
+        ranks = launched_ranks(DDP)
+        ranks.export()
+        return choose_hardware(DDP, ranks)
+
+    return hardware
+
+
 @pytest.mark.parametrize(
     ("visible", "variables", "gpu"),
     [
         (1, {"SLURM_GPUS_PER_TASK": "1", "SLURM_GPUS_ON_NODE": "1"}, 0),
+        (1, {"SLURM_GPUS_PER_TASK": "a100:1", "SLURM_GPUS_ON_NODE": "1"}, 0),
         (1, {"SLURM_GPUS_ON_NODE": "2"}, 0),  # --gpu-bind=single:1
+        (1, {"SLURM_TRES_PER_TASK": "cpu=8", "SLURM_GPUS_ON_NODE": "2"}, 0),
         (2, {"SLURM_GPUS_ON_NODE": "2"}, 1),
-        (1, {"SLURM_GPUS_ON_NODE": "1"}, None),  # two tasks would share it
+        (2, {"SLURM_TRES_PER_TASK": "cpu=8", "SLURM_GPUS_ON_NODE": "2"}, 1),
+        (2, {"SLURM_GPUS_PER_TASK": "1", "SLURM_GPUS_ON_NODE": "2"}, 1),  # --gpu-bind=none
     ],
 )
-def test_the_second_tasks_gpu(visible, variables, gpu, monkeypatch):
-    os.environ.update(TASKS | variables, SLURM_PROCID="1", SLURM_LOCALID="1")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
-    monkeypatch.setattr("mart.assembly.trainer.require_working", lambda *_, **__: None)
-    ranks = launched_ranks(DDP)
-    ranks.export()
-    if gpu is None:
-        with pytest.raises(UserError, match="needs 2 CUDA device"):
-            choose_hardware(DDP, ranks)
-        return
-    hardware = choose_hardware(DDP, ranks)
+def test_the_second_tasks_gpu(visible, variables, gpu, second_task):
+    hardware = second_task(visible, **variables)
     assert (hardware.device.index, hardware.devices) == (gpu, visible)
     assert [os.environ[key] for key in ("RANK", "LOCAL_RANK", "WORLD_SIZE")] == ["1", f"{gpu}", "2"]
+
+
+@pytest.mark.parametrize(
+    ("resources", "gpus"),
+    [
+        ("cpu=8,gres/gpu=1", 1),
+        ("cpu:8,gres:gpu:1", 1),
+        ("gres:gpu:a100:1", 1),
+        ("gres/gpu:1,cpu=8", 1),
+        ("gres/gpu", 1),
+        ("gres/gpu:a100", 1),
+        ("gres/gpu:1g.10gb=1", 1),
+        ("gpu:1", 1),
+        ("gres/gpu:a100=2", 2),
+        ("gres/gpu:a100=1,gres/gpu:v100=1", 2),
+    ],
+)
+def test_a_task_takes_the_first_of_its_own_gpus(resources, gpus, second_task):
+    variables = {"SLURM_TRES_PER_TASK": resources, "SLURM_GPUS_ON_NODE": str(gpus)}
+    hardware = second_task(gpus, SLURM_NTASKS="4", **variables)
+    assert (hardware.device.index, hardware.devices) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"SLURM_TRES_PER_TASK": "cpu=8"},
+        {"SLURM_TRES_PER_TASK": "cpu:8"},
+        {"SLURM_TRES_PER_TASK": "cpu=8,gres/gpu=0"},
+        {"SLURM_TRES_PER_TASK": "gres:gpu:a100:0"},
+        {"SLURM_TRES_PER_TASK": "gres/gpumem=10G,gres/shard=1,license/gpu=1"},
+        {"SLURM_TRES_PER_TASK": ""},
+        {"SLURM_GPUS_PER_TASK": "0"},
+        {"SLURM_GPUS_PER_TASK": ""},
+        {"SLURM_NTASKS": "4", "SLURM_GPUS_ON_NODE": "2"},  # --gpu-bind=single:2
+    ],
+)
+def test_tasks_that_would_share_a_gpu(variables, second_task):
+    with pytest.raises(UserError, match=r"needs \d CUDA devices and finds 1.*--gpus-per-task=1"):
+        second_task(1, **{"SLURM_GPUS_ON_NODE": "1"} | variables)
+
+
+def test_tasks_that_are_spread_unevenly():
+    os.environ.update(TASKS, SLURM_STEP_NUM_TASKS="6", SLURM_STEP_NUM_NODES="3")
+    os.environ["SLURM_STEP_TASKS_PER_NODE"] = "2(x3)"
+    assert launched_ranks(DDP).per_node == 2
+    os.environ["SLURM_STEP_TASKS_PER_NODE"] = "4,1(x2)"
+    with pytest.raises(UserError, match="Set --ntasks-per-node"):
+        launched_ranks(DDP)
 
 
 class TimeIsNearlyUp(Callback):

@@ -20,7 +20,7 @@ from mart.errors import UserError, require_choice, require_int, require_number
 from mart.runtime import compat
 from mart.runtime.console import say
 from mart.runtime.devices import precision_on, require_working
-from mart.runtime.ranks import Ranks, failure_to_meet, has_a_gpu_to_itself
+from mart.runtime.ranks import Ranks, failure_to_meet, has_gpus_to_itself
 
 # Settings that are turned into steps or hardware here, and don't reach the Trainer as they are.
 _TRANSLATED = (
@@ -59,7 +59,7 @@ def choose_hardware(settings: Mapping[str, Any], ranks: Ranks) -> Hardware:
     require_choice("trainer.accelerator", accelerator, ("cpu", "gpu", "mps"))
     require_choice("trainer.strategy", settings["strategy"], ("auto", "ddp"))
     precision = precision_on(accelerator, "trainer.precision", settings["precision"])
-    if accelerator == "gpu" and has_a_gpu_to_itself(ranks, torch.cuda.device_count()):
+    if accelerator == "gpu" and has_gpus_to_itself(ranks, torch.cuda.device_count()):
         ranks = replace(ranks, local_rank=0, per_node=1)  # to Lightning, a node with one GPU
         ranks.export()
     devices = settings["devices"]
@@ -70,10 +70,10 @@ def choose_hardware(settings: Mapping[str, Any], ranks: Ranks) -> Hardware:
         # Where there is none, `require_working` has the cause, which is often the driver.
         present = torch.cuda.device_count()
         if 0 < present < needed:
-            raise UserError(
-                f"trainer=gpu needs {needed} CUDA devices and finds {present}. "
-                "Lower trainer.devices."
-            )
+            fix = "Lower trainer.devices."
+            if ranks.are_slurm_tasks:
+                fix = "Ask SLURM for a GPU for each task, as with --gpus-per-task=1."
+            raise UserError(f"trainer=gpu needs {needed} CUDA devices and finds {present}. {fix}")
     compat.trainer_arguments(accelerator=accelerator, precision=precision)  # may refuse MPS
     if accelerator == "mps" and not torch.backends.mps.is_available():
         raise UserError("trainer=mps finds no Apple GPU. Use trainer=default for the CPU.")

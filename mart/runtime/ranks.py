@@ -12,6 +12,8 @@ from mart.errors import UserError, warn
 _SECONDS_UNDER_SRUN = 900
 # A batch script has the tasks' variables too, whether or not it ever starts them.
 _SECONDS_WITHOUT_SRUN = 30
+# A request for GPUs, as SLURM's versions spell it: `gres/gpu=1`, `gres:gpu:a100:2` or `gpu`.
+_GPU_REQUEST = re.compile(r"(?:gres[/:])?gpu(?::.+?)??(?:[:=](?P<count>\d+))?")
 
 
 @dataclass(kw_only=True)
@@ -30,6 +32,10 @@ class Ranks:
     world_size: int = 1
     meeting_point: str = "env://"
     seconds_to_meet: float | None = None
+
+    @property
+    def are_slurm_tasks(self) -> bool:
+        return self.seconds_to_meet is not None
 
     def export(self) -> None:
         """Set torchrun's variables, which Lightning reads."""
@@ -67,8 +73,11 @@ def _slurm_ranks(trainer: Mapping[Any, Any]) -> Ranks | None:
     if tasks == 1 or interactive or "SLURM_PROCID" not in env or trainer["strategy"] != "ddp":
         return None
     nodes = int(env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", trainer["num_nodes"])))
-    if tasks % nodes:
-        raise UserError(f"SLURM gives {tasks} tasks on {nodes} nodes. Set --ntasks-per-node.")
+    is_uneven = "," in env.get("SLURM_STEP_TASKS_PER_NODE", "")  # an even spread reads `2(x3)`
+    if tasks % nodes or is_uneven:
+        raise UserError(
+            f"SLURM spreads {tasks} tasks unevenly over {nodes} nodes. Set --ntasks-per-node."
+        )
     hosts = env.get("SLURM_STEP_NODELIST", env.get("SLURM_NODELIST", "127.0.0.1"))
     port = env.get("MASTER_PORT", 15000 + int(env.get("SLURM_JOB_ID", 0)) % 10000)
     return Ranks(
@@ -99,13 +108,26 @@ def failure_to_meet(ranks: Ranks, cause: str) -> UserError:
     )
 
 
-def has_a_gpu_to_itself(ranks: Ranks, visible: int) -> bool:
-    """Whether SLURM shows each task only its own GPU, as `--gpus-per-task=1` does."""
-    if ranks.seconds_to_meet is None or visible != 1:
+def has_gpus_to_itself(ranks: Ranks, visible: int) -> bool:
+    """Whether SLURM shows each task only its own GPUs, as `--gpus-per-task=1` does."""
+    if not ranks.are_slurm_tasks or not visible:
         return False
-    # Some versions of SLURM count the task's GPUs here, and not the node's.
-    per_task = {"SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"} & os.environ.keys()
-    return bool(per_task) or os.environ.get("SLURM_GPUS_ON_NODE") != "1"
+    if visible <= _gpus_per_task():
+        return True
+    # That comes first, since some versions of SLURM count the task's GPUs here, not the node's.
+    on_node = int(os.environ.get("SLURM_GPUS_ON_NODE") or ranks.per_node)
+    return visible == 1 and on_node >= ranks.per_node
+
+
+def _gpus_per_task() -> int:
+    """Give the GPUs that the job asks for each task, or 0 if it doesn't say."""
+    gpus = os.environ.get("SLURM_GPUS_PER_TASK")
+    if gpus:  # `1`, or `a100:1`
+        requests = [f"gpu:{each}" for each in gpus.split(",")]
+    else:  # all kinds of resources, as in `cpu=8,gres/gpu=1`
+        requests = os.environ.get("SLURM_TRES_PER_TASK", "").split(",")
+    matches = map(_GPU_REQUEST.fullmatch, requests)
+    return sum(int(match["count"] or 1) for match in matches if match)
 
 
 def require_agreement(trainer: Mapping[str, Any], ranks: Ranks, overridden: Sequence[str]) -> None:
