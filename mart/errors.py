@@ -9,6 +9,10 @@ from itertools import islice
 HANDLED_SIGNALS: list[int] = [
     getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
 ]
+HOW_TO_GET_A_GRADIENT = (
+    "To get one, give the torch model from before its export, and keep the pictures, boxes and "
+    "scores as torch tensors from end to end: NumPy, lists, PIL and ONNX lose the gradient."
+)
 
 
 class UserError(ValueError):

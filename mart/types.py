@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Final, Literal, Protocol, Required, TypeAlias, TypedDict, runtime_checkable
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -47,6 +49,8 @@ Capability: TypeAlias = Literal["detections", "candidates", "losses"]
 EVERY_CAPABILITY: frozenset[Capability] = frozenset({"detections", "candidates", "losses"})
 # Stands where an attack's name would, for the images as they are.
 CLEAN = "clean"
+# Where detections serve as candidates, the log-odds of the classes that a detection doesn't have.
+ABSENT_LOGIT = -30.0
 
 
 @dataclass
@@ -79,6 +83,20 @@ class Candidates:
     @property
     def scores(self) -> Tensor:
         return self.logits.sigmoid()
+
+
+def with_classes_of(target: Target, candidates: Candidates) -> Candidates:
+    """Add a column for each class of `target` that the candidates lack.
+
+    A function without class names shows only those of its classes that it has just detected.
+    """
+    missing = max(target["labels"].tolist(), default=0) - candidates.logits.shape[1]
+    if missing <= 0:
+        return candidates
+    return Candidates(
+        boxes=torch.cat([candidates.boxes, candidates.boxes[:, :1].expand(-1, missing, -1)], dim=1),
+        logits=F.pad(candidates.logits, (0, missing), value=ABSENT_LOGIT),
+    )
 
 
 class Detector(Protocol):
@@ -147,6 +165,20 @@ def capabilities(detector: Detector) -> frozenset[Capability]:
         inspect.signature(getattr(detector, "forward", detector)).bind([], [], detect=False)
         found.add("losses")
     return frozenset(found)
+
+
+def look_for_gradient(detector: Detector, image: Tensor) -> bool:
+    """Let a detector that shows only its detections find out whether they carry a gradient.
+
+    Until then its `capabilities` assume that they do. Gives whether they are certain from now on.
+    """
+    method = getattr(detector, "look_for_gradient", None)
+    return method is None or bool(method(image))
+
+
+def follows_detections(detector: Detector) -> bool:
+    """Whether its candidates are its final detections, so that it may have none at all."""
+    return bool(getattr(detector, "follows_detections", False))
 
 
 def candidates_of(detector: Detector, images: Sequence[Tensor]) -> list[Candidates]:

@@ -40,6 +40,7 @@ def test_a_function_gives_sorted_detections_and_nothing_else():
     assert found["boxes"][0].tolist() == [1, 1, 9, 9]
     assert image.max() == 0.25
     defended = Defended(detector, BitDepth())
+    assert defended.look_for_gradient(image)
     assert (defended.gives, defended.class_names) == ({"detections"}, ["car", "bus"])
     assert defended([image * torch.nan, image]).overflowed.tolist() == [True, False]
 

@@ -47,10 +47,15 @@ class Misleading(Wavy):
         return super().candidates([(each - (2 * each).sin()) / (255 * torch.pi) for each in turns])
 
 
+class WithoutGradient(Wavy):
+    def detect(self, found):
+        return {key: torch.tensor(each.numpy()) for key, each in super().detect(found).items()}
+
+
 class OnlyDetections(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, kind=WithoutGradient):
         super().__init__()
-        self.tiny = Wavy()
+        self.tiny = kind()
 
     def forward(self, images):
         return self.tiny(images)
@@ -244,6 +249,7 @@ CASES = {
     # A round of queries follows those of the gradient.
     "standard_on_a_useless_gradient": standard(1, eps=6, max_gradients=12, model=Misleading),
     "standard_by_losses": standard(2, eps=6, model=OnlyLosses),
+    "standard_by_detections": standard(2, eps=6, model=lambda: OnlyDetections(Wavy)),
     "standard_by_queries": standard(1, eps=6, model=OnlyDetections),
     "square": lambda folder: trace(folder, attacks.square(eps=8, queries=60)),
     "mask": lambda folder: trace(folder, attacks.mask(steps=6)),

@@ -19,6 +19,7 @@ from mart.assembly.resuming import settle_record
 from mart.assembly.start import Start, find_start
 from mart.assembly.trainer import Hardware, batches_per_step, plan_steps
 from mart.attacks import UniversalAttack
+from mart.attacks.base import Attack, look_for_gradients
 from mart.attacks.footprint import LARGE_PICTURE, require_room
 from mart.callbacks.checkpoints import CheckpointWriter
 from mart.callbacks.progress import Progress
@@ -39,6 +40,7 @@ from mart.evaluation.store.folder import RunFolder
 from mart.metrics import DetectionMetric
 from mart.metrics.average_precision import COCO_LIMIT
 from mart.models import LitModular
+from mart.pixels import on_device
 from mart.runtime.memory import keep_freed_memory
 from mart.runtime.randomness import derive_seed, seeded
 from mart.storage.checkpoints import Checkpoint, Settings, tensors_sha256
@@ -92,10 +94,10 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
     for dataset in data.datasets.values():
         dataset.use_class_names(built.class_names)
 
-    for each in (*attacks.values(), *val_attacks.values()):
-        each.attack.require_suitable(built.detector)
+    every_attack = [each.attack for each in (*attacks.values(), *val_attacks.values())]
     if train_attack is not None:
-        train_attack.attack.require_suitable(built.detector)
+        every_attack.append(train_attack.attack)
+    _require_suitable(every_attack, built.detector, first, hardware.device)
 
     schedule = Schedule(max_steps=0, validate_every=None)
     if fit:
@@ -183,6 +185,16 @@ def _make_room(
         require_room(by_name, width, height, hardware.device, Parts(chosen))
         if width * height >= LARGE_PICTURE:
             keep_freed_memory(False)
+
+
+def _require_suitable(
+    attacks: list[Attack], detector: Adapter, data: CocoDetection, device: torch.device
+) -> None:
+    device = detector.device_for_pictures(device)
+    images = (on_device(data[index][0], device) for index in range(len(data)))
+    look_for_gradients(attacks, detector, images)
+    for attack in attacks:
+        attack.require_suitable(detector)
 
 
 def _dry_run(

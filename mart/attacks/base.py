@@ -1,8 +1,9 @@
 """`Attack`: a search for one image, and the seeding and checking that every search gets."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Self, final
 
 import torch
@@ -15,14 +16,22 @@ from mart.attacks.scene import Scene
 from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import Search, drawing_from
 from mart.attacks.threats.base import BudgetError, ThreatModel, squared_length
-from mart.errors import UserError
+from mart.errors import HOW_TO_GET_A_GRADIENT, UserError
 from mart.pixels import DEPTH_RANGE_M, from_levels, require_image, to_levels
 from mart.runtime.freezing import frozen
 from mart.runtime.randomness import Draws, derive_seed, image_number, seeded
 from mart.storage.attack_records import ImageChecks
 from mart.storage.results import AttackDescription
-from mart.types import Capability, Detector, Target, capabilities
+from mart.types import (
+    Capability,
+    Detector,
+    Target,
+    capabilities,
+    follows_detections,
+    look_for_gradient,
+)
 
+_MOST_TRIED_FOR_A_GRADIENT = 32  # images
 _WHAT_WORKS: dict[Capability, str] = {
     "losses": "attack=pgd and the other attacks with objective=loss",
     "candidates": "attack=pgd with objective=erode, and attack=patch",
@@ -129,7 +138,7 @@ class Attack(ABC):
             batch_size: The images that share a detector pass. By default it is 1 on a CPU, and
                 elsewhere as many as fit, up to 8.
         """
-        self.require_suitable(detector)
+        self._require_suitable_on(detector, images)
         searches = [
             self.begin(detector, image, {"index": position, **target}, seed=seed)
             for position, (image, target) in enumerate(zip(images, targets, strict=True))
@@ -157,7 +166,7 @@ class Attack(ABC):
         Raises:
             BudgetError: If the result is outside the threat model.
         """
-        self.require_suitable(detector)
+        self._require_suitable_on(detector, [image])
         search = self.begin(detector, image, target, seed=seed, on_step=on_step)
         return Batcher[AttackedImage](detector, image.device).run([search])[0]
 
@@ -234,10 +243,13 @@ class Attack(ABC):
             lacks = needs_of(objective, detector) - gives
             if lacks:
                 works = "; ".join(text for name, text in _WHAT_WORKS.items() if name in gives)
-                raise UserError(
+                message = (
                     f"The objective {type(objective).__name__} needs a detector that gives "
                     f"{min(lacks)}, and this one doesn't. These work with it: {works}."
                 )
+                if gives == {"detections"}:
+                    message += f" Its detections carry no gradient. {HOW_TO_GET_A_GRADIENT}"
+                raise UserError(message)
         if not objectives or not isinstance(detector, nn.Module):
             return
         if any(weight.is_inference() for weight in detector.parameters()):
@@ -248,7 +260,7 @@ class Attack(ABC):
 
     def dry_run(self, detector: Detector, image: Tensor, target: Target) -> None:
         """Raise now, at the cost of a few passes, what would otherwise end the run later."""
-        self.require_suitable(detector)
+        self._require_suitable_on(detector, [image])
         scene = Scene(image, target)
         depth_threat = self.depth_threat and self.depth_threat.for_image(target)
         distinct_objectives = {repr(each): each for each in self.needs.objectives}
@@ -257,6 +269,27 @@ class Attack(ABC):
                 depth_threat.initialize(scene, random=False)
             for objective in distinct_objectives.values():
                 objective(detector, image, scene.target)
+
+    def _require_suitable_on(self, detector: Detector, images: Sequence[Tensor]) -> None:
+        look_for_gradients([self], detector, images)
+        self.require_suitable(detector)
+
+
+def look_for_gradients(
+    attacks: Iterable[Attack], detector: Detector, images: Iterable[Tensor]
+) -> None:
+    """If an attack would follow the detector's gradient, try images until it is known to have one.
+
+    Only a detector that shows nothing but its detections needs this, and one image with a
+    detection settles it either way. If none has one, the first gradient of such an image does.
+    """
+    is_needed = any(each.needs.objectives or each.needs.probe for each in attacks)
+    if not (is_needed and follows_detections(detector)):
+        return
+    for image in islice(images, _MOST_TRIED_FOR_A_GRADIENT):
+        require_image(image)
+        if look_for_gradient(detector, image):
+            return
 
 
 def _verify(

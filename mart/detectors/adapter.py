@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mart.detectors.adapters.temporary import with_attributes
-from mart.errors import UserError, first_few
+from mart.errors import HOW_TO_GET_A_GRADIENT, UserError, first_few
 from mart.runtime.randomness import losses_one_by_one
 from mart.storage.checkpoints import tensors_sha256
 from mart.types import EVERY_CAPABILITY, Candidates, Capability, Losses, Target
@@ -46,6 +46,7 @@ class Adapter(nn.Module):
 
     Attributes:
         gives: Which of detections, candidates and losses it can give.
+        follows_detections: Whether its final detections stand in for its candidates.
         class_names: The names of labels 1, 2, ..., with None where a label has no class. None if
             the detector doesn't know them.
         may_lack_background: Whether its head may have been trained with label 0 as a real class.
@@ -56,16 +57,22 @@ class Adapter(nn.Module):
             too. None while it is unknown. Only a detector with a hidden head uses it.
         guesses_size: Whether its input size is a default that nothing confirms. mart then tries
             other sizes on a few pictures.
+        results_carry_names: Whether its results name their classes, as ultralytics' `Results` do.
+            mart sets it from a few pictures.
+        training_refusal: Why it must not be trained although it gives losses, in whole sentences.
         uses_every_weight: Whether each training step gives every trainable weight a gradient.
         value_range: The raw values that stood for 0 and 1 in its training pictures, if set.
     """
 
     gives: frozenset[Capability] = EVERY_CAPABILITY
+    follows_detections: bool = False
     class_names: list[str | None] | None = None
     may_lack_background: bool = False
     has_hidden_head: bool = False
     first_label: int | None = 1
     guesses_size: bool = False
+    results_carry_names: bool = False
+    training_refusal: str | None = None
     uses_every_weight: bool = False
     value_range: tuple[float, float] | None = None
 
@@ -76,8 +83,12 @@ class Adapter(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        return self.device_for_pictures(torch.device("cpu"))
+
+    def device_for_pictures(self, without_weights: torch.device) -> torch.device:
+        """Give the device of its weights, or the given one for a function, which shows none."""
         first = next(chain(self.parameters(), self.buffers()), None)
-        return torch.device("cpu") if first is None else first.device
+        return without_weights if first is None else first.device
 
     @property
     def class_count(self) -> int | None:
@@ -132,8 +143,12 @@ class Adapter(nn.Module):
             )
         self.class_names = list(names)
 
+    def look_for_gradient(self, image: Tensor) -> bool:
+        """See `mart.types.look_for_gradient`. Most adapters know what they give from the start."""
+        return True
+
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
-        raise UserError("This detector gives no gradients. Choose an attack that needs none.")
+        raise UserError(f"This detector gives no gradient. {HOW_TO_GET_A_GRADIENT}")
 
     def losses_per_image(self, images: Sequence[Tensor], targets: Sequence[Target]) -> list[Losses]:
         """Give each image the loss terms that it would get alone. Subclasses may share a pass."""

@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 from mart.attacks import Attack
+from mart.attacks.base import look_for_gradients
 from mart.attacks.declared import declared_settings
 from mart.attacks.footprint import require_room
 from mart.attacks.methods.transfer import Transfer
 from mart.detectors import Defended, as_detector
 from mart.detectors.adapter import Adapter
+from mart.detectors.adapters.float32 import in_float32
 from mart.distributed import is_distributed
 from mart.errors import UserError, require_int, warn
 from mart.evaluation.chosen import (
@@ -44,7 +46,7 @@ from mart.metrics import MeanAveragePrecision
 from mart.metrics.average_precision import COCO_LIMIT
 from mart.pixels import on_device, require_image
 from mart.report.page import write_report
-from mart.runtime.console import progress_bar, recorded_warnings
+from mart.runtime.console import progress_bar, recorded_warnings, say
 from mart.runtime.devices import at_precision, precision_on, require_working
 from mart.runtime.freezing import own_turn, require_own_process
 from mart.runtime.memory import explaining_lack_of_memory
@@ -98,12 +100,15 @@ def evaluate(
         stopwatch = Stopwatch()
         stack.enter_context(torch.inference_mode(False))
 
-        bare = copy.copy(as_detector(model, class_names=class_names))  # it may yet be named
+        # A copy, since it may yet be named.
+        bare = copy.copy(in_float32(as_detector(model, class_names=class_names)))
         was_unnamed = bare.class_names is None
         split, names = split_for(data, bare)
         for message in split.warnings:  # from when the data set was built
             warn(message)
         detector, defenses = _defended(bare, defense)
+        if bare.preprocessing_note:
+            say(bare.preprocessing_note)
         device = stack.enter_context(_placed(detector, device))
         precision = precision_on(device.type, "precision", precision)
         _check_first_image(split, chosen, device)
@@ -113,6 +118,8 @@ def evaluate(
                 try_guesses(bare, split.dataset, order=guessed, device=device)
             else:
                 try_guesses(bare, split, order=was_unnamed, device=device)
+            images = (on_device(split[index][0], device) for index in range(len(split)))
+            look_for_gradients([each.attack for each in chosen.values()], detector, images)
         for each in chosen.values():
             each.attack.require_suitable(detector)
 
@@ -215,7 +222,7 @@ def _choose(attacks: Mapping[str, Attack] | None, save_images: int) -> dict[str,
         if not isinstance(attack, Attack):
             raise UserError(f"attacks[{name!r}] is no attack. Call its builder, as in {example}.")
         if isinstance(attack, Transfer) and callable(attack.surrogate):
-            attack = replace(attack, surrogate=as_detector(attack.surrogate))
+            attack = replace(attack, surrogate=in_float32(as_detector(attack.surrogate)))
         chosen[name] = ChosenAttack(
             attack=attack,
             family=re.sub(r"(?<=.)_eps[\d.]+$", "", name),

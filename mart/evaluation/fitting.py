@@ -109,12 +109,20 @@ class CalibrationImages:
             image, target = yield from self._load(index)
             return (yield from probe(self._detector, Scene(image, target), step_levels))
 
-        indices = self._indices[:PROBED_IMAGES]
+        indices: list[int] = []
         results: list[ProbeResult] = []
-        for index in indices:
-            results += self._batcher.run([examine(index, 1)])
-            if results[0].gradient in ("sound", "absent") and not results[0].random:
-                break  # an ordinary detector pays for one image only
+        for index in self._indices:
+            (result,) = self._batcher.run([examine(index, 1)])
+            if result.is_untried:
+                continue
+            indices.append(index)
+            results.append(result)
+            # An ordinary detector pays for one image only.
+            is_ordinary = results[0].gradient in ("sound", "absent") and not results[0].random
+            if is_ordinary or len(results) == PROBED_IMAGES:
+                break
+        if not results:
+            return result
         if agreed(results).gradient != "useless":
             return agreed(results)
         # A longer step counts only if it works on every image, or luck would have two chances.

@@ -8,7 +8,7 @@ masked gradients that Athalye et al. list in "Obfuscated Gradients Give a False 
 from collections.abc import Iterator, Mapping
 from itertools import permutations
 
-from mart.errors import first_few
+from mart.errors import HOW_TO_GET_A_GRADIENT, first_few
 from mart.report.results import prefix_of
 from mart.report.rows import AttackRow, Row, attack_rows, rows_of
 from mart.storage.results import FalseFigureSign, Probe, Scores
@@ -175,8 +175,9 @@ def _against_the_probe(row: AttackRow, probe: Probe) -> Iterator[str]:
     threat = row.threat
     if threat.adaptive:
         if probe.gradient in ("useless", "absent"):
+            advice = f" {HOW_TO_GET_A_GRADIENT}" if probe.gradient == "absent" else ""
             yield (
-                f"{row.name} found no gradient to follow, and relied on queries. An attack "
+                f"{row.name} found no gradient to follow, and relied on queries.{advice} An attack "
                 "written for this detector may leave far less. attack=square gives the figure "
                 "for an attacker who has only queries."
             )

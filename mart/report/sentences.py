@@ -177,6 +177,8 @@ def _probe_sentences(probe: Probe) -> Iterator[str]:
     yield f"The probe found {found}."
     if probe.gradient == "absent":
         return
+    if probe.follows_detections:
+        yield "It shows only its final detections, so attacks follow the gradient of those."
     for defense in probe.defenses:
         gradient = _GRADIENTS_OF_DEFENSES[defense.gradient]
         yield f"Attacks pass through {defense.name} with {gradient}."

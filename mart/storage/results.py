@@ -128,6 +128,7 @@ class Probe(Struct, kw_only=True):
     cut_off: bool
     logit_scale: Number
     defenses: list[ProbedDefense]
+    follows_detections: bool = False
 
 
 class FalseFigureSign(Struct, frozen=True):

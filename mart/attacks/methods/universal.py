@@ -132,7 +132,7 @@ class UniversalAttack(FollowsGradients, FittedAttack):
                 for image, target in zip(images, targets, strict=True):
                     scene = Scene(on_device(image, device), target)
                     require_image(scene.image)
-                    if probe_result is None:
+                    if probe_result is None or probe_result.is_untried:
                         batcher = Batcher[ProbeResult](detector, device)
                         (probe_result,) = batcher.run([probe(detector, scene)])
                     attack = self.adapted(probe_result)
@@ -159,7 +159,8 @@ class UniversalAttack(FollowsGradients, FittedAttack):
                 on_step=on_step,
                 probe_result=context.probe_result,
             )
-        if stats.dead_gradients:
+        # Final detections give no gradient once the picture has hidden them all.
+        if stats.dead_gradients and not context.probe_result.follows_detections:
             warn(
                 f"{context.name}: the gradient was zero or not finite in {stats.dead_gradients} of "
                 f"{self.steps} fitting steps, so the attack may be too weak.",

@@ -20,7 +20,9 @@ from mart.types import (
     Target,
     candidates_of,
     candidates_through_proposals,
+    follows_detections,
     losses_of,
+    with_classes_of,
 )
 
 OutputKind: TypeAlias = Literal["losses", "candidates", "candidates_through_proposals"]
@@ -59,10 +61,10 @@ def read(
     detector: Detector, kind: OutputKind, images: Sequence[Tensor], targets: Sequence[Target]
 ) -> Sequence[Candidates | Losses]:
     """Make one pass, and give each image's own output."""
-    if kind == "candidates":
-        return candidates_of(detector, images)
-    if kind == "candidates_through_proposals":
-        return candidates_through_proposals(detector, images)
+    if kind != "losses":
+        method = candidates_of if kind == "candidates" else candidates_through_proposals
+        found = method(detector, images)
+        return list(map(with_classes_of, targets, found)) if follows_detections(detector) else found
     if len(images) == 1:
         return [losses_of(detector, images, targets)]
     # `shared_output_kind` has checked this, and a protocol's check is too slow to repeat.

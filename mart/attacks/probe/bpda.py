@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from mart.attacks.search.requests import GradientRequest, Search, ValueAndGradient
+from mart.attacks.search.requests import DetectionRequest, GradientRequest, Search, ValueAndGradient
 from mart.bpda import BPDA
 from mart.runtime.freezing import frozen
 from mart.runtime.randomness import losses_one_by_one, own_draws
@@ -21,6 +21,7 @@ from mart.types import (
     candidates_of,
     candidates_through_proposals,
     capabilities,
+    follows_detections,
 )
 
 Output = TypeVar("Output")
@@ -98,6 +99,7 @@ class GradientSource:
     def __init__(self, detector: Detector, gradient: str | None, logit_scale: float = 1.0) -> None:
         self.seen: WithBPDA | None = None
         self._fallback: WithBPDA | None = None
+        self._follows_detections = follows_detections(detector)
         if gradient == "unmasked" or logit_scale != 1:
             self.seen = WithBPDA(detector, gradient == "unmasked", logit_scale)
         if gradient is None:
@@ -107,6 +109,11 @@ class GradientSource:
         if self.seen is not None:
             request.detector = self.seen
         answer: ValueAndGradient = yield request
+        if answer.dead and self._follows_detections:
+            image = request.show(request.variables)
+            found = yield DetectionRequest(image, draws=request.draws, detector=request.detector)
+            if not len(found["scores"]):  # nothing is left to follow, so nothing is hidden
+                return answer._replace(dead=False)
         if not answer.dead or self._fallback is None:
             return answer
         fallback, self._fallback = self._fallback, None

@@ -20,7 +20,17 @@ from mart.attacks.probe.result import Gradient, ProbeResult
 from mart.attacks.scene import Scene
 from mart.attacks.search.requests import DetectionRequest, GradientRequest, Search
 from mart.runtime.randomness import Draws
-from mart.types import Candidates, DefenseBehaviour, Detector, Examinable, Target, capabilities
+from mart.types import (
+    ABSENT_LOGIT,
+    Candidates,
+    DefenseBehaviour,
+    Detector,
+    Examinable,
+    Target,
+    capabilities,
+    follows_detections,
+    look_for_gradient,
+)
 
 PROBED_IMAGES = 3
 # The levels of a second try. A jump in the output, as when a proposal drops out, can outweigh all
@@ -47,6 +57,33 @@ class _TopLogits(SharedObjective):
             self.logits = best.detach()
         return best.sum()
 
+    def scale(self) -> float:
+        """Give the power of two that brings log-odds of an unusual size back to a typical one."""
+        if self.logits is None:
+            return 1.0
+        size = self.logits.abs().mean().item()
+        if not 0 < size < math.inf or _USUAL_SIZES[0] <= size <= _USUAL_SIZES[1]:
+            return 1.0
+        return float(2 ** round(math.log2(size / _TYPICAL_SIZE)))
+
+
+@dataclass
+class _TopDetections(_TopLogits):
+    """The same for final detections, whose coming and going must not count as a step's effect."""
+
+    def of(self, candidates: Candidates, target: Target) -> Tensor:
+        best = candidates.logits.amax(dim=1)
+        best = best[best > ABSENT_LOGIT].sort(descending=True).values[:_TOP_CANDIDATES]
+        if self.logits is None:
+            self.logits = best.detach()
+        return best[: len(self.logits)].sum() + self.logits[len(best) :].sum()
+
+    def scale(self) -> float:
+        """A few detections may all score near 0.5, or near 1, by chance."""
+        if self.logits is None or len(self.logits) < _TOP_CANDIDATES:
+            return 1.0
+        return super().scale()
+
 
 class _Step(NamedTuple):
     effect: float = 0.0  # the rise of the objective
@@ -72,9 +109,14 @@ def probe(detector: Detector, scene: Scene, step_levels: int = 1) -> Search[Prob
         for key in ("scores", "boxes")
     )
     probe_result = ProbeResult(random=varies, gradient="absent", defenses=defenses)
+    look_for_gradient(detector, image)
     gives, top_logits = capabilities(detector), _TopLogits()
     if not gives & {"candidates", "losses"}:
         return probe_result
+    if follows_detections(detector):
+        probe_result, top_logits = replace(probe_result, follows_detections=True), _TopDetections()
+        if not len(first["scores"]):
+            return replace(probe_result, gradient="sound")
 
     objective = top_logits if "candidates" in gives else TrainingLoss()
     with_bpda = WithBPDA(detector)
@@ -94,7 +136,7 @@ def probe(detector: Detector, scene: Scene, step_levels: int = 1) -> Search[Prob
         agreement=step.agreement,
         step_levels=step_levels,
         cut_off=cut_off,
-        logit_scale=_logit_scale(top_logits.logits),
+        logit_scale=top_logits.scale(),
     )
 
 
@@ -130,13 +172,3 @@ def _try_a_step(
     if not math.isfinite(effect):
         return _Step()
     return _Step(effect, effect / predicted)
-
-
-def _logit_scale(logits: Tensor | None) -> float:
-    """Give the power of two that brings log-odds of an unusual size back to a typical one."""
-    if logits is None:
-        return 1.0
-    size = logits.abs().mean().item()
-    if not 0 < size < math.inf or _USUAL_SIZES[0] <= size <= _USUAL_SIZES[1]:
-        return 1.0
-    return float(2 ** round(math.log2(size / _TYPICAL_SIZE)))

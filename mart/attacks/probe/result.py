@@ -18,8 +18,10 @@ class ProbeResult:
         gradient: It is `sound` if a step along it has the effect that it predicts. It is `hidden`
             if that holds only with BPDA, `useless` if not even then, and `absent` if the detector
             gives no gradient.
-        agreement: The effect of that step, as a share of the predicted one.
+        agreement: The effect of that step, as a share of the predicted one. None if there was no
+            gradient to try, also where the detections are followed and the image had none.
         step_levels: The size of that step: one level, or more if one showed nothing.
+        follows_detections: Whether that gradient is of its final detections, for lack of others.
         cut_off: Whether the gradient is all zero without BPDA, and not with it.
         logit_scale: 1, or the factor by which the log-odds are larger than is usual.
         defenses: What each transform in front of the detector was found to be.
@@ -29,6 +31,7 @@ class ProbeResult:
     gradient: Gradient
     agreement: float | None = None
     step_levels: int = 1
+    follows_detections: bool = False
     cut_off: bool = False
     logit_scale: float = 1.0
     defenses: list[DefenseBehaviour] = field(default_factory=list)
@@ -36,6 +39,10 @@ class ProbeResult:
     @property
     def is_defended(self) -> bool:
         return bool(self.defenses) or self.random
+
+    @property
+    def is_untried(self) -> bool:
+        return self.follows_detections and self.agreement is None
 
     @property
     def needs_bpda(self) -> bool:
@@ -50,4 +57,6 @@ class ProbeResult:
         found: list[object] = [self.random, self.gradient, self.logit_scale, self.defenses]
         if self.cut_off and self.gradient != "hidden":
             found.append("cut off")
+        if self.follows_detections:
+            found.append("follows detections")
         return found

@@ -3,18 +3,18 @@
 N counts the predictions for one image, and K the classes.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
 from mart.bpda import stop_gradient, straight_through
-from mart.types import Candidates, Detections, Losses, Target
+from mart.types import ABSENT_LOGIT, Candidates, Detections, Losses, Target, with_classes_of
 
 # Of up to 200,000 anchors, objectives get this many: those with the best scores.
 _MOST_CANDIDATES = 2000
-# The log-odds of a class that a detection doesn't have.
-_ABSENT = -30.0
 _MATCH_IOU = 0.5
 
 
@@ -67,12 +67,12 @@ def as_candidates(found: Detections, class_count: int) -> Candidates:
     """
     classes = max([class_count, 1, *found["labels"].tolist()])
     own_class = F.one_hot(found["labels"] - 1, classes).bool()
-    logits = torch.where(own_class, as_logits(found["scores"])[:, None], _ABSENT)
+    logits = torch.where(own_class, as_logits(found["scores"])[:, None], ABSENT_LOGIT)
     # A last row without any score, because an objective needs at least one.
     boxes = torch.cat([found["boxes"], found["boxes"].new_tensor([[0, 0, 1, 1]])])
     return Candidates(
         boxes=boxes[:, None].expand(-1, classes, -1),
-        logits=F.pad(logits, (0, 0, 0, 1), value=_ABSENT),
+        logits=F.pad(logits, (0, 0, 0, 1), value=ABSENT_LOGIT),
     )
 
 
@@ -81,14 +81,21 @@ def candidate_losses(candidates: Candidates, target: Target) -> Losses:
 
     The terms are the cross-entropy of every score, and 1 - IoU of the boxes that lie on an object.
     """
+    candidates = with_classes_of(target, candidates)
     wanted = torch.zeros_like(candidates.logits)
     box_loss = candidates.boxes.new_zeros(())
     for label in target["labels"].unique().tolist():
         objects = target["boxes"][target["labels"] == label]
         iou = box_iou(candidates.boxes[:, label - 1], objects).nan_to_num(0).amax(dim=1)
-        matches = (iou > _MATCH_IOU) & (candidates.logits[:, label - 1] > _ABSENT)
+        matches = (iou > _MATCH_IOU) & (candidates.logits[:, label - 1] > ABSENT_LOGIT)
         wanted[:, label - 1] = matches
         box_loss = box_loss + (1 - iou[matches]).sum()
     score_loss = F.binary_cross_entropy_with_logits(candidates.logits, wanted, reduction="sum")
     count = wanted.sum().clamp(min=1)
     return {"loss_scores": score_loss / count, "loss_boxes": box_loss / count}
+
+
+def mean_candidate_losses(found: Sequence[Candidates], targets: Sequence[Target]) -> Losses:
+    """Give `candidate_losses` for a batch."""
+    losses = [candidate_losses(each, target) for each, target in zip(found, targets, strict=True)]
+    return {name: torch.stack([each[name] for each in losses]).mean() for name in losses[0]}

@@ -28,16 +28,16 @@ def true_gradients(
             detaches, since a straight-through estimator has no gradient without its own.
     """
     if pixels.requires_grad and torch.is_grad_enabled() and not model.training:
-        return _TrueGradients(detaching_library)
+        return TrueGradients([detaching_library] if detaching_library else [])
     return nullcontext()
 
 
-class _TrueGradients(TorchFunctionMode):
-    """Undoes the library's detaches, and works around the fault in BatchNorm."""
+class TrueGradients(TorchFunctionMode):
+    """Undoes these libraries' detaches, and works around the fault in BatchNorm."""
 
-    def __init__(self, detaching_library: str | None) -> None:
+    def __init__(self, detaching_libraries: Sequence[str]) -> None:
         super().__init__()
-        self._library = detaching_library
+        self._libraries = detaching_libraries
 
     def __torch_function__(
         self,
@@ -46,7 +46,8 @@ class _TrueGradients(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
-        if func is Tensor.detach and torch.is_grad_enabled() and _caller() == self._library:
+        is_detach = func is Tensor.detach and torch.is_grad_enabled()
+        if is_detach and calling_package() in self._libraries:
             return args[0]
         output = func(*args, **(kwargs or {}))
         # On a CPU, BatchNorm in eval mode misreads some strides of a lone image's gradient.
@@ -56,7 +57,7 @@ class _TrueGradients(TorchFunctionMode):
         return output
 
 
-def _caller() -> str:
+def calling_package() -> str:
     """Give the package whose code called the torch function that a mode is handling.
 
     The layer that is running can't tell: a user's `forward` may call the library's, and that one a
@@ -79,12 +80,12 @@ def past_no_grad(
     result = run()
     if image.requires_grad and torch.is_grad_enabled() and not value(result).requires_grad:
         # Code that counts on `no_grad` may do what autograd forbids. Then the first result stands.
-        with suppress(RuntimeError), _IgnoringNoGrad():
+        with suppress(RuntimeError), IgnoringNoGrad():
             return run()
     return result
 
 
-class _IgnoringNoGrad(TorchFunctionMode):
+class IgnoringNoGrad(TorchFunctionMode):
     """Inside the block, `torch.no_grad()` and `torch.inference_mode()` do nothing."""
 
     def __torch_function__(

@@ -56,7 +56,7 @@ class Defended(InFront):
     @property
     def undefended(self) -> Detector:
         """The detector behind this defence and any that follow it."""
-        bare: Detector = getattr(self.detector, "undefended", self.detector)
+        bare: Detector = getattr(self.detector, "undefended", self.inner)
         return bare
 
     def settings(self) -> Settings:
@@ -95,7 +95,7 @@ class Defended(InFront):
 
     def candidates_through_proposals(self, images: Sequence[Tensor]) -> list[Candidates]:
         seen, moves = self._transformed(self.after_pre_hooks(images))
-        return _moved_back(candidates_through_proposals(self.detector, seen), moves)
+        return _moved_back(candidates_through_proposals(self.inner, seen), moves)
 
     def losses_per_image(self, images: Sequence[Tensor], targets: Sequence[Target]) -> list[Losses]:
         seen, moves = self._transformed(self.after_pre_hooks(images))
