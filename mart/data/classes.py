@@ -1,12 +1,13 @@
 """Match a detector's labels to a data set's categories."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
 from mart.class_names import match_names
-from mart.data.annotations import Annotations, Category
+from mart.data.annotations import Category
 from mart.errors import UserError, first_few, warn
 from mart.storage.checkpoints import MOST_CLASSES
 
@@ -19,6 +20,19 @@ _COCO_NAMES: ClassNames = [
 ]
 
 
+class HasCategories(Protocol):
+    """What is read here of `Annotations`. Data that is given in Python has it too."""
+
+    @property
+    def source(self) -> Path | str: ...
+
+    @property
+    def categories(self) -> list[Category]: ...
+
+    @property
+    def ids_are_ours(self) -> bool: ...
+
+
 class Numbering(NamedTuple):
     """One way in which a detector's labels may stand for a data set's categories."""
 
@@ -26,7 +40,7 @@ class Numbering(NamedTuple):
     names: ClassNames  # from the first label on
 
 
-def labels_by_name(annotations: Annotations, class_names: Sequence[str | None]) -> list[int]:
+def labels_by_name(annotations: HasCategories, class_names: Sequence[str | None]) -> list[int]:
     """Give each category's label. One that has neither boxes nor a label gets one past the head."""
     categories = annotations.categories
     matched = match_names([category.name for category in categories], class_names)
@@ -47,7 +61,7 @@ def labels_by_name(annotations: Annotations, class_names: Sequence[str | None]) 
 
 
 def names_for_unnamed_head(
-    annotations: Annotations,
+    annotations: HasCategories,
     outputs: int,
     *,
     may_lack_background: bool = False,
@@ -95,7 +109,7 @@ def names_for_unnamed_head(
     )
 
 
-def numberings_of(annotations: Annotations, mapped: Collection[str] = ()) -> list[Numbering]:
+def numberings_of(annotations: HasCategories, mapped: Collection[str] = ()) -> list[Numbering]:
     """List the numberings that a head of unknown size may have, the likeliest first.
 
     They are those of `names_for_unnamed_head`, in the order of its rules.
