@@ -5,12 +5,11 @@ each of its Q queries, class logits and one box, as cxcywh in shares of the inpu
 image's `extent` (4,) is the width, height, width and height by which those shares become pixels.
 """
 
-import copy
 import inspect
 import re
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Any, TypedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,25 +17,27 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torchvision.ops import box_convert
 
-from mart.detectors.adapter import Adapter, InputSize, Settings
+from mart.detectors.adapter import Adapter, InputSize, Settings, Sides
 from mart.detectors.adapters.candidates import best_pairs, not_finite, softmax_log_odds
 from mart.detectors.adapters.temporary import with_attributes
 from mart.detectors.adapters.transformers.inputs import (
     OwnPreprocessing,
     Preprocessing,
     padded,
+    side_step,
+)
+from mart.detectors.adapters.transformers.losses import (
+    Labels,
+    Predictions,
+    all_losses,
+    as_labels,
+    final_losses,
+    read_predictions,
 )
 from mart.detectors.adapters.true_gradients import past_no_grad, true_gradients
 from mart.detectors.fast.prepared import constant, widened
 from mart.errors import UserError, require_int
 from mart.types import Candidates, Detections, DetectorOutput, Losses, Target
-
-
-class _Labels(TypedDict):
-    """One image's truth, as the losses of transformers take it."""
-
-    class_labels: Tensor  # (M,), from 0
-    boxes: Tensor  # (M, 4) cxcywh, as shares
 
 
 class HuggingFaceDetector(Adapter):
@@ -60,11 +61,7 @@ class HuggingFaceDetector(Adapter):
         self.model: Any = model
         self.training = model.training
         config = model.config
-        if config.model_type.startswith("pp_"):
-            raise UserError(
-                f"A {type(model).__name__} reads documents, and its outputs are not a DETR's. Wrap "
-                "it in a function from a list of images to a list of detections."
-            )
+        self._side_step = side_step(config)
         own = None if processor is None else OwnPreprocessing(processor)
         self.preprocessing = own or Preprocessing(min_size=min_size, max_size=max_size)
         if detections_per_image is None:
@@ -85,10 +82,13 @@ class HuggingFaceDetector(Adapter):
 
     @property
     def input_size(self) -> InputSize:
-        return InputSize(
-            sides=self.preprocessing.sides,
-            changed_to=lambda sides: with_attributes(self.preprocessing, sides=sides),
-        )
+        return InputSize(sides=self.preprocessing.sides, changed_to=self._at_sides)
+
+    @contextmanager
+    def _at_sides(self, sides: Sides) -> Iterator[None]:
+        # A size that is only tried is no mistake of the user's.
+        with with_attributes(self.preprocessing, sides=sides), with_attributes(self, _side_step=1):
+            yield
 
     @property
     def preprocessing_note(self) -> str:
@@ -118,32 +118,34 @@ class HuggingFaceDetector(Adapter):
         detect: bool = True,
     ) -> DetectorOutput:
         inputs, extents = self._inputs(images)
-        labels = None if targets is None else list(map(_as_labels, targets, extents))
+        labels = None if targets is None else list(map(as_labels, targets, extents))
         # The inner layers' losses and the denoising queries serve training alone.
         trains_inner_layers = labels and self.training and self.model.config.auxiliary_loss
-        logits, boxes, outputs = self._predict(inputs, labels if trains_inner_layers else None)
+        predictions, outputs = self._predict(inputs, labels if trains_inner_layers else None)
         output = DetectorOutput()
         if trains_inner_layers:
-            output.losses = self._weighted(outputs.loss_dict)
-            output.losses["loss_auxiliary"] = outputs.loss - sum(output.losses.values())
+            output.losses = all_losses(self.model.config, outputs)
         elif labels is not None:
-            output.losses = self._losses(logits, boxes, labels)
+            output.losses = final_losses(self.model, predictions, labels)
         if detect:
-            output.detections = list(map(self._detect, logits.detach(), boxes.detach(), extents))
+            logits, boxes = self._first_group(predictions)
+            with torch.no_grad():
+                output.detections = list(map(self._detect, logits, boxes, extents))
             output.overflowed = not_finite(logits, boxes)
         return output
 
     def losses_per_image(self, images: Sequence[Tensor], targets: Sequence[Target]) -> list[Losses]:
         inputs, extents = self._inputs(self.after_pre_hooks(images))
-        logits, boxes, _ = self._predict(inputs)
+        predictions, _ = self._predict(inputs)
         return [
-            self._losses(logits[[index]], boxes[[index]], [labels])
-            for index, labels in enumerate(map(_as_labels, targets, extents))
+            final_losses(self.model, predictions.of_image(index), [labels])
+            for index, labels in enumerate(map(as_labels, targets, extents))
         ]
 
     def candidates(self, images: Sequence[Tensor]) -> list[Candidates]:
         inputs, extents = self._inputs(self.after_pre_hooks(images))
-        logits, boxes, _ = self._predict(inputs)
+        predictions, _ = self._predict(inputs)
+        logits, boxes = self._first_group(predictions)
         return list(map(self._as_candidates, logits, boxes, extents))
 
     def _inputs(self, images: Sequence[Tensor]) -> tuple[dict[str, Tensor], list[Tensor]]:
@@ -162,44 +164,44 @@ class HuggingFaceDetector(Adapter):
         return {"pixel_values": pixels, **masks}, extents
 
     def _predict(
-        self, inputs: dict[str, Tensor], labels: list[_Labels] | None = None
-    ) -> tuple[Tensor, Tensor, Any]:
-        """Give logits (B, Q, classes) and boxes (B, Q, 4) in float32, and the whole output."""
+        self, inputs: dict[str, Tensor], labels: list[Labels] | None = None
+    ) -> tuple[Predictions, Any]:
+        """Run the model. Gives its predictions, and its whole output."""
         pixels = inputs["pixel_values"]
         is_halved = torch.is_autocast_enabled(pixels.device.type)
         with (
             true_gradients(self.model, pixels, "transformers"),
             _WideBoxes() if is_halved else nullcontext(),
+            self._explaining_size(pixels),
         ):
             given = inputs if labels is None else {**inputs, "labels": labels}
             outputs = past_no_grad(lambda: self.model(**given), pixels, lambda out: out.logits)
-        # In training, denoising queries come before the real ones.
-        denoising = getattr(outputs, "denoising_meta_values", None)
-        first = denoising["dn_num_split"][0] if denoising else 0
-        return widened(outputs.logits[:, first:]), widened(outputs.pred_boxes[:, first:]), outputs
+        return read_predictions(self.model, outputs), outputs
 
-    def _losses(self, logits: Tensor, boxes: Tensor, labels: list[_Labels]) -> Losses:
-        """Give the library's own loss terms for the last decoder layer alone."""
-        last_layer = copy.copy(self.model.config)
-        last_layer.auxiliary_loss = False
-        # Matching raises on an overflow. A loss that isn't finite gets the step redone instead.
-        overflow = 0 * (logits.sum() + boxes.sum()).detach()
-        with torch.autocast(logits.device.type, enabled=False):
-            _, terms, _ = self.model.loss_function(
-                logits.nan_to_num(0, 0, 0), labels, logits.device, boxes.nan_to_num(), last_layer
-            )
-        return {name: term * (1 + overflow) for name, term in self._weighted(terms).items()}
+    @contextmanager
+    def _explaining_size(self, pixels: Tensor) -> Iterator[None]:
+        """Name the cause where the model fails at a size that it can't divide evenly."""
+        try:
+            yield
+        except RuntimeError as error:
+            height, width = pixels.shape[2:]
+            fits = height % self._side_step == width % self._side_step == 0
+            if fits or not re.search("shape|size of tensor|Sizes of tensors", str(error)):
+                raise
+            raise UserError(
+                f"This {self.model.config.model_type} takes sides that are multiples of "
+                f"{self._side_step}, and a picture came to it {height} high and {width} wide. "
+                f"{self.preprocessing} Give its processor one such height and width, which "
+                "model.min_size and model.max_size then change."
+            ) from error
 
-    def _weighted(self, terms: Losses) -> Losses:
-        """Keep the last layer's terms, each with the weight that it has in the model's loss."""
-        if "loss_ce" not in terms:  # RT-DETR and its descendants have weighted them
-            return {name: term for name, term in terms.items() if re.fullmatch("loss_[a-z]+", name)}
-        config = self.model.config
-        return {
-            "loss_ce": terms["loss_ce"],
-            "loss_bbox": terms["loss_bbox"] * config.bbox_loss_coefficient,
-            "loss_giou": terms["loss_giou"] * config.giou_loss_coefficient,
-        }
+    def _first_group(self, predictions: Predictions) -> tuple[Tensor, Tensor]:
+        """Give the logits and boxes of the queries that detect.
+
+        LW-DETR and RF-DETR train further groups of queries, each of which finds every object.
+        """
+        count = self.model.config.num_queries if predictions.proposals else None
+        return predictions.logits[:, :count], predictions.boxes[:, :count]
 
     def _as_candidates(self, logits: Tensor, boxes: Tensor, extent: Tensor) -> Candidates:
         if logits.shape[1] > self.class_count:  # a softmax, whose last output is "no object"
@@ -216,11 +218,6 @@ class HuggingFaceDetector(Adapter):
         else:
             boxes, best, columns = best_pairs(found.boxes[:, 0], logits, self.limit)
         return {"boxes": boxes, "scores": best.sigmoid(), "labels": columns + 1}
-
-
-def _as_labels(target: Target, extent: Tensor) -> _Labels:
-    boxes = box_convert(target["boxes"] / extent, "xyxy", "cxcywh")
-    return {"class_labels": target["labels"] - 1, "boxes": boxes}
 
 
 class _WideBoxes(TorchFunctionMode):

@@ -14,7 +14,7 @@ from mart.detectors.adapters.transformers.inputs import (
     sides_of,
     usual_processor,
 )
-from mart.detectors.adapters.transformers.loading import load_model
+from mart.detectors.adapters.transformers.loading import load_model, require_detr_outputs
 from mart.detectors.registry import Family
 from mart.errors import UserError, warn
 
@@ -28,6 +28,7 @@ def _adapt(model: Any) -> Adapter | None:
         processor = saved_processor(model.name_or_path) if is_stored(model.name_or_path) else None
     else:
         return None
+    require_detr_outputs(model.config)
     return _with_processor(model, processor, (None, None), None)
 
 

@@ -206,7 +206,24 @@ def usual_processor(config: Any) -> Any:
             f"This {config.model_type} has no image processor, so nothing says how to prepare its "
             "pictures. Save its processor into its folder with save_pretrained."
         )
+    if _window_side(config):  # it takes one size, which its backbone states
+        side = config.backbone_config.image_size
+        return usual(size={"height": side, "width": side})
     return usual()
+
+
+def side_step(config: Any) -> int:
+    """Give the number of pixels that the sides of the model's input should be a multiple of."""
+    return _window_side(config) or max(getattr(config, "feat_strides", [1]))
+
+
+def _window_side(config: Any) -> int | None:
+    """LW-DETR's and RF-DETR's backbones cut each side into windows of whole patches."""
+    backbone = getattr(config, "backbone_config", None)
+    if backbone is None or not hasattr(backbone, "num_windows"):
+        return None
+    windows = getattr(backbone, "num_windows_side", backbone.num_windows)
+    return int(backbone.patch_size * windows)
 
 
 def prepares_as_detr(processor: Any) -> bool:

@@ -72,11 +72,26 @@ def load_model(
     return model.train()
 
 
+def require_detr_outputs(config: Any) -> None:
+    """Refuse the detectors of transformers that don't turn a picture into queries with classes."""
+    if config.model_type.startswith("pp_"):
+        cause = "reads documents, and its outputs are not a DETR's"
+    elif hasattr(config, "text_config"):
+        cause = "needs a text that names what to find"
+    else:
+        return
+    raise UserError(
+        f"This {config.model_type} {cause}. Wrap it in a function from a list of images to a list "
+        "of detections."
+    )
+
+
 def _load(transformers: Any, repo: str, num_classes: int | None, pretrained: bool) -> Any:
     stored, _ = transformers.PreTrainedConfig.get_config_dict(repo)
     require_plain(stored, f"The config of {repo}")
     _require_allowed(repo, "", stored)
     config = transformers.AutoConfig.from_pretrained(repo, trust_remote_code=False)
+    require_detr_outputs(config)
     replaces_head = num_classes not in (None, config.num_labels + 1)
     if num_classes and replaces_head:
         config.num_labels = num_classes - 1
