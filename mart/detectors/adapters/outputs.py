@@ -1,7 +1,8 @@
 """Read and check the detections that foreign code returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import torch
@@ -10,25 +11,24 @@ from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import convert_bounding_box_format
 
 from mart.boxes import require_canvas
+from mart.class_names import match_names
 from mart.detectors.adapters.candidates import not_finite
-from mart.errors import UserError
+from mart.detectors.adapters.result_forms import EXPECTED, Found, read_results, to_tensor
+from mart.errors import UserError, first_few
 from mart.types import Detections, DetectorOutput
 
 Names: TypeAlias = Sequence[str | None] | None
 
-_EXPECTED = (
-    "A detector gives a list with a dict for each image: boxes (N, 4) as xyxy in pixels, "
-    "scores (N,) from 0 to 1, and labels (N,) that count from 1."
-)
+# As a class name, it stands for every name that the results carry and the list lacks.
+OTHER_CLASSES = "other classes"
+_NAMES_KEY = "model.class_names=[...] (in Python: class_names=)"
 _LEEWAY = 0.25  # by which rounding or a rough rescoring may carry a score out of its range
 
 
 def as_output(found: object, images: Sequence[Tensor], names: Names) -> DetectorOutput:
     """Give what `as_detections` does, without a gradient."""
-    detections = [
-        {key: values.detach() for key, values in each.items()}
-        for each in as_detections(found, images, names)
-    ]
+    with torch.no_grad():
+        detections = as_detections(found, images, names)
     flags = [not_finite(each["boxes"][None], each["scores"][None]) for each in detections]
     return DetectorOutput(detections=detections, overflowed=torch.cat(flags))
 
@@ -48,42 +48,33 @@ def as_detections(found: object, images: Sequence[Tensor], names: Names) -> list
     Boxes and scores keep their gradient.
 
     Args:
-        found: It should have a dict for each image, with tensors, arrays or lists in any order.
-        names: The detector's class names, beyond which no label may go.
+        found: In any form of `result_forms.py`, with the detections in any order.
+        names: The detector's class names. Results that name their classes are matched to them.
     """
-    if not isinstance(found, list | tuple) or len(found) != len(images):
-        count = f" of {len(found)}" if isinstance(found, list | tuple) else ""
-        raise UserError(
-            f"For {len(images)} images the detector gave a {type(found).__name__}{count}. "
-            + _EXPECTED
-        )
-    detections = [_checked(each, image) for each, image in zip(found, images, strict=True)]
-    highest = max((label for each in detections for label in each["labels"].tolist()), default=0)
-    if names is not None and highest > len(names):
-        raise UserError(
-            f"The detector gave the label {highest}, but has only {len(names)} class names. Name "
-            "its labels 1, 2, ... with model.class_names=[...] (in Python: class_names=)."
-        )
-    return detections
+    results = read_results(found, len(images))
+    return [_checked(each, image, names) for each, image in zip(results, images, strict=True)]
 
 
-def _checked(found: object, image: Tensor) -> Detections:
+def _checked(found: Found, image: Tensor, names: Names) -> Detections:
     """Give one image's detections as tensors on its device, by falling score."""
-    keys = "boxes", "scores", "labels"
-    if not isinstance(found, Mapping) or not found.keys() >= set(keys):
-        what = f"keys {list(found)}" if isinstance(found, Mapping) else f"a {type(found).__name__}"
-        raise UserError(f"For an image the detector gave {what}. {_EXPECTED}")
-    given = _as_corners(found["boxes"], image), found["scores"], found["labels"]
-    boxes, scores, labels = (torch.as_tensor(each, device=image.device) for each in given)
-    if not boxes.numel():
-        boxes = boxes.reshape(0, 4)
-    if scores.ndim != 1 or boxes.shape != (len(scores), 4) or labels.shape != scores.shape:
+    if found.size not in (None, tuple(image.shape[-2:])):
+        raise UserError(
+            f"The detector's results are for a picture of height and width {found.size}, but it "
+            f"was given {tuple(image.shape[-2:])}. Scale the boxes back. {EXPECTED}"
+        )
+    if found.scores is None:
+        raise UserError(f"The detector's results have no confidence. {EXPECTED}")
+    given = _as_corners(found.boxes, image), found.scores, _labels(found, names)
+    boxes, scores, labels = (to_tensor(each).to(image.device) for each in given)
+    count = scores.numel()
+    is_a_row = max(scores.shape, default=1) == count or not count
+    fits = boxes.numel() == 4 * count and (boxes.shape[-1:] == (4,) or not count)
+    if not (is_a_row and fits and labels.numel() == count):
         raise UserError(
             f"The detector gave boxes {tuple(boxes.shape)}, scores {tuple(scores.shape)} and "
-            f"labels {tuple(labels.shape)}. {_EXPECTED}"
+            f"labels {tuple(labels.shape)}. {EXPECTED}"
         )
-    if (labels < 1).any():
-        raise UserError(f"The detector gave the label {labels.min().item():g}. {_EXPECTED}")
+    boxes, scores, labels = boxes.reshape(count, 4), scores.reshape(count), labels.reshape(count)
     _require_probabilities(scores)
     order = scores.argsort(descending=True, stable=True)
     return {
@@ -91,6 +82,65 @@ def _checked(found: object, image: Tensor) -> Detections:
         "scores": scores[order].float(),
         "labels": labels[order].long(),
     }
+
+
+def _labels(found: Found, names: Names) -> Tensor:
+    """Give the labels under the detector's names, if it has any."""
+    if found.names is not None and names is not None:
+        return torch.tensor([_label_of(name, tuple(names)) for name in found.names])
+    if found.labels is None:
+        raise UserError(
+            f"The detector's labels are names ({first_few(dict.fromkeys(found.names or []))}), "
+            f"and the data's classes have none. Name the data's labels 1, 2, ... with {_NAMES_KEY}."
+        )
+    numbers = found.labels.reshape(-1).tolist()
+    wrong = [number for number in numbers if number < 1 or number % 1]
+    if wrong:
+        advice = " Add 1 to labels that count from 0, as YOLO's and transformers' do."
+        raise UserError(
+            f"The detector gave the label {wrong[0]:g}. {EXPECTED}{advice * (wrong[0] == 0)}"
+        )
+    if names is None:
+        return found.labels
+    own_names = found.all_names or names
+    if max(numbers, default=0) > len(own_names):
+        raise UserError(
+            f"The detector gave the label {max(numbers):g}, but has only {len(own_names)} class "
+            f"names. Name its labels 1, 2, ... with {_NAMES_KEY}."
+        )
+    if found.all_names is None:
+        return found.labels
+    new_labels = _matched(found.all_names, tuple(names))
+    return torch.tensor([new_labels[int(number) - 1] for number in numbers])
+
+
+@lru_cache(maxsize=4096)
+def _label_of(name: str, names: tuple[str | None, ...]) -> int:
+    (label,) = match_names([name], names)
+    if label:
+        return label
+    if OTHER_CLASSES not in names:
+        raise UserError(
+            f"The detector gave the class {name}, which is not among its class names "
+            f"({first_few(names, 6)}). List all of its classes in {_NAMES_KEY}, or leave that out."
+        )
+    return names.index(OTHER_CLASSES) + 1
+
+
+@lru_cache(maxsize=16)
+def _matched(carried: tuple[str | None, ...], names: tuple[str | None, ...]) -> list[int]:
+    """Give the label in `names` of each class that the results list."""
+    labels = match_names(carried, names)
+    if all(label or name is None for label, name in zip(labels, carried, strict=True)):
+        return labels
+    in_order = list(range(1, len(names) + 1))
+    if len(carried) == len(names) and all(label in (0, n) for n, label in enumerate(labels, 1)):
+        return in_order  # the user renames them
+    raise UserError(
+        f"The detector's results have {len(carried)} classes ({first_few(carried, 6)}), and it was "
+        f"given {len(names)} class names ({first_few(names, 6)}). Leave out {_NAMES_KEY}, or give "
+        "one name for each class, in their order."
+    )
 
 
 def _as_corners(boxes: Any, image: Tensor) -> Any:
