@@ -97,6 +97,11 @@ class Logging(Deployed):
         return boxes, scores
 
 
+class OnABatch(Deployed):
+    def forward(self, batch):
+        return super().forward(batch.flip(1).flip(1))
+
+
 class Compiled(Deployed):
     def predict(self, image):
         return torch.compile(Detaching.predict, backend="eager")(Detaching(), image)
@@ -141,7 +146,16 @@ def checks_of(results):
 @pytest.mark.parametrize("form", [lambda kind: kind(), as_function], ids=["module", "function"])
 @pytest.mark.parametrize(
     "kind",
-    [UnderNoGrad, InInferenceMode, Detaching, DetachingOnlyBoxes, InPlace, Rounding, Logging],
+    [
+        UnderNoGrad,
+        InInferenceMode,
+        Detaching,
+        DetachingOnlyBoxes,
+        InPlace,
+        Rounding,
+        Logging,
+        OnABatch,
+    ],
 )
 def test_code_that_was_written_to_detect_gives_the_plain_codes_gradient(kind, form):
     image = DATA[0][0]
@@ -155,6 +169,20 @@ def test_a_compiled_part_gives_its_gradient():
     image = DATA[0][0]
     expected = gradient_of(as_detector(Deployed()), image)
     torch.testing.assert_close(gradient_of(as_detector(Compiled()), image), expected)
+
+
+def test_a_module_that_takes_a_batch_gets_pictures_of_any_size():
+    data = [picture(1), picture(2, width=48)]
+    found = mart.evaluate(OnABatch(), data, batch_size=2).metrics
+    assert found["test_metrics/map"] == mart.evaluate(Deployed(), data).metrics["test_metrics/map"]
+
+
+def test_a_function_for_a_single_picture_is_told_how_it_is_called():
+    def detect(image):
+        return Deployed()([image.reshape(3, 24, 32)])[0]
+
+    with pytest.raises(UserError, match=r"has no attribute 'reshape'.*take a list of images"):
+        mart.evaluate(detect, DATA)
 
 
 def test_a_straight_through_estimator_of_the_users_keeps_its_gradient():

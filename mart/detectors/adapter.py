@@ -62,6 +62,8 @@ class Adapter(nn.Module):
         training_refusal: Why it must not be trained although it gives losses, in whole sentences.
         uses_every_weight: Whether each training step gives every trainable weight a gradient.
         value_range: The raw values that stood for 0 and 1 in its training pictures, if set.
+        weights_prefix: What stands before the names of its weights in the state dict of the
+            wrapper that it was taken from.
     """
 
     gives: frozenset[Capability] = EVERY_CAPABILITY
@@ -75,6 +77,7 @@ class Adapter(nn.Module):
     training_refusal: str | None = None
     uses_every_weight: bool = False
     value_range: tuple[float, float] | None = None
+    weights_prefix: str = ""
 
     @property
     def network(self) -> nn.Module:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from mart.bpda import BPDA
 from mart.detectors.adapter import Adapter, Blueprint, Settings
+from mart.detectors.adapters.calling import Caller
 from mart.detectors.adapters.candidates import as_candidates, mean_candidate_losses
-from mart.detectors.adapters.float32 import in_own_precision
 from mart.detectors.adapters.inference_code import differentiable
 from mart.detectors.adapters.outputs import as_detections, as_output, checked_output
 from mart.errors import warn
@@ -48,6 +48,7 @@ class Wrapped(Adapter):
         self.training = getattr(detector, "training", False)
         self.class_names = getattr(detector, "class_names", None)
         self._takes_targets = _takes_targets(detector)
+        self._caller = Caller(detector, self.network)
         self._own_outputs = capabilities(detector)
         if not self._takes_targets:
             self._own_outputs -= {"losses"}
@@ -118,10 +119,7 @@ class Wrapped(Adapter):
     ) -> object:
         if self._takes_targets:
             return self.detector(images, targets, detect=detect)
-        # Copies, because a function may well normalise in place.
-        return in_own_precision(
-            lambda given: self.detector([image.clone() for image in given]), images, self.network
-        )
+        return self._caller.detect(images)
 
     def _detections(self, images: Sequence[Tensor]) -> list[Detections]:
         """Give the detections with whatever gradient they have."""

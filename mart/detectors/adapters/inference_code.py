@@ -33,7 +33,6 @@ def differentiable(images: Sequence[Tensor]) -> Iterator[None]:
         yield
         return
     with (
-        torch.compiler.set_stance("force_eager"),  # a compiled part would hide its calls from us
         saved_tensors_hooks(_copied, lambda saved: saved),
         TrueGradients(_DETACHING_FOR_TRAINING),
         _KeepingGradients(images),

@@ -1,0 +1,71 @@
+"""Give a user's module or function the images in the form that it takes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mart.detectors.adapters.float32 import in_own_precision
+from mart.errors import UserError
+from mart.runtime.randomness import seeded
+
+_HOW_IT_IS_CALLED = (
+    "It must take a list of images (3, H, W), or a batch (B, 3, H, W), and give a list with a dict "
+    "of boxes, scores and labels for each. If it only holds a YOLO or a transformers model, give "
+    "that model itself."
+)
+
+
+class Caller:
+    """Calls `detector` with a list of images, or with a batch if its first call shows that need.
+
+    The images are copies, because a function may well normalise in place.
+    """
+
+    def __init__(self, detector: Callable[..., Any], network: nn.Module) -> None:
+        self._detector, self._network = detector, network
+        self._form: Callable[[Sequence[Tensor]], object] | None = None
+
+    def detect(self, images: Sequence[Tensor]) -> object:
+        # A compiled part would hide its calls from us, and compile anew for each kind of pass.
+        with torch.compiler.set_stance("force_eager"):
+            if self._form is None:
+                return self._first_call(images)
+            return in_own_precision(self._form, images, self._network)
+
+    def _first_call(self, images: Sequence[Tensor]) -> object:
+        try:
+            found = in_own_precision(self._as_a_list, images, self._network)
+        except (AttributeError, TypeError) as error:
+            if "list" not in str(error):
+                raise
+            if not self._answers_a_batch(images[0]):
+                raise UserError(
+                    f"The detector failed on a list of images ({error}). {_HOW_IT_IS_CALLED}"
+                ) from error
+            self._form = self._as_batches
+            return self.detect(images)
+        self._form = self._as_a_list
+        return found
+
+    def _answers_a_batch(self, image: Tensor) -> bool:
+        """A function for a single image would not give a list of one result."""
+        try:
+            with seeded(0, image.device):
+                found = in_own_precision(self._as_one_batch, [image], self._network)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # the user's code has its own kinds
+            return False
+        return isinstance(found, list | tuple) and len(found) == 1
+
+    def _as_a_list(self, images: Sequence[Tensor]) -> object:
+        return self._detector([image.clone() for image in images])
+
+    def _as_one_batch(self, images: Sequence[Tensor]) -> Any:
+        return self._detector(torch.stack(list(images)))
+
+    def _as_batches(self, images: Sequence[Tensor]) -> object:
+        """One by one, since the images may differ in size."""
+        return [each for image in images for each in self._as_one_batch([image])]
