@@ -11,6 +11,12 @@ from mart.errors import UserError, first_few
 
 # Past these, data is refused rather than left to exhaust the memory.
 _DEFAULT_LIMITS = {"MART_MAX_PIXELS": 200_000_000, "MART_MAX_BOXES": 100_000}
+_FORMATS = (
+    "mart reads three formats: COCO (one JSON file with images, annotations and categories), "
+    "Pascal VOC (an XML file for each picture, with a <name> and a <bndbox> in each <object>) and "
+    "YOLO (a text file for each picture, whose lines are: class x_centre y_centre width height, "
+    "such as 0 0.5 0.5 0.2 0.1). Convert any other, such as KITTI or CSV, to one of these."
+)
 
 
 class DataError(UserError):
@@ -20,6 +26,13 @@ class DataError(UserError):
         self.problems = list(problems)
         # A loader's worker raises its errors again from the message alone.
         super().__init__(f"{source}: {' '.join(self.problems)}" if self.problems else source)
+
+
+class FormatError(DataError):
+    """Annotations of which no box can be read. They may be in another format, so it names ours."""
+
+    def __init__(self, source: object, problems: Iterable[str] = ()) -> None:
+        super().__init__(source, [*problems, _FORMATS] if problems else ())
 
 
 @dataclass

@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 
 from mart.data.annotations import Id, Table
-from mart.data.checks.problems import DataError, Problems, unreadable
+from mart.data.checks.problems import DataError, FormatError, Problems, unreadable
 from mart.data.formats.folders import absolute, spellings
 from mart.data.formats.text import (
     as_text,
@@ -159,12 +159,12 @@ def _decode(text: str, path: Path, problems: Problems) -> _TidyFile:
     except RecursionError as error:
         raise DataError(path, ["Its JSON is nested too deeply to be annotations."]) from error
     except json.JSONDecodeError as error:
-        raise DataError(path, [f"It is not valid JSON: {error}."]) from error
+        raise FormatError(path, [f"It is not valid JSON: {error}."]) from error
     except ValueError as error:
-        raise DataError(path, [f"It is no COCO file: {error}."]) from error
+        raise FormatError(path, [f"It is no COCO file: {error}."]) from error
     for key in ("images", "annotations", "categories"):
         if not isinstance(parts.get(key), list):
-            raise DataError(path, [f"It has no list {key!r}; its keys are {list(document)[:8]}."])
+            raise FormatError(path, [f"It has no list {key!r}; its keys are {list(document)[:8]}."])
     boxes = _tidy_all("annotation", parts["annotations"], _tidy_box, problems)
     return _TidyFile(parts["images"], parts["categories"], boxes, parts.get("info"))
 

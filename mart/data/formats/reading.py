@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mart.data.annotations import Annotations, Table, assemble
-from mart.data.checks.problems import DataError, Problems
+from mart.data.checks.problems import DataError, FormatError, Problems
 from mart.data.checks.repeats import join_repeats
 from mart.data.formats.coco import read_coco
 from mart.data.formats.folders import absolute, list_files, relative, subfolder
@@ -53,6 +53,8 @@ def read_table(
         table = _read_folder(path, root, problems)
     else:
         table = _read_file(path, root, problems)
+    if problems.lines() and not len(table.boxes):
+        raise FormatError(path, problems.lines())
     if root is None or table.root is None:
         return replace(table, root=root or table.root)
     inner = relative(table.root, root)
@@ -92,7 +94,7 @@ def _read_folder(path: Path, root: Path | None, problems: Problems) -> Table:
         return _read_split(path, root, problems, None)
     else:
         advice = "For COCO, give the JSON file itself."
-        raise DataError(path, [f"It holds no VOC .xml and no YOLO .txt files. {advice}"])
+        raise FormatError(path, [f"It holds no VOC .xml and no YOLO .txt files. {advice}"])
     if len(splits) > 1:
         advice = f"To read one of the splits {first_few(splits, 6)}, set split=."
         table.warnings = [*table.warnings, f"The whole folder is read. {advice}"]
@@ -105,8 +107,16 @@ def _read_file(path: Path, root: Path | None, problems: Problems) -> Table:
     if path.suffix.lower() == ".txt":
         return _read_list(path, root, problems)
     if path.suffix.lower() == ".xml":
-        raise DataError(path, ["For VOC, give the folder of these files, or a list in ImageSets."])
-    return read_coco(path, problems, root)
+        advice = "For VOC, give the folder of these files, or a list in ImageSets."
+        raise FormatError(path, [advice])
+    try:
+        return read_coco(path, problems, root)
+    except DataError as error:
+        if path.suffix.lower() == ".json":
+            raise
+        # Such as a spreadsheet, which advice on its encoding wouldn't mend.
+        cause = "Its name doesn't end in .json, .yaml or .txt, and it can't be read as COCO's JSON."
+        raise FormatError(path, [cause]) from error
 
 
 def _read_list(path: Path, root: Path | None, problems: Problems) -> Table:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from mart.data.checks.problems import DataError, Problems
+from mart.data.checks.problems import DataError, FormatError, Problems
 from mart.data.formats.folders import (
     PICTURE_FOLDERS,
     absolute,
@@ -35,7 +35,7 @@ def read_entries(path: Path) -> list[str]:
     if not entries:
         raise DataError(path, ["It lists no pictures."])
     if _YOLO_BOX.fullmatch(entries[0]):
-        raise DataError(path, ["It holds one picture's boxes. Give the folder of these files."])
+        raise FormatError(path, ["It holds one picture's boxes. Give the folder of these files."])
     return entries
 
 

@@ -63,8 +63,11 @@ def read_voc(
         unlabelled.discard(stem_of(image))
         objects = _children(document, "object")
         inside = {id(part) for element in objects for part in element.iter()}
-        if any(_tag(each) == "bndbox" and id(each) not in inside for each in document.iter()):
+        outside = {_tag(each) for each in document.iter() if id(each) not in inside}
+        if "bndbox" in outside:
             problems.add("Files with a <bndbox> outside an <object> of the <annotation>", name)
+        elif "object" in outside:
+            problems.add("Files with an <object> that is no child of the <annotation>", name)
         for number, element in enumerate(objects, start=1):
             try:
                 difficult = is_set(_text(element, "difficult"))

@@ -15,7 +15,7 @@ from typing import Literal
 import numpy as np
 
 from mart.data.annotations import Table
-from mart.data.checks.problems import DataError, Problems, unreadable
+from mart.data.checks.problems import FormatError, Problems, unreadable
 from mart.data.formats.folders import absolute, images_by_stem, list_files, stem_of
 from mart.data.formats.listing import Listing
 from mart.data.formats.text import read_text, to_number
@@ -75,9 +75,9 @@ def _in_folders(layout: YoloLayout, problems: Problems) -> Iterator[tuple[Path, 
         files = {stem_of(name): labels / name for name in list_files(labels, [".txt"], problems)}
         if not pictures:
             advice = "YOLO boxes are shares of a picture's size, so give the image folder as root."
-            raise DataError(images, [f"It holds no pictures. {advice}"])
+            raise FormatError(images, [f"It holds no pictures. {advice}"])
         if not files.keys() & pictures.keys():
-            raise DataError(labels, [f"No label file here is named like a picture in {images}."])
+            raise FormatError(labels, [f"No label file here is named like a picture in {images}."])
         for stem in sorted(files.keys() - pictures.keys()):
             if is_label_file(files[stem].name):
                 problems.add("Label files without a picture", stem + files[stem].suffix)
@@ -96,7 +96,7 @@ def _listed(layout: YoloLayout) -> list[tuple[Path, Path | None]]:
         pairs.append((picture, next(filter(os.path.lexists, files), None)))
     if pairs and not any(labels for _, labels in pairs):
         folder = folder_of(layout.listed[0].parent)
-        raise DataError(folder, ["No label file here is named like a listed picture."])
+        raise FormatError(folder, ["No label file here is named like a listed picture."])
     return pairs
 
 
@@ -148,12 +148,12 @@ def _add_boxes(
 
 def _read_line(words: list[str]) -> tuple[int, list[float]]:
     """Give the class, and xywh as shares of the picture."""
-    if len(words) < 5 or len(words) % 2 == 0:
-        hint = f"; {_IF_KEYPOINTS}" if len(words) > 6 else ""
-        raise ValueError(
-            f"it has {len(words)} fields, not: class x_centre y_centre width height{hint}"
-        )
-    kind, *values = map(to_number, words)
+    wrong_count = f"it has {len(words)} fields, not: class x_centre y_centre width height"
+    if len(words) < 5 or len(words) == 6:
+        raise ValueError(wrong_count)
+    kind, *values = map(to_number, words)  # first, since a line with words holds no keypoints
+    if len(values) % 2:
+        raise ValueError(f"{wrong_count}; {_IF_KEYPOINTS}")
     visibility = set(values[6::3])
     if 2 in visibility and visibility <= {0, 1, 2}:
         raise ValueError(_IF_KEYPOINTS)
