@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from mart.errors import UserError
+from mart.runtime.determinism import repeatable_kernels
 
 # CARLA spreads 0 to 1000 m over 24 bits, with red as the lowest byte.
 DEPTH_RANGE_M = 1000.0
@@ -83,12 +84,7 @@ def encode_png(levels: Tensor) -> bytes:
 
 
 def sampled_at(picture: Tensor, grid: Tensor, padding_mode: str = "zeros") -> Tensor:
-    """Give `grid_sample` of one picture (C, H, W) at a grid (h, w, 2), as (C, h, w).
-
-    It also works where torch must be deterministic.
-    """
-    # Only the CPU has a repeatable backward pass for it.
-    device = "cpu" if torch.are_deterministic_algorithms_enabled() else picture.device
-    pictures, grids = picture[None].to(device), grid[None].to(device)
-    sampled = F.grid_sample(pictures, grids, padding_mode=padding_mode, align_corners=False)
-    return sampled[0].to(picture.device)
+    """Give `grid_sample` of one picture (C, H, W) at a grid (h, w, 2), as (C, h, w)."""
+    pictures, grids = picture[None], grid[None].to(picture.device)
+    with repeatable_kernels():
+        return F.grid_sample(pictures, grids, padding_mode=padding_mode, align_corners=False)[0]

@@ -24,6 +24,7 @@ from mart.report.page import write_report
 from mart.report.terminal import print_summary
 from mart.runtime import compat
 from mart.runtime.console import collected_warnings, say
+from mart.runtime.determinism import repeatable_kernels
 from mart.runtime.memory import explaining_lack_of_memory
 from mart.runtime.ranks import Ranks, require_agreement
 from mart.runtime.slurm import Requeue
@@ -78,11 +79,12 @@ def _execute(parts: Run, signals: Signals, warnings: list[MartWarning]) -> None:
             sizes_are_fixed=parts.data.sizes_are_fixed,
         )
         compat.set_global_step(trainer, parts.start.progress.global_step)
-        _open_run_folder(parts, writer)
-        if config["fit"]:
-            _fit(parts, trainer)
-        if config["test"]:
-            trainer.test(parts.model, datamodule=parts.data, verbose=False)
+        with repeatable_kernels():  # once the Trainer has set torch's deterministic mode
+            _open_run_folder(parts, writer)
+            if config["fit"]:
+                _fit(parts, trainer)
+            if config["test"]:
+                trainer.test(parts.model, datamodule=parts.data, verbose=False)
     if global_rank() == 0:
         _write_results(parts, trainer.global_step, warnings)
         write_report(parts.record.path)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from mart.errors import UserError
+from mart.runtime.determinism import repeatable_kernels
 
 Value = TypeVar("Value")
 
@@ -51,11 +52,13 @@ def require_own_process() -> None:
 def frozen(detector: object, kept: dict[Hashable, Any] | None = None) -> Iterator[None]:
     """Put a module in eval mode with no weight gradients, and restore both on any exit.
 
+    Every attack works inside this block, so it also gives them `repeatable_kernels`.
+
     Args:
         kept: Where `once_while_frozen` stores its values, to keep them from block to block. By
             default that is the enclosing block's cache, or a new one.
     """
-    with own_turn(), _frozen(detector, kept):
+    with own_turn(), _frozen(detector, kept), repeatable_kernels():
         yield
 
 

@@ -10,6 +10,7 @@ from torchvision.transforms.v2.functional import gaussian_blur, jpeg
 
 from mart.errors import UserError, require_int, require_number
 from mart.pixels import from_levels, to_levels
+from mart.runtime.determinism import repeatable_kernels
 
 
 @dataclass
@@ -99,7 +100,7 @@ class Blur:
         if not self.sigma:
             return colours
         reach = min(math.ceil(3 * self.sigma), min(colours.shape[1:]) - 1)
-        with torch.autocast(colours.device.type, enabled=False):
+        with torch.autocast(colours.device.type, enabled=False), repeatable_kernels():
             blurred: Tensor = gaussian_blur(colours, [2 * reach + 1] * 2, [self.sigma] * 2)
         return blurred
 
@@ -120,7 +121,8 @@ class Median:
     def __call__(self, colours: Tensor) -> Tensor:
         padded = F.pad(colours, [self.size // 2] * 4, mode="replicate")
         windows = padded.unfold(1, self.size, 1).unfold(2, self.size, 1).flatten(3)
-        return windows.median(dim=3).values
+        with repeatable_kernels():
+            return windows.median(dim=3).values
 
 
 @dataclass
