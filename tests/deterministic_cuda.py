@@ -12,11 +12,13 @@ import sys
 import tempfile
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torchvision.ops import roi_align
 
 import mart
 from mart import attacks, detectors
@@ -90,6 +92,7 @@ def others_layers():
         *(nn.ReflectionPad2d(2), nn.ReplicationPad2d(2), nn.AvgPool3d(2)),
         *(nn.AdaptiveAvgPool2d(5), nn.AdaptiveAvgPool2d(1), nn.AdaptiveMaxPool2d(5)),
         *(lambda x: x.median(1).values, lambda x: torch.nanmedian(input=x, dim=1)[0], class_loss),
+        lambda x: roi_align(x, [TARGET["boxes"].to(x)], 3),
     ]
     for layer in layers:
         require_torchs_own_values(partial(in_an_attack, layer))
@@ -111,7 +114,7 @@ def evaluate(model, chosen, **settings):
 def every_family():
     chosen = {"pgd": attacks.pgd(steps=1), "erode": attacks.pgd(steps=1, objective="erode")}
     evaluate(families.yolo_model("yolov8n"), chosen)
-    evaluate(families.torchvision_model("ssdlite320_mobilenet_v3_large"), chosen)
+    evaluate(families.torchvision_model("fasterrcnn_mobilenet_v3_large_320_fpn"), chosen)
     for kind in "detr", "rt_detr":
         with tempfile.TemporaryDirectory() as folder:
             for part in families.transformers_model(kind):
@@ -160,7 +163,9 @@ def command(*overrides):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     runpy.run_path(os.environ["MART_SIMULATED_CUDA"])["install"]()
-    torch.backends.cudnn.enabled = False  # the simulation has none
+    # The simulation has no cuDNN, and is like a card that is too old for Triton.
+    torch.backends.cudnn.enabled = False
+    torch.cuda.get_device_properties = lambda *_: SimpleNamespace(major=6, minor=0)
     torch.use_deterministic_algorithms(True)
     with Refusing():
         globals()[sys.argv[1]](*sys.argv[2:])

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _VARYING_VALUE = {"median", "nanmedian", "histc", "cross_entropy", "nll_loss"}
 _VARYING_GRADIENT = {"grid_sample", "interpolate", "pad", "avg_pool3d"}
 _VARYING_GRADIENT |= {"adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool2d"}
+_VARYING_GRADIENT |= {"roi_align"}  # torchvision calls this kernel only where Triton is missing
 _REPEATABLE_RESIZING = ("nearest", "nearest-exact", "bilinear")
 
 
