@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torchvision import models
 
@@ -14,6 +15,8 @@ from mart.pixels import to_levels
 
 NAMES = ["pedestrian", "vehicle", "kite"]
 YOLOS = [f"yolo{name}" for name in ("v5n", "v6n", "v8n", "v9t", "v10n", "11n", "12n", "26n")]
+YOLOS += [f"yolo{name}-{task}" for name in ("v8n", "11n", "26n") for task in ("seg", "pose")]
+RT_DETRS = ["yolov8n-rtdetr", "rtdetr-l", "rtdetr-resnet50"]
 TRANSFORMERS = ["detr", "conditional_detr", "deformable_detr", "yolos"]
 TRANSFORMERS += ["rt_detr", "rt_detr_v2", "d_fine"]
 
@@ -54,19 +57,28 @@ def torchvision_model(arch, outputs=4):
     return enliven(model, lambda: model(pictures(4)))
 
 
-def yolo_model(name):
+def yolo_model(name, classes=3, channels=3, **layers):
+    """Any of ultralytics' models by its YAML's name, with `layers` changed in that."""
     tasks = pytest.importorskip("ultralytics.nn.tasks")
     torch.manual_seed(0)
-    model = tasks.DetectionModel(f"{name}.yaml", nc=3, verbose=False)
-    model.names, model.args = dict(enumerate(NAMES)), {"imgsz": 96}
+    kinds = {"seg": "Segmentation", "pose": "Pose", "obb": "OBB", "rtdetr": "RTDETRDetection"}
+    kind = next((kinds[part] for part in name.split("-") if part in kinds), "Detection")
+    layers = tasks.yaml_model_load(f"{name}.yaml") | layers
+    model = getattr(tasks, f"{kind}Model")(layers, ch=channels, nc=classes, verbose=False)
+    model.names, model.args = dict(enumerate(NAMES[:classes])), {"imgsz": 96}
     for key, weight in model.named_parameters():
         if "cv3" in key and key.endswith(".2.bias"):
             nn.init.constant_(weight, -3)
-    return enliven(model, lambda: model(torch.stack(pictures(4))))
+        elif kind == "RTDETRDetection" and weight.ndim == 2 and not weight.any():
+            nn.init.normal_(weight, std=0.02)  # its boxes would not depend on the picture
+    return enliven(model, lambda: model(torch.stack(pictures(4))[:, :channels]))
 
 
 def save_as_its_trainer(model, path, **content):
-    saved = {"model": copy.deepcopy(model).half(), "ema": None, "train_args": {"imgsz": 96}}
+    from ultralytics.nn.tasks import guess_model_task
+
+    arguments = {"imgsz": 96, "task": guess_model_task(model.yaml) or "detect"}
+    saved = {"model": copy.deepcopy(model).half(), "ema": None, "train_args": arguments}
     torch.save(saved | content, path)
     return path
 
@@ -75,7 +87,21 @@ def yolo_predictor(path, images, **settings):
     from ultralytics import YOLO
 
     arrays = [to_levels(image).permute(1, 2, 0).flip(2).numpy() for image in images]
-    results = YOLO(path, task="detect").predict(arrays, conf=0.001, verbose=False, **settings)
+    results = YOLO(path).predict(arrays, conf=0.001, verbose=False, **settings)
+    return as_labelled(results)
+
+
+def rt_detr_predictor(path, images):
+    """It gets them stretched already, since it would round them to 8 bits afterwards."""
+    from ultralytics import RTDETR
+
+    squares = F.interpolate(torch.stack(images), (96, 96), mode="bilinear")
+    found = as_labelled(RTDETR(path).predict(squares, conf=0.001, verbose=False))
+    gain = torch.tensor([images[0].shape[2], images[0].shape[1]] * 2) / 96
+    return [each | {"boxes": each["boxes"] * gain} for each in found]
+
+
+def as_labelled(results):
     return [
         {"boxes": each.boxes.xyxy, "scores": each.boxes.conf, "labels": each.boxes.cls.long() + 1}
         for each in results

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from mart import attacks
 from mart.detectors import as_detector
 from mart.detectors.adapters.torchvision.models import ARCHITECTURES
-from mart.detectors.adapters.ultralytics.adapter import YoloDetector
+from mart.detectors.adapters.ultralytics.base import UltralyticsDetector
 from mart.errors import UserError
 from mart.runtime.freezing import frozen
 from mart.runtime.randomness import Draws, drawing_by_image, seeded
@@ -22,14 +22,16 @@ from tests.tiny import Tiny
 
 CPU = torch.device("cpu")
 WITHOUT_NMS = ["yolov10n without NMS", "yolo26n without NMS"]
+WITHOUT_NMS += ["yolo26n-seg without NMS", "yolo26n-pose without NMS"]
 RCNN = "fasterrcnn_mobilenet_v3_large_320_fpn"
 EXPORTED_YOLOS = ["yolov8n as ONNX", "yolov8n as ONNX with NMS", "yolo26n as ONNX without NMS"]
 EXPORTED = [f"{name} as ONNX" for name in (RCNN, "ssdlite320_mobilenet_v3_large")]
 MODELS = [*ARCHITECTURES, *families.YOLOS, *WITHOUT_NMS, *families.TRANSFORMERS]
-MODELS += [*EXPORTED, *EXPORTED_YOLOS, f"{RCNN} as a function"]
+MODELS += [*families.RT_DETRS, *EXPORTED, *EXPORTED_YOLOS, f"{RCNN} as a function"]
 # One for each way through the adapters.
 QUICK = ["ssdlite320_mobilenet_v3_large", RCNN, "yolov8n", "yolo26n without NMS", "detr"]
-QUICK += ["conditional_detr", "rt_detr", EXPORTED[0], *EXPORTED_YOLOS, f"{RCNN} as a function"]
+QUICK += ["yolov8n-rtdetr", "conditional_detr", "rt_detr", EXPORTED[0]]
+QUICK += [*EXPORTED_YOLOS, f"{RCNN} as a function"]
 TRUTH = {
     "boxes": torch.tensor([[8.0, 8, 48, 40], [50, 20, 90, 60]]),
     "labels": torch.tensor([1, 3]),
@@ -51,6 +53,10 @@ def case(request, tmp_path_factory):
         processor.save_pretrained(folder)
         model.name_or_path = str(folder)
         return as_detector(model), families.transformers_detections(model, processor, pictures())
+    if name in families.RT_DETRS:
+        model = families.yolo_model(name).half().float()
+        path = families.save_as_its_trainer(model, folder / "best.pt")
+        return as_detector(model), families.rt_detr_predictor(path, pictures())
     if name in families.YOLOS:
         model = families.yolo_model(name).half().float()
         model.end2end = "without NMS" in how
@@ -192,7 +198,7 @@ def test_training_follows_the_loss(differentiable):
     if detector.uses_every_weight:
         assert len(learning) == sum(weight.requires_grad for weight in detector.parameters())
     assert 0 < torch.nn.utils.clip_grad_norm_(learning, 1) < torch.inf
-    # A YOLO's targets move with its boxes, so test_yolo.py compares its gradients instead.
-    if not isinstance(detector, YoloDetector):
+    # Their targets move with their boxes, so other tests compare their gradients instead.
+    if not isinstance(detector, UltralyticsDetector):
         torch.optim.SGD(learning, lr=1e-4).step()
         assert loss() < first

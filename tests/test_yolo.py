@@ -86,13 +86,6 @@ def test_a_file_runs_no_code(place, model, tmp_path):
     assert not sprung.exists()
 
 
-def test_another_task_s_model_is_refused_by_name(model, tmp_path):
-    pose = copy.deepcopy(model)
-    pose.yaml["head"][-1][2] = "Pose"
-    with pytest.raises(UserError, match="ends in Pose"):
-        load_detector(save_as_its_trainer(pose, tmp_path / "best.pt"))
-
-
 @pytest.mark.slow
 def test_it_fine_tunes_to_other_classes_and_resumes_without_its_file(model, demo, tmp_path, capsys):
     other = copy.deepcopy(model)

@@ -18,7 +18,9 @@ MOST_REPEATS = 1_000  # of one layer
 MOST_TENSORS = 20_000
 MOST_WEIGHTS = 2_000_000_000
 MOST_IN_A_TENSOR = 200_000_000
-_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+MOST_OPERATIONS = 500_000
+_FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn}
+_FACTORIES |= {Tensor.clone}  # a layer may be repeated by `copy.deepcopy`
 
 
 @contextmanager
@@ -42,10 +44,14 @@ class _Counting(TorchFunctionMode):
         self._source = source
         self._tensors = 0
         self._weights = 0
+        self._operations = 0
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        self._operations += 1
+        if self._operations > MOST_OPERATIONS:
+            raise UserError(f"{self._source} asks for over {MOST_OPERATIONS:,} operations.")
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and result.numel() > MOST_IN_A_TENSOR:
             raise UserError(

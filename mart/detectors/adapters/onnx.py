@@ -1,6 +1,5 @@
 """An ONNX file that torchvision or ultralytics exported, as a `Detector` without gradients."""
 
-import ast
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchvision.ops import box_convert
 
 from mart.detectors.adapter import Adapter, Blueprint, Settings, require_colours
-from mart.detectors.adapters.letterbox import MOST_DETECTIONS, Letterbox, suppressed
+from mart.detectors.adapters.letterbox import MOST_DETECTIONS, YOLO_VAL_NOTE
 from mart.detectors.adapters.outputs import as_output
+from mart.detectors.adapters.ultralytics.exported import ExportedModel, UnknownLayoutError
 from mart.detectors.registry import Family
 from mart.errors import UserError
 from mart.storage.checkpoints import MOST_SIDE, Checkpoint
@@ -25,7 +24,7 @@ _DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 class OnnxDetector(Adapter):
     """Runs on the CPU, an image at a time. Its one weight, `graph`, is the file's bytes.
 
-    A YOLO's file has notes with its names and size, and gets its pictures in a letterbox. Any
+    A file of ultralytics has notes with its task, names and size, and `ExportedModel` reads it. Any
     other file is taken for torchvision's, which resizes by itself and gives final detections.
 
     Args:
@@ -46,42 +45,39 @@ class OnnxDetector(Adapter):
             raise self._unknown_layout()
         # The input's sides, with None for a dynamic one.
         self._shape = [side if isinstance(side, int) else None for side in inputs[0].shape]
-        self._frame: tuple[int, int] | None = None  # a YOLO's height and width
-        self._stride: int | None = None
+        self._exported: ExportedModel | None = None
+        self.first_label = 1
+        if "task" in notes and "imgsz" in notes:
+            try:
+                self._exported = ExportedModel(notes, self._shape[-3:], self._run)
+            except UnknownLayoutError:
+                raise self._unknown_layout() from None
+            self.class_names = [*self._exported.class_names]
+        else:
+            self._require_torchvision_layout()
+            self.first_label = first_label
+
+    def _require_torchvision_layout(self) -> None:
         if self._shape[-3] not in (3, None):
             raise self._unknown_layout()
-        if notes.get("task") == "detect" and notes.get("head") != "RTDETRDecoder":
-            self._read_yolo_notes(notes)
-        self._count = self.class_names and len(self.class_names)
         example = [side or 64 for side in self._shape[-2:]]
-        if max(*example, *(self._frame or ())) > MOST_SIDE:
+        if max(example) > MOST_SIDE:
             raise UserError(
-                f"The ONNX model asks for an imgsz of {self._frame or example}, and the limit is "
-                f"{MOST_SIDE:,}."
+                f"The ONNX model asks for an imgsz of {example}, and the limit is {MOST_SIDE:,}."
             )
-        self.first_label = 1
-        self._detect(torch.zeros(3, *example))  # refuses outputs of an unknown layout
-        self.first_label = 1 if self._frame else first_label
-
-    def _read_yolo_notes(self, notes: dict[str, str]) -> None:
-        try:
-            names = ast.literal_eval(notes["names"])
-            self.class_names = [str(names[index]) for index in range(len(names))]
-            height, width = map(int, ast.literal_eval(notes["imgsz"]))
-            self._frame = height, width
-            self._stride = None if self._shape[-1] else min(int(notes["stride"]), MOST_SIDE)
-        except (LookupError, RecursionError, SyntaxError, TypeError, ValueError) as error:
-            raise UserError(
-                f"The ONNX model's names, imgsz or stride is damaged ({error})."
-            ) from error
+        self._as_torchvision(torch.zeros(3, *example))
 
     @property
     def class_count(self) -> int | None:
-        return self._count or None
+        return len(self._exported.class_names) if self._exported else None
 
     @property
     def detection_limit(self) -> int | None:
-        return MOST_DETECTIONS if self._frame else None
+        return MOST_DETECTIONS if self._exported else None
+
+    @property
+    def preprocessing_note(self) -> str | None:
+        return YOLO_VAL_NOTE if self._exported and not self._exported.is_rt_detr else None
 
     @property
     def blueprint(self) -> Blueprint | None:
@@ -97,21 +93,9 @@ class OnnxDetector(Adapter):
         *,
         detect: bool = True,
     ) -> DetectorOutput:
-        found = [self._detect(image.detach().cpu()) for image in images]
+        find = self._exported.detect if self._exported else self._as_torchvision
+        found = [find(image.detach().cpu()) for image in images]
         return as_output(found, images, self.class_names)
-
-    def _detect(self, image: Tensor) -> Detections:
-        if self._frame is None:
-            return self._as_torchvision(image)
-        frame = Letterbox.fitting(image, self._frame, self._stride)
-        rows = self._run(frame.show(image))[0][0].float()
-        # Either (N, 6) final detections as xyxy, score and class, or (4 + K, N) before NMS.
-        if rows.ndim == 2 and rows.shape[1] == 6:
-            return frame.detections(rows[:, :4], rows[:, 4], rows[:, 5])
-        if rows.ndim != 2 or len(rows) - 4 != self._count:
-            raise self._unknown_layout()
-        boxes = box_convert(rows[:4].T, "cxcywh", "xyxy")
-        return frame.detections(*suppressed(boxes, rows[4:].T, MOST_DETECTIONS))
 
     def _as_torchvision(self, image: Tensor) -> Detections:
         height, width = self._shape[-2:]

@@ -1,1 +1,1 @@
-"""The YOLOs of ultralytics."""
+"""The YOLOs and the RT-DETR of ultralytics."""

@@ -5,7 +5,6 @@ YOLO26 have two heads: `one2many`, whose boxes go through NMS, and `one2one`, wh
 """
 
 import copy
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -15,11 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import box_convert
-from torchvision.transforms.v2.functional import rgb_to_grayscale
 
-from mart.detectors.adapter import Blueprint, InputSize, Settings
+from mart.detectors.adapter import Blueprint, Settings
 from mart.detectors.adapters.alterations import Alteration
-from mart.detectors.adapters.by_parts import ByParts, Drawing, shared_draws
+from mart.detectors.adapters.by_parts import Drawing, shared_draws
 from mart.detectors.adapters.candidates import (
     as_candidates,
     as_logits,
@@ -27,11 +25,22 @@ from mart.detectors.adapters.candidates import (
     likeliest,
     not_finite,
 )
-from mart.detectors.adapters.letterbox import GREY, MOST_DETECTIONS, Letterbox, suppressed
+from mart.detectors.adapters.letterbox import (
+    GREY,
+    MOST_DETECTIONS,
+    YOLO_VAL_NOTE,
+    Letterbox,
+    suppressed,
+)
 from mart.detectors.adapters.temporary import with_attributes
 from mart.detectors.adapters.true_gradients import true_gradients
-from mart.detectors.fast.prepared import constant, kept, widened
-from mart.errors import UserError, require_int
+from mart.detectors.adapters.ultralytics.base import (
+    UltralyticsDetector,
+    arguments_of,
+    truth_for_losses,
+)
+from mart.detectors.fast.prepared import kept, widened
+from mart.errors import UserError
 from mart.storage.fingerprints import layer_settings
 from mart.types import Candidates, Detections, DetectorOutput, Losses, Target
 
@@ -57,17 +66,12 @@ class Predicted:
     targets: Sequence[Target] | None = None
 
 
-class YoloDetector(ByParts[Predicted]):
-    """Holds a `DetectionModel` as `.model`, and detects as its predictor does at `conf=0.001`.
-
-    Its class i is label i + 1.
+class YoloDetector(UltralyticsDetector[Predicted]):
+    """Holds a `DetectionModel`.
 
     Args:
-        max_size: The longer side that a picture is scaled to: ultralytics' `imgsz`.
         nms: False takes the head of YOLOv10 and YOLO26 that needs no NMS.
     """
-
-    _sources = ("ultralytics.nn.modules.head",)
 
     def __init__(
         self,
@@ -77,35 +81,16 @@ class YoloDetector(ByParts[Predicted]):
         detections_per_image: int = MOST_DETECTIONS,
         nms: bool = True,
     ) -> None:
-        super().__init__(model)
-        self.stride = max(int(model.stride.max()), 32)
-        size = require_int("max_size", max_size, minimum=1)
-        self.max_size = math.ceil(size / self.stride) * self.stride
-        self.limit = require_int("detections_per_image", detections_per_image, minimum=1)
+        super().__init__(model, max_size=max_size, detections_per_image=detections_per_image)
         if not isinstance(nms, bool) or not self._branches(nms):
             raise UserError(f"nms={nms} needs a head that this model lacks. Set it to {not nms}.")
         self.nms = nms
         trained_with = arguments_of(model)
         self.gains = {name: trained_with.get(name, gain) for name, gain in LOSS_GAINS.items()}
-        names = [str(model.names[index]) for index in range(self.class_count)]
-        are_placeholders = names == [str(index) for index in range(len(names))]
-        self.class_names = None if are_placeholders else [*names]
 
     @property
-    def class_count(self) -> int:
-        return int(self._head.nc)
-
-    @property
-    def detection_limit(self) -> int:
-        return self.limit
-
-    @property
-    def input_size(self) -> InputSize:
-        return InputSize(
-            sides=(self.max_size, self.max_size),
-            changed_to=lambda sides: with_attributes(self, max_size=sides[1]),
-            has_min_size=False,
-        )
+    def preprocessing_note(self) -> str:
+        return YOLO_VAL_NOTE
 
     @property
     def blueprint(self) -> Blueprint:
@@ -139,17 +124,21 @@ class YoloDetector(ByParts[Predicted]):
         if detect:
             with torch.no_grad():
                 boxes, logits = self._decode(raw)
-            output.detections = [
-                self._chosen(frame, boxes[index], logits[index].sigmoid())
-                for index, frame in enumerate(frames)
-            ]
+                output.detections = self._detections(encoded, boxes, logits.sigmoid())
             output.overflowed = not_finite(raw["boxes"], logits)
         return output
 
-    def _chosen(self, frame: Letterbox, boxes: Tensor, scores: Tensor) -> Detections:
-        """Choose one image's detections from its boxes (N, 4) on the canvas and scores (N, K)."""
+    def _detections(self, encoded: Predicted, boxes: Tensor, scores: Tensor) -> list[Detections]:
+        """Choose from the boxes (B, N, 4) on the canvas and their scores (B, N, K)."""
+        return [
+            frame.detections(*self._chosen(boxes[index], scores[index]))
+            for index, frame in enumerate(encoded.frames)
+        ]
+
+    def _chosen(self, boxes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Give the boxes, scores and classes of one image's detections."""
         choose = suppressed if self.nms else best_pairs
-        return frame.detections(*choose(boxes, scores, min(self.limit, len(boxes))))
+        return choose(boxes, scores, min(self.limit, len(boxes)))
 
     def _losses_per_image(
         self, images: Sequence[Tensor], targets: Sequence[Target]
@@ -166,28 +155,35 @@ class YoloDetector(ByParts[Predicted]):
     def _candidates(self, encoded: Predicted) -> list[Candidates]:
         return list(map(_likeliest_of, encoded.frames, *self._decode(encoded.raw)))
 
-    def _parts_called_whole(self) -> Sequence[str]:
-        *layers, head = (f"model.{index}" for index in range(len(self.model.model)))
-        return [*layers, *(f"{head}.{name}" for names in _BRANCHES.values() for name in names)]
+    def _head_parts_called_whole(self) -> Sequence[str]:
+        return [name for names in _BRANCHES.values() for name in names]
 
     def _own_pass(
         self, images: Sequence[Tensor], targets: Sequence[Target] | None = None
     ) -> tuple[list[Detections], Predicted | None]:
         frames, decoded, raw = self._own_outputs(images)
-        found = []
-        for frame, rows in zip(frames, decoded, strict=True):
-            if self.nms:
-                found.append(self._chosen(frame, *self._boxes_and_scores(rows)))
-            else:
-                rows = rows[: self.limit]
-                found.append(frame.detections(rows[:, :4], rows[:, 4], rows[:, 5]))
+        found = self._own_detections(frames, decoded)
         return found, None if raw is None else Predicted(frames, raw, targets)
 
+    def _own_detections(self, frames: Sequence[Letterbox], decoded: Any) -> list[Detections]:
+        return [
+            frame.detections(*self._own_chosen(rows))
+            for frame, rows in zip(frames, decoded, strict=True)
+        ]
+
+    def _own_chosen(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """As `_chosen`, from what `forward` decoded for one image."""
+        if self.nms:
+            return self._chosen(*self._boxes_and_scores(rows))
+        rows = rows[: self.limit]
+        return torch.cat([rows[:, :4], rows[:, 6:]], dim=1), rows[:, 4], rows[:, 5]
+
     def _own_candidates(self, image: Tensor) -> Candidates:
-        (frame,), (rows,), _ = self._own_outputs([image])
+        (frame,), decoded, _ = self._own_outputs([image])
+        (rows,) = _predictions_among(decoded)
         if self.nms:
             boxes, scores = self._boxes_and_scores(rows)
-            return _likeliest_of(frame, boxes, as_logits(scores))
+            return _likeliest_of(frame, boxes[:, :4], as_logits(scores))
         boxes, labels = frame.to_original(rows[:, :4]), rows[:, 5].long() + 1
         found = {"boxes": boxes, "scores": rows[:, 4], "labels": labels}
         return as_candidates(found, self.class_count)
@@ -197,13 +193,10 @@ class YoloDetector(ByParts[Predicted]):
         outputs = self.model(pixels)
         raw = _raw_among(outputs, self.nms)
         if raw is None:
-            raise UserError(
-                f"In training mode, the forward of this {type(self.model).__name__} doesn't give "
-                "its head's outputs. Test it with fit=false."
-            )
+            raise self._cannot_train()
         return self._losses(raw, frames, targets, other_head=_raw_among(outputs, not self.nms))
 
-    def _own_outputs(self, images: Sequence[Tensor]) -> tuple[list[Letterbox], Tensor, Raw | None]:
+    def _own_outputs(self, images: Sequence[Tensor]) -> tuple[list[Letterbox], Any, Raw | None]:
         """Give what `forward` decoded, and the head's outputs if it returned them too."""
         frames, pixels = self._letterboxed(images)
         head = self._head
@@ -214,22 +207,18 @@ class YoloDetector(ByParts[Predicted]):
         with with_attributes(head, **settings), true_gradients(self.model, pixels, "ultralytics"):
             outputs = self.model(pixels)
         decoded, *others = outputs if isinstance(outputs, list | tuple) else [outputs]
-        if not isinstance(decoded, Tensor) or decoded.ndim != 3:
-            raise UserError(
-                f"The forward of this {type(self.model).__name__} doesn't give a YOLO's "
-                "predictions. Wrap it in a function that gives a dict of boxes, scores and labels "
-                "for each image."
-            )
+        self._require_predictions(_predictions_among(decoded))
         return frames, decoded, _raw_among(others[0], self.nms) if others else None
 
     def _boxes_and_scores(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Split one image's decoded (4 + K, N) into xyxy boxes (N, 4) and scores (N, K)."""
-        layout = "xyxy" if self._head.xyxy else "cxcywh"
-        return box_convert(rows[:4].T, layout, "xyxy"), rows[4:].T
+        """Split one image's decoded (4 + K + X, N) into boxes (N, 4 + X) and scores (N, K).
 
-    @property
-    def _head(self) -> Any:
-        return self.model.model[-1]
+        The boxes are xyxy. Their X further values are a mask's coefficients or keypoints.
+        """
+        layout, end = "xyxy" if self._head.xyxy else "cxcywh", 4 + self.class_count
+        rows = widened(rows)
+        boxes = box_convert(rows[:4].T, layout, "xyxy")
+        return torch.cat([boxes, rows[end:].T], dim=1), rows[4:end].T
 
     def _branches(self, nms: bool) -> list[nn.Module]:
         """The box and class layers of the head with NMS or without; none if it is missing."""
@@ -245,28 +234,16 @@ class YoloDetector(ByParts[Predicted]):
         for frame, image in zip(frames, images, strict=True):
             padding = 0, width - frame.canvas[1], 0, height - frame.canvas[0]
             padded.append(F.pad(frame.show(image), padding, value=GREY))
-        pixels = torch.stack(padded)
-        if self.model.yaml.get("channels") == 1:
-            pixels = rgb_to_grayscale(pixels)
-        return frames, pixels
-
-    def _levels(self, pixels: Tensor) -> list[Tensor]:
-        """Run the layers before the head. Each names its inputs in `f`, with -1 for the last."""
-        outputs = {-1: pixels}
-        for index, layer in enumerate(self.model.model[:-1]):
-            sources = [layer.f] if isinstance(layer.f, int) else layer.f
-            inputs = [outputs[source + index if source < -1 else source] for source in sources]
-            outputs[-1] = layer(inputs[0] if isinstance(layer.f, int) else inputs)
-            if index in self.model.save:
-                outputs[index] = outputs[-1]
-        return [outputs[source] for source in self._head.f]
+        return frames, self._as_input(padded)
 
     def _raw(self, levels: list[Tensor], nms: bool) -> Raw:
-        """Run the layers of the head with NMS, or of the one without."""
+        """Run the box and class layers of the head with NMS, or of the one without."""
+        from ultralytics.nn.modules.head import Detect
+
         # In training, the head without NMS follows the backbone and doesn't steer it.
         follows = self.training and not nms and self._branches(True)
         inputs = [level.detach() for level in levels] if follows else levels
-        raw = self._head.forward_head(inputs, *self._branches(nms))
+        raw = Detect.forward_head(self._head, inputs, *self._branches(nms))
         return {"boxes": widened(raw["boxes"]), "scores": widened(raw["scores"]), "feats": levels}
 
     def _decode(self, raw: Raw) -> tuple[Tensor, Tensor]:
@@ -299,15 +276,7 @@ class YoloDetector(ByParts[Predicted]):
         """
         device, first_stride = raw["boxes"].device, int(self._head.stride[0])
         height, width = (side * first_stride for side in raw["feats"][0].shape[-2:])
-        boxes = [frame.to_canvas(t["boxes"]) for frame, t in zip(frames, targets, strict=True)]
-        extent = constant((width, height) * 2, device)
-        batch = {
-            "batch_idx": torch.cat(
-                [each.new_full((len(each),), n) for n, each in enumerate(boxes)]
-            ),
-            "cls": torch.cat([target["labels"] - 1 for target in targets]),
-            "bboxes": box_convert(torch.cat(boxes), "xyxy", "cxcywh") / extent,
-        }
+        batch = truth_for_losses(frames, targets, height, width)
         criterion = kept(("criterion", self.model, device), self._criterion)
         predictions: object = raw
         if self.model.training and self._branches(not self.nms):  # both heads learn
@@ -323,7 +292,15 @@ class YoloDetector(ByParts[Predicted]):
     def _criterion(self) -> Any:
         with_gains = copy.copy(self.model)
         with_gains.args = SimpleNamespace(**self.gains)
-        return with_gains.init_criterion()
+        return self._init_criterion(with_gains)
+
+    def _init_criterion(self, model: Any) -> Any:
+        return model.init_criterion()
+
+
+def _predictions_among(decoded: Any) -> Any:
+    """A segmentation model gives them in a pair with the prototypes of its masks."""
+    return decoded[0] if isinstance(decoded, list | tuple) and decoded else decoded
 
 
 def _likeliest_of(frame: Letterbox, boxes: Tensor, logits: Tensor) -> Candidates:
@@ -341,9 +318,3 @@ def _raw_among(outputs: object, nms: bool) -> Raw | None:
     boxes, scores = widened(outputs["boxes"]), widened(outputs["scores"])
     raw: Raw = {"boxes": boxes, "scores": scores, "feats": outputs["feats"]}
     return {**outputs, **raw}  # a user's own loss may read further outputs of their head
-
-
-def arguments_of(model: Any) -> Mapping[str, Any]:
-    """The settings that the model was trained with, which it keeps in either of two forms."""
-    arguments = getattr(model, "args", {})
-    return arguments if isinstance(arguments, Mapping) else vars(arguments)
