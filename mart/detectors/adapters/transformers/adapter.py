@@ -37,6 +37,7 @@ from mart.detectors.adapters.transformers.losses import (
 from mart.detectors.adapters.true_gradients import past_no_grad, true_gradients
 from mart.detectors.fast.prepared import constant, widened
 from mart.errors import UserError, require_int
+from mart.runtime.determinism import repeatable_kernels
 from mart.types import Candidates, Detections, DetectorOutput, Losses, Target
 
 
@@ -150,7 +151,8 @@ class HuggingFaceDetector(Adapter):
 
     def _inputs(self, images: Sequence[Tensor]) -> tuple[dict[str, Tensor], list[Tensor]]:
         """Give the model's arguments, and each image's extent."""
-        resized = [self.preprocessing(image) for image in images]
+        with repeatable_kernels():
+            resized = [self.preprocessing(image) for image in images]
         canvas = self.preprocessing.canvas
         pixels, mask = padded(resized, canvas)
         takes_mask = self._takes_mask
@@ -172,6 +174,7 @@ class HuggingFaceDetector(Adapter):
         with (
             true_gradients(self.model, pixels, "transformers"),
             _WideBoxes() if is_halved else nullcontext(),
+            repeatable_kernels(),
             self._explaining_size(pixels),
         ):
             given = inputs if labels is None else {**inputs, "labels": labels}

@@ -13,6 +13,7 @@ from torchvision.ops import box_convert
 
 from mart.detectors.fast.prepared import widened
 from mart.distributed import is_distributed, world_size
+from mart.runtime.determinism import repeatable_kernels
 from mart.types import Losses, Target
 
 
@@ -77,6 +78,7 @@ def final_losses(model: Any, predictions: Predictions, labels: list[Labels]) -> 
     finite = {name: values.nan_to_num(0, 0, 0) for name, values in proposals.items()}
     with (
         torch.autocast(logits.device.type, enabled=False),
+        repeatable_kernels(),
         _OnThisRank() if is_distributed() and not model.training else nullcontext(),
     ):
         _, terms, _ = model.loss_function(
