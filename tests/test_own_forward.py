@@ -16,6 +16,7 @@ import mart
 from mart import attacks
 from mart.attacks.probe.bpda import WithBPDA
 from mart.detectors import ClassMap, Defended, as_detector
+from mart.detectors.adapters.any_module import Wrapped
 from mart.detectors.adapters.torchvision.two_stage import FasterRCNNDetector
 from mart.detectors.verification import ordinary_picture, verify
 from mart.errors import MartWarning, UserError
@@ -271,7 +272,7 @@ def test_the_figure_is_the_model_s_own_and_attacks_lower_it(alter, detector, val
     alter(model)
     chosen = {name: attacks.pgd(eps=16, steps=3, objective=name) for name in ("loss", "erode")}
     results = mart.evaluate(detector, val, chosen)
-    own = mart.evaluate(lambda images: model(images), val, class_names=["a", "b"])
+    own = mart.evaluate(Wrapped(model), val, class_names=["a", "b"])
     clean = results.metrics["test_metrics/map"]
     assert clean == own.metrics["test_metrics/map"] != stock.metrics["test_metrics/map"]
     assert all(results.metrics[f"test_metrics/{name}/map"] < clean / 2 for name in chosen)

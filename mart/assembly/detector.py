@@ -173,6 +173,8 @@ def _given_names(model: ModelConfig) -> ClassNames | None:
 
 
 def _require_trainable(detector: Adapter, architecture: str) -> None:
+    if detector.training_refusal:
+        raise UserError(f"{detector.training_refusal} Add fit=false.")
     if "losses" not in detector.gives or not any(p.requires_grad for p in detector.parameters()):
         raise UserError(
             f"model={architecture} has no training losses, or no weight that learns. Add fit=false."

@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Mapping
 from pathlib import Path
 
+from torch import Tensor
+
 from mart.assembly.model_settings import (
     ModelConfig,
     architecture_of,
@@ -65,7 +67,7 @@ def with_weights(
         mismatch = f"{path} doesn't fit model={architecture_of(model)}"
         if outputs:
             mismatch += f" with {outputs - 1} classes"
-        load_weights(detector.network, checkpoint.state_dict, mismatch=mismatch)
+        load_weights(detector.network, _weights_for(detector, checkpoint), mismatch=mismatch)
         return detector
 
     outputs = count_outputs(checkpoint.state_dict)
@@ -120,6 +122,16 @@ def with_new_head(model: ModelConfig, old: Adapter, names: ClassNames, channels:
     new.network.load_state_dict(body, strict=False)
     new.name_classes(names)
     return new
+
+
+def _weights_for(detector: Adapter, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
+    """Of the weights of a wrapper with several models, give those of the one that it calls."""
+    # Reading a file takes off the prefixes of `torch.compile` and `DataParallel`.
+    prefix = detector.weights_prefix.replace("_orig_mod.", "").removeprefix("module.")
+    saved = checkpoint.state_dict
+    if all(prefix + name in saved for name in detector.network.state_dict()):
+        return {name: weight for name, weight in saved.items() if name.startswith(prefix)}
+    return saved
 
 
 def _builder_parameters(model: ModelConfig) -> Mapping[str, inspect.Parameter]:

@@ -4,13 +4,22 @@ import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 from torch import nn
 
 from mart.detectors.adapter import Adapter, Blueprint, checked_names
 from mart.detectors.adapters.alterations import is_overridden
 from mart.detectors.adapters.any_module import Wrapped
-from mart.detectors.registry import StateDict, families
+from mart.detectors.adapters.float32 import in_float32
+from mart.detectors.adapters.graphs import GraphDetector, is_graph
+from mart.detectors.adapters.wrappers import (
+    declares,
+    model_inside,
+    weights_prefix,
+    with_plain_parts,
+)
+from mart.detectors.registry import StateDict, families, family_libraries
 from mart.errors import UserError
 from mart.storage.checkpoints import Checkpoint, as_checkpoint
 from mart.storage.unpickling import read_inertly
@@ -22,12 +31,15 @@ _PREDICTOR_METHODS = ("__call__", "predict", "preprocess", "_forward", "postproc
 def as_detector(model: object, *, class_names: Sequence[str | None] | None = None) -> Adapter:
     """Put a model behind the `Detector` protocol. It is shared, and left as it was.
 
+    A library's model in half precision is copied to float32.
+
     Args:
         model: A detector of mart, torchvision, transformers or ultralytics, the path of an ONNX
-            file, or a function from a list of images to a list of detections.
+            file, or a module or function from a list of images to a list of detections. A wrapper
+            that only passes calls on, such as `DataParallel`, stands for the model inside it.
         class_names: The names of labels 1, 2, ..., in place of the model's own.
     """
-    detector = model if isinstance(model, Adapter) else _adapt(model)
+    detector = in_float32(_adapt(model, class_names), keep_float64=True)
     if class_names is not None:
         detector = copy.copy(detector)  # the caller's adapter keeps its names
         detector.name_classes(checked_names(class_names))
@@ -47,7 +59,7 @@ def from_factory(*, factory: str | None) -> Adapter:
         ) from error
     if not callable(build):
         raise UserError(f"factory={factory} must be a function that returns the detector.")
-    return as_detector(build())
+    return in_float32(as_detector(build()))
 
 
 def open_weights(path: Path) -> Checkpoint:
@@ -91,7 +103,34 @@ def restore(
     return restored
 
 
-def _adapt(model: object) -> Adapter:
+def _adapt(model: Any, class_names: Sequence[str | None] | None) -> Adapter:
+    detector = _of_a_family(model)
+    if detector is not None:
+        return detector
+    if isinstance(model, str | Path):
+        raise UserError(f"{model} is no ONNX file. Open it with mart.load_detector.")
+    if is_graph(model):
+        return GraphDetector(model)
+    if not callable(model):
+        raise UserError(
+            f"A {type(model).__name__} is no detector. Give a model, or a function from a list of "
+            "images to a list of detections."
+        )
+    inner = model_inside(model)
+    if inner is None:
+        return Wrapped(model)
+    if class_names is None and declares(model, "class_names"):
+        class_names = model.class_names  # type: ignore[attr-defined]
+    detector = copy.copy(as_detector(inner, class_names=class_names))
+    detector.weights_prefix = weights_prefix(model, inner) + detector.weights_prefix
+    return detector
+
+
+def _of_a_family(model: object) -> Adapter | None:
+    if isinstance(model, nn.Module) and _is_known(model):
+        model = with_plain_parts(model)
+    if isinstance(model, Adapter):
+        return model
     for family in families():
         detector = family.adapt(model)
         if detector is None:
@@ -99,14 +138,12 @@ def _adapt(model: object) -> Adapter:
         if callable(model) and detector.network is not model:
             _require_stock_predictor(model)
         return detector
-    if isinstance(model, str | Path):
-        raise UserError(f"{model} is no ONNX file. Open it with mart.load_detector.")
-    if not callable(model):
-        raise UserError(
-            f"A {type(model).__name__} is no detector. Give a model, or a function from a list of "
-            "images to a list of detections."
-        )
-    return Wrapped(model)
+    return None
+
+
+def _is_known(model: nn.Module) -> bool:
+    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    return isinstance(model, Adapter) or bool(packages & family_libraries())
 
 
 def _require_stock_predictor(predictor: object) -> None:

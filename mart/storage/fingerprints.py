@@ -14,18 +14,21 @@ no `fingerprint()`, as when the detector is a function that calls a user's modul
 
 import hashlib
 import json
+import random
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptFunction, ScriptModule
 
 from mart.storage.checkpoints import tensors_sha256
 
@@ -36,8 +39,18 @@ _LIBRARIES = {"mart", "numpy", "PIL", "timm", "torch", *sys.stdlib_module_names}
 _WITHOUT_SETTINGS = {"_io", "logging", "threading", "tqdm"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _FORWARD_HOOKS = frozenset({"_forward_hooks", "_forward_pre_hooks"})
+_COMPILED_MARK = "_is_torch_compile"  # which `torch.compile` leaves on a module
 _CODE = (type, FunctionType, ModuleType)
 _SHOWN_BY_REPR = (type(None), bool, int, float, str, bytes, range, Enum, PurePath, torch.dtype)
+_LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning"}
+# What these will do next can't be read from their attributes.
+_INSCRUTABLE = (
+    Iterator,
+    random.Random,
+    np.random.Generator,
+    np.random.RandomState,
+    ScriptFunction,
+)
 
 # What JSON can hold.
 Description: TypeAlias = object
@@ -70,13 +83,33 @@ def fingerprints(
     return hashes, with_users_code
 
 
+def live_state(value: object, libraries: Collection[str]) -> tuple[Description, list[nn.Module]]:
+    """Describe all that `value` refers to, and give the modules among that.
+
+    This is quick, and only for comparing within one process: tensors count by identity. Where
+    something has a hidden state, such as a random generator, no two descriptions are equal.
+    """
+    walk = _LiveWalk(_LIBRARIES.union(libraries, _LIGHTNING, ["torchmetrics"]))
+    return walk.describe(value), walk.modules
+
+
 def short_hash(value: Description) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def script_hash(script: Any) -> str:
+    """Hash the code, the weights and the settings of TorchScript, which Python doesn't show."""
+    try:
+        saved: bytes = script.save_to_buffer()
+    except RuntimeError:  # it calls a function in Python
+        saved = script._c.dump_to_str(code=True, attrs=True, params=False).encode()
+    return hashlib.sha256(saved).hexdigest()
+
+
 def layer_settings(network: nn.Module) -> dict[str, dict[str, object]]:
     """Give each layer's plain attributes, under its path and its kind."""
-    left_out = _MODULE_INTERNALS | {"scales"}  # RoI pooling works those out in its first pass
+    # RoI pooling works out its scales in its first pass.
+    left_out = _MODULE_INTERNALS | {"scales", _COMPILED_MARK}
     return {
         f"{path}:{type(layer).__name__}": _plain_attributes(layer, left_out)
         for path, layer in network.named_modules()
@@ -86,7 +119,7 @@ def layer_settings(network: nn.Module) -> dict[str, dict[str, object]]:
 def named_settings(given: object) -> dict[str, dict[str, object]]:
     """Give a function's or an object's plain attributes, under its name."""
     name = getattr(given, "__qualname__", type(given).__qualname__)
-    return {name: _plain_attributes(given, {"training"})}
+    return {name: _plain_attributes(given, {"training", _COMPILED_MARK})}
 
 
 def _attributes(owner: object, left_out: Collection[str]) -> dict[str, object]:
@@ -161,6 +194,8 @@ class _Walk:
             return self._function(value)
         if isinstance(value, type):
             return self._class(value)
+        if isinstance(value, ScriptModule | ScriptFunction):
+            return self._script(value)
         if isinstance(value, nn.Module):
             return self._network(value)
         if isinstance(value, ModuleType) or _package(type(value)) in _WITHOUT_SETTINGS:
@@ -169,18 +204,30 @@ class _Walk:
         if callable(own_hash):
             return self.describe((type(value), own_hash()))
         state = getattr(value, "__dict__", None)
-        slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+        names = getattr(value, "__slots__", None) or ()
+        slots = {name: getattr(value, name, None) for name in names}
         return self.describe((type(value), getattr(value, "__name__", None), state, slots))
 
     def _network(self, network: nn.Module) -> Description:
         """A `fingerprint()` stands for the weights, and for the settings of libraries' layers."""
         own_hash = getattr(network, "fingerprint", None)
         layers = []
+        inside_scripts: set[nn.Module] = set()
         for layer in network.modules():
             self._seen[id(layer)] = layer
+            if layer in inside_scripts:
+                continue
+            if isinstance(layer, ScriptModule):
+                inside_scripts.update(layer.modules())
+                layers.append(self._script(layer))
+                continue
             layers.append(self._layer(layer, settings_are_hashed=own_hash is not None))
         weights = own_hash() if callable(own_hash) else tensors_sha256(network.state_dict())
         return {"weights": weights, "layers": dict(enumerate(filter(None, layers)))}
+
+    def _script(self, script: ScriptModule | ScriptFunction) -> Description:
+        self.met_users_code = True
+        return script_hash(script)
 
     def _layer(self, layer: nn.Module, *, settings_are_hashed: bool) -> Description:
         state = _attributes(layer, _MODULE_INTERNALS - _FORWARD_HOOKS)
@@ -243,6 +290,37 @@ class _Walk:
             return False
         file = getattr(sys.modules.get(_package(value)), "__file__", None) or ""
         return _package(value) in self._libraries or "-packages" in file
+
+
+class _LiveWalk(_Walk):
+    def __init__(self, libraries: Collection[str]) -> None:
+        super().__init__(libraries)
+        self.modules: list[nn.Module] = []
+
+    def describe(self, value: object) -> Description:
+        if isinstance(value, Tensor):
+            return id(value)
+        if isinstance(value, set | frozenset | deque):
+            return super().describe(tuple(value))
+        return super().describe(value)
+
+    def _contents(self, value: object) -> Description:
+        if isinstance(value, nn.Module):
+            self.modules.append(value)
+            attributes = _attributes(value, ["_modules"])
+            # Most are torch's empty tables of hooks.
+            state = {name: each for name, each in attributes.items() if not _is_empty(each)}
+            described = {name: self.describe(each) for name, each in state.items()}
+            return described, self.describe((type(value), *value.children()))
+        if _package(type(value)) in _WITHOUT_SETTINGS | _LIGHTNING:  # a trainer holds its data
+            return id(value)
+        if isinstance(value, _INSCRUTABLE):
+            return object()
+        return super()._contents(value)
+
+
+def _is_empty(value: object) -> bool:
+    return isinstance(value, dict | set) and not value
 
 
 def _holds_something(value: object) -> bool:

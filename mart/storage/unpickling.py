@@ -26,6 +26,11 @@ _HARMLESS = re.compile(
 )
 # Before zip files: a magic number, a version, the system's description, and then the content.
 _PICKLES_IN_THE_OLD_FORMAT = 4
+# Zip files of torch's that hold code, by a part that only they have.
+_PROGRAMS = {
+    "constants.pkl": ("a TorchScript file", "torch.jit.load"),
+    "archive_format": ("a program of torch.export", "torch.export.load"),
+}
 
 # A pickle stores a repeated value once, so a small file can stand for a boundless one.
 MOST_GROWTH = 100  # times the file's size, for its unpacked parts and for its tensors
@@ -53,6 +58,7 @@ def read_inertly(path: Path, libraries: Collection[str] = ()) -> Any:
     if not path.is_file():
         raise UserError(f"There is no weights file at {path}.")
     require_whole(path)
+    _require_no_program(path)
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
@@ -83,6 +89,20 @@ def require_whole(path: Path) -> None:
         if best.is_file() and _fault_of_zip(best) is None:
             advice = f", or go on from the best validation with resume={best}"
     raise UserError(f"{path} {fault}. Copy it again{advice}.")
+
+
+def _require_no_program(path: Path) -> None:
+    if not zipfile.is_zipfile(path):
+        return
+    with zipfile.ZipFile(path) as archive:
+        parts = {name.partition("/")[2] for name in archive.namelist()}
+    for part, (kind, loader) in _PROGRAMS.items():
+        if part in parts:
+            raise UserError(
+                f"{path} is {kind}, which holds code, and weights never run code. If you trust "
+                f"it, open it with {loader} and give the result to mart.evaluate, or return that "
+                "from the function of model=python model.factory=my_package.build."
+            )
 
 
 def _fault_of_zip(path: Path) -> str | None:

@@ -62,12 +62,22 @@ def is_overridden(owner: object, method: str) -> bool:
     return method in vars(owner) or _is_users_code(getattr(type(owner), method, None))
 
 
-def _search(model: nn.Module, sources: tuple[str, ...]) -> Iterator[Alteration]:
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of this module runs a hook, apart from those of its parts."""
+    return any(vars(module).get(name) for name in _HOOKS) or any(_global_hooks())
+
+
+def _global_hooks() -> Iterator[str]:
     for name, hook_kind in _HOOKS.items():
         for hook in getattr(torch_module, f"_global{name}").values():
             # torch's FLOP counter only watches.
             if not isinstance(getattr(hook, "__self__", None), ModuleTracker):
-                yield Alteration("", f"{hook_kind} that was registered for all modules")
+                yield hook_kind
+
+
+def _search(model: nn.Module, sources: tuple[str, ...]) -> Iterator[Alteration]:
+    for hook_kind in _global_hooks():
+        yield Alteration("", f"{hook_kind} that was registered for all modules")
     for source in sources:
         for name, value in vars(sys.modules[source]).items():
             if _is_users_code(value):

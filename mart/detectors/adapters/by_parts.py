@@ -16,7 +16,7 @@ from torchvision.ops import box_iou
 
 from mart.detectors.adapter import Adapter, Settings
 from mart.detectors.adapters.alterations import Alteration, alterations
-from mart.detectors.adapters.candidates import candidate_losses
+from mart.detectors.adapters.candidates import mean_candidate_losses
 from mart.detectors.adapters.outputs import as_output
 from mart.detectors.adapters.temporary import in_eval_mode
 from mart.detectors.adapters.true_gradients import past_no_grad
@@ -274,11 +274,7 @@ class ByParts(Adapter, Generic[Encoding]):
             return past_no_grad(losses, images[0], lambda terms: sum(terms.values()))
 
     def _own_losses(self, images: Sequence[Tensor], targets: Sequence[Target]) -> Losses:
-        losses = [
-            candidate_losses(self._own_candidates(image), target)
-            for image, target in zip(images, targets, strict=True)
-        ]
-        return {name: torch.stack([each[name] for each in losses]).mean() for name in losses[0]}
+        return mean_candidate_losses([self._own_candidates(image) for image in images], targets)
 
     def _losses_of_heads(
         self, images: Sequence[Tensor], targets: Sequence[Target]
@@ -335,7 +331,8 @@ def _are_among(found: Detections, candidates: Candidates, image: Tensor) -> bool
     corner = best["boxes"].new_tensor([width, height] * 2)
     boxes = candidates.boxes.detach()[:, columns].clamp(min=0).minimum(corner)
     scores = candidates.logits.detach()[:, columns].sigmoid()
-    same = _are_near(best["boxes"], boxes) & _are_close(best["scores"], scores)
+    own_boxes = best["boxes"].clamp(min=0).minimum(corner)  # not every model clips its own
+    same = _are_near(own_boxes, boxes) & _are_close(best["scores"], scores)
     return bool(same.any(dim=0).all())
 
 
