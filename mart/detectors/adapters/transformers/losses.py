@@ -74,7 +74,8 @@ def final_losses(model: Any, predictions: Predictions, labels: list[Labels]) -> 
         config.group_detr = 1
     logits, boxes, proposals = predictions
     # Matching raises on an overflow. A loss that isn't finite gets the step redone instead.
-    overflow = 0 * sum(each.sum() for each in (logits, boxes, *proposals.values())).detach()
+    total = sum((each.sum() for each in proposals.values()), start=logits.sum() + boxes.sum())
+    overflow = 0 * total.detach()
     finite = {name: values.nan_to_num(0, 0, 0) for name, values in proposals.items()}
     with (
         torch.autocast(logits.device.type, enabled=False),
