@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 def two_boxes(images):
     boxes = np.array([[0, 0, 5, 5], [1, 1, 9, 9]])
     return [
-        {"boxes": boxes, "scores": [0.2, image.mul_(2).mean()], "labels": [1, 2]}
+        {"boxes": boxes, "scores": [0.2, image.mul_(2).mean().item()], "labels": [1, 2]}
         for image in images
     ]
 

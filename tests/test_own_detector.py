@@ -37,7 +37,7 @@ def users_folder(empty_working_folder, scenes, dev, monkeypatch):
     sys.modules.pop("my_package", None)
 
 
-def write_files(title, text):
+def write_files(title, text, trained):
     if title == "torchvision":
         model = families.torchvision_model("ssdlite320_mobilenet_v3_large", outputs=3)
         torch.save(model.state_dict(), "model.pth")
@@ -49,7 +49,8 @@ def write_files(title, text):
     elif title == "ONNX":
         sides = {"image": {1: "height", 2: "width"}}
         families.export_torchvision(families.Brightest(), "model.onnx", dynamic_axes=sides)
-    elif title == "A function":
+    elif title == "A module or a function":
+        Path("RUN").symlink_to(trained)
         Path("my_package.py").write_text(python_of(text)[0])
     elif title == "Classes":
         torch.save(mart.detectors.small_faster_rcnn(num_classes=91).model.state_dict(), "coco.pt")
@@ -58,7 +59,7 @@ def write_files(title, text):
 @pytest.mark.slow
 @pytest.mark.parametrize("title", WITH_COMMANDS)
 def test_the_command_runs_and_the_call_sees_the_same(title, trained, scenes, tmp_path):
-    write_files(title, text := WITH_COMMANDS[title])
+    write_files(title, text := WITH_COMMANDS[title], trained)
     (command,) = re.findall(r"^python -m mart (.*)", text, re.M)
     arguments = shlex.split(command.replace("$DATA", DATA).replace("RUN", str(trained)))
     attack = next((name for name in SHORT if f"attack={name}" in arguments), None)
@@ -88,9 +89,16 @@ def evaluate_into_folder(*arguments, **settings):
     return mart.evaluate(*arguments, **settings, output_dir="called")
 
 
+def in_plain_numbers():
+    return lambda images: [
+        {"boxes": [[8, 8, 40, 40]], "scores": [each.mean().item()], "labels": [1]}
+        for each in images
+    ]
+
+
 def test_a_function_refuses_gradients_and_training_before_any_work(tmp_path, capsys):
-    write_files("A function", WITH_COMMANDS["A function"])
-    given = "experiment=custom", "model=python", "model.factory=my_package.build", *DATA.split()
+    factory = "model.factory=tests.test_own_detector.in_plain_numbers"
+    given = "experiment=custom", "model=python", factory, *DATA.split()
     assert "attack=square" in refusal(capsys, tmp_path / "a", *given, "fit=false", "attack=pgd")
     training = *DATA.replace("test_", "train_").split(), "datamodule.keep_overlap=true"
     assert "Add fit=false" in refusal(capsys, tmp_path / "b", *given, *training)

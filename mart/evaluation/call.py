@@ -47,6 +47,7 @@ from mart.metrics.average_precision import COCO_LIMIT
 from mart.pixels import on_device, require_image
 from mart.report.page import write_report
 from mart.runtime.console import progress_bar, recorded_warnings, say
+from mart.runtime.determinism import repeatable_kernels
 from mart.runtime.devices import at_precision, precision_on, require_working
 from mart.runtime.freezing import own_turn, require_own_process
 from mart.runtime.memory import explaining_lack_of_memory
@@ -99,6 +100,7 @@ def evaluate(
         warnings = stack.enter_context(recorded_warnings())
         stopwatch = Stopwatch()
         stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(repeatable_kernels())
 
         # A copy, since it may yet be named.
         bare = copy.copy(in_float32(as_detector(model, class_names=class_names)))

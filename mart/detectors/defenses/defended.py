@@ -18,6 +18,7 @@ from mart.detectors.adapters.any_module import InFront
 from mart.detectors.defenses.transforms import Moved
 from mart.errors import UserError, require_choice
 from mart.pixels import sampled_at
+from mart.runtime.determinism import repeatable_kernels
 from mart.runtime.randomness import Draws, own_draws, seeded
 from mart.storage.fingerprints import named_settings
 from mart.types import (
@@ -67,7 +68,12 @@ class Defended(InFront):
         """Choose the gradient and test for randomness, on a made-up picture of this size, once."""
         if self._findings is None:
             device = image.device
-            with torch.inference_mode(False), torch.autocast(device.type, enabled=False), no_bpda():
+            with (
+                torch.inference_mode(False),
+                torch.autocast(device.type, enabled=False),
+                no_bpda(),
+                repeatable_kernels(),
+            ):
                 picture, weights = _trial_picture(image.shape[1], image.shape[2], device)
                 self._findings = self._tried(picture, weights)
         return self._findings
