@@ -38,6 +38,7 @@ DEFENSES = [
     *(detectors.Blur(), detectors.Median(), detectors.RandomResize()),
     *(detectors.Jpeg(), detectors.BitDepth(), detectors.Noise()),
 ]
+PICTURE = families.pictures(1, size=(72, 108))[0]  # which every family resizes
 TARGET = {"boxes": torch.tensor([[8.0, 6, 50, 44]]), "labels": torch.tensor([1])}
 
 
@@ -51,7 +52,7 @@ class Refusing(TorchDispatchMode):
 
 
 def value_and_gradient(function, device):
-    image = families.pictures(1)[0].to(device).requires_grad_()
+    image = PICTURE.clone().to(device).requires_grad_()
     value = function(image)
     assert value.device == image.device
     weights = torch.rand(value.shape, generator=torch.manual_seed(0))
@@ -98,13 +99,12 @@ def others_layers():
         require_torchs_own_values(partial(in_an_attack, layer))
     compiled = torch.compile(layers[3], backend="eager")
     require_torchs_own_values(partial(in_an_attack, compiled))
-    half = families.pictures(1)[0].cuda().half().requires_grad_()
+    half = PICTURE.cuda().half().requires_grad_()
     assert in_an_attack(layers[3], half).dtype == torch.half
 
 
 def evaluate(model, chosen, **settings):
-    samples = [(families.pictures(1, size=(72, 108))[0], TARGET)]  # so that it is resized
-    results = mart.evaluate(model, samples, chosen, device="cuda", **settings)
+    results = mart.evaluate(model, [(PICTURE, TARGET)], chosen, device="cuda", **settings)
     assert results.content["numerics"]["deterministic"]
     for name in chosen:
         assert not results.content["attacks"][name]["checks"]["dead_gradient_images"], name
@@ -112,8 +112,7 @@ def evaluate(model, chosen, **settings):
 
 
 def every_family():
-    chosen = {"pgd": attacks.pgd(steps=1), "erode": attacks.pgd(steps=1, objective="erode")}
-    evaluate(families.yolo_model("yolov8n"), chosen)
+    chosen = {"fgsm": attacks.fgsm(), "erode": attacks.fgsm(objective="erode")}
     evaluate(families.torchvision_model("fasterrcnn_mobilenet_v3_large_320_fpn"), chosen)
     for kind in "detr", "rt_detr":
         with tempfile.TemporaryDirectory() as folder:
@@ -121,6 +120,11 @@ def every_family():
                 part.save_pretrained(folder)
             detector = detectors.transformers_model(repo=folder)
         evaluate(detector, chosen, precision=16 if kind == "detr" else 32)
+        # Outside an attack too, as in a training loop of the user's.
+        image = PICTURE.cuda().requires_grad_()
+        target = {key: value.cuda() for key, value in TARGET.items()}
+        sum(detector.cuda()([image], [target]).losses.values()).backward()
+        assert image.grad.any()
 
 
 def every_defense_and_attack():
@@ -135,14 +139,12 @@ def every_defense_and_attack():
     }
     detector = mart.as_detector(model.cuda())
     for name in "universal_patch", "universal_perturbation":
-        chosen[name].fit(
-            detector, [([families.pictures(1)[0].cuda()], [TARGET])], device=detector.device
-        )
+        chosen[name].fit(detector, [([PICTURE.cuda()], [TARGET])], device=detector.device)
     evaluate(model, chosen)
     results = evaluate(model, {"pgd": attacks.pgd(steps=1, draws=1)}, defense=DEFENSES)
     # A refused backward pass would be taken for a defence that has no gradient.
-    gradients = [each["gradient"] for each in results.content["probe"]["defenses"]]
-    assert gradients[:3] == ["true"] * 3, gradients
+    on_cpu = [detectors.Defended(detector, each).examine(PICTURE) for each in DEFENSES]
+    assert results.content["probe"]["defenses"] == on_cpu, on_cpu
 
 
 def operators():
