@@ -105,7 +105,7 @@ class BPDA(TorchFunctionMode):
         kwargs: dict[str, object],
     ) -> object:
         """Make a call whose first argument, `source`, has a gradient that the call may cut."""
-        name = _name_of(func)
+        name = name_of(func)
         if name in _LEAVING_TORCH:
             if self._is_picture(source):
                 self._lost = source
@@ -129,7 +129,7 @@ class BPDA(TorchFunctionMode):
         self, func: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]
     ) -> object:
         """Look for the lost picture in the result, and in the argument: it may be from NumPy."""
-        if not args or _name_of(func) in _LEAVING_TORCH:
+        if not args or name_of(func) in _LEAVING_TORCH:
             return self._reattached(func(*args, **kwargs))
         before = self.replaced, self._lost
         result = func(self._reattached(args[0]), *args[1:], **kwargs)
@@ -176,7 +176,7 @@ def _has_gradient(result: object) -> bool:
     return any(isinstance(each, Tensor) and each.requires_grad for each in parts)
 
 
-def _name_of(func: Any) -> str:
+def name_of(func: Any) -> str:
     """Give the name of a function, or of a property such as `Tensor.data`."""
     name: str = getattr(func, "__name__", "")
     if name == "__get__":

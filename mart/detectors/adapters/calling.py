@@ -1,5 +1,6 @@
 """Give a user's module or function the images in the form that it takes."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from mart.detectors.adapters.float32 import in_own_precision
 from mart.errors import UserError
 from mart.runtime.randomness import seeded
 
+_LONGEST_CAUSE = 200  # letters: some errors print a whole model
 _HOW_IT_IS_CALLED = (
     "It must take a list of images (3, H, W), or a batch (B, 3, H, W), and give a list with a dict "
     "of boxes, scores and labels for each. If it only holds a YOLO or a transformers model, give "
@@ -38,11 +40,10 @@ class Caller:
         try:
             found = in_own_precision(self._as_a_list, images, self._network)
         except (AttributeError, TypeError) as error:
-            if "list" not in str(error):
-                raise
             if not self._answers_a_batch(images[0]):
+                cause = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_CAUSE)
                 raise UserError(
-                    f"The detector failed on a list of images ({error}). {_HOW_IT_IS_CALLED}"
+                    f"The detector failed on a list of images ({cause}). {_HOW_IT_IS_CALLED}"
                 ) from error
             self._form = self._as_batches
             return self.detect(images)

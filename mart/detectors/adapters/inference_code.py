@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from mart.bpda import stop_gradient, straight_through
+from mart.bpda import name_of, stop_gradient, straight_through
 from mart.detectors.adapters.true_gradients import IgnoringNoGrad, TrueGradients, calling_package
 
 # These detach on purpose, as a Faster R-CNN does with its proposals.
@@ -76,7 +76,7 @@ class _KeepingGradients(TorchFunctionMode):
             return func(source.detach(), *args[1:], **kwargs)
         if func in _SPLITS and source.ndim < 4:
             return tuple(_own_view(part, source) for part in func(*args, **kwargs))
-        is_detach = func is Tensor.detach or func == Tensor.data.__get__
+        is_detach = func is Tensor.detach or name_of(func) == "data"
         if not (is_detach or func in _ROUNDINGS) or self._is_picture_or_map(source):
             return func(*args, **kwargs)
         if calling_package() in _MEANING_THEIR_DETACHES:
@@ -94,7 +94,7 @@ def _usable_by_autograd(func: Callable[..., object], args: Sequence[Any]) -> Seq
     """Copy what was made under `inference_mode`, such as the anchors that a YOLO keeps."""
     if not any(isinstance(each, Tensor) and each.requires_grad for each in args):
         return args
-    name = getattr(func, "__name__", "")
+    name = name_of(func)
     writes_to_first = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
     return [
         each.clone()
