@@ -67,6 +67,7 @@ def _frozen(detector: object, kept: dict[Hashable, Any] | None) -> Iterator[None
     modules = list(detector.modules()) if isinstance(detector, nn.Module) else []
     training = [module for module in modules if module.training]
     trainable = [p for m in modules for p in m.parameters(recurse=False) if p.requires_grad]
+    trainable = [p for p in trainable if not p.is_inference()]  # torch forbids changing those
     if kept is None:
         kept = _cache.get()
     token = _cache.set({} if kept is None else kept)
