@@ -12,7 +12,7 @@ import mart
 from mart.detectors import as_detector
 from mart.errors import UserError
 from mart.storage.fingerprints import fingerprints
-from tests import tiny
+from tests import families, tiny
 from tests.helpers import refusal
 
 pytestmark = pytest.mark.filterwarnings(
@@ -90,6 +90,21 @@ def test_a_scripted_torchvision_model_gives_its_figure_and_its_gradient(detector
         assert clean == pytest.approx(expected)
         assert attacked < clean / 2
     assert all(part.training for part in script.modules())
+
+
+@pytest.mark.slow
+def test_a_scripted_one_stage_model_has_the_labels_of_its_eager_form():
+    model, images = families.torchvision_model("fcos_resnet50_fpn"), families.pictures(1)
+    model.detections_per_img = 300
+    script = torch.jit.script(model)
+    with torch.no_grad():
+        assert 0 in model(images)[0]["labels"]
+        for names in families.NAMES, ["first", *families.NAMES]:
+            ours, eager = (as_detector(each, class_names=names) for each in (script, model))
+            assert (ours.class_count, ours.detection_limit) == (len(names), 300)
+            found, expected = ours(images).detections[0], eager(images).detections[0]
+            assert found["labels"][:20].tolist() == expected["labels"][:20].tolist()
+            torch.testing.assert_close(found["scores"][:20], expected["scores"][:20])
 
 
 @pytest.mark.parametrize(

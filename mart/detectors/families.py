@@ -13,6 +13,7 @@ from mart.detectors.adapters.alterations import is_overridden
 from mart.detectors.adapters.any_module import Wrapped
 from mart.detectors.adapters.float32 import in_float32
 from mart.detectors.adapters.graphs import GraphDetector, is_graph
+from mart.detectors.adapters.torchvision.scripted import ScriptedDetector, is_scripted_detector
 from mart.detectors.adapters.wrappers import (
     declares,
     model_inside,
@@ -110,7 +111,7 @@ def _adapt(model: Any, class_names: Sequence[str | None] | None) -> Adapter:
     if isinstance(model, str | Path):
         raise UserError(f"{model} is no ONNX file. Open it with mart.load_detector.")
     if is_graph(model):
-        return GraphDetector(model)
+        return ScriptedDetector(model) if is_scripted_detector(model) else GraphDetector(model)
     if not callable(model):
         raise UserError(
             f"A {type(model).__name__} is no detector. Give a model, or a function from a list of "
