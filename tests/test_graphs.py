@@ -16,7 +16,9 @@ from tests import families, tiny
 from tests.helpers import refusal
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*torch.jit.* is deprecated", "ignore::torch.jit.TracerWarning"
+    "ignore:.*torch.jit.* is deprecated",
+    "ignore:.*but its boxes don't",
+    "ignore::torch.jit.TracerWarning",
 )
 DATA = [tiny.picture(number) for number in range(3)]
 
@@ -46,6 +48,11 @@ class InLists(nn.Module):
         return [self.cells([image]) for image in images]
 
 
+class InBatches(InLists):
+    def forward(self, batch: Tensor) -> list[dict[str, Tensor]]:
+        return [self.cells([image]) for image in batch.unbind()]
+
+
 def reloaded(script):
     file = io.BytesIO()
     torch.jit.save(script, file)
@@ -61,6 +68,7 @@ GRAPHS = {
     "loaded": lambda: reloaded(torch.jit.script(InLists())),
     "frozen": lambda: torch.jit.freeze(torch.jit.script(InLists().eval())),
     "in a wrapper": lambda: nn.Sequential(nn.DataParallel(torch.jit.script(InLists()))),
+    "of batches": lambda: torch.jit.script(InBatches()),
     "trace": lambda: torch.jit.trace(Cells(), ([DATA[0][0]],), strict=False),
     "program": exported,
     "exported module": lambda: exported().module(),
@@ -125,9 +133,9 @@ def test_the_journal_s_key_follows_a_graph_s_settings(build):
 def test_a_graph_that_takes_other_inputs_is_refused():
     layer, batch = nn.Conv2d(3, 6, 8), torch.zeros(1, 3, 8, 8)
     for graph in torch.jit.trace(layer, batch), torch.export.export(layer, (batch,)):
-        with pytest.raises(UserError, match="doesn't take a list of images"):
-            as_detector(graph)
-    with pytest.raises(UserError, match=r"failed on a list of one image \(3, 24, 40\)"):
+        with pytest.raises(UserError, match="gave a Tensor and no list"):
+            as_detector(graph)(list(batch))
+    with pytest.raises(UserError, match=r"failed on an image \(3, 24, 40\)"):
         mart.evaluate(exported(), [DATA[0], tiny.picture(1, width=40)], class_names=tiny.CLASSES)
 
 

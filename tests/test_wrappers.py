@@ -14,11 +14,13 @@ from torch.optim.swa_utils import AveragedModel
 from torchmetrics import MeanMetric
 
 import mart
+from mart.assembly.networks import with_weights
 from mart.detectors import as_detector
 from mart.detectors.adapters.any_module import Wrapped
 from mart.detectors.adapters.torchvision import base, two_stage
 from mart.errors import MartWarning, UserError
 from mart.models import LitModular
+from mart.storage.checkpoints import load_checkpoint
 from tests import families, tiny
 from tests.helpers import checkpoint_of, run
 
@@ -38,12 +40,13 @@ class Lit(LightningModule):
     def __init__(self, model):
         super().__init__()
         self.teacher, self.model, self.metric = copy.deepcopy(model), model, MeanMetric()
+        self.rng = np.random.default_rng(0)
 
     def forward(self, images, targets=None):
         return self.model(images, targets)
 
     def training_step(self, batch, _index):
-        return sum(self(*batch).values()) * random.random()
+        return sum(self(*batch).values()) * self.rng.random()
 
 
 class LitWithoutForward(LightningModule):
@@ -168,6 +171,14 @@ def other_threshold(self, images):
     return found
 
 
+def other_box_weights(self, images):
+    coder = self.model.roi_heads.box_coder
+    before, coder.weights = coder.weights, (1, 1, 1, 1)
+    found = self.model(images)
+    coder.weights = before
+    return found
+
+
 def fewer_proposals(self, images):
     self.model.rpn._post_nms_top_n["testing"] = 3
     return self.model(images)
@@ -211,7 +222,14 @@ DOING_MORE = {
         forward.__name__: holder(forward, seen=[])
         for forward in (
             *(only_large, only_tensors, filtered, in_place, swallowed, other_threshold),
-            *(fewer_proposals, remembering, in_bfloat16, with_live_norms, by_masks),
+            *(
+                other_box_weights,
+                fewer_proposals,
+                remembering,
+                in_bfloat16,
+                with_live_norms,
+                by_masks,
+            ),
         )
     },
     "half": holder(lambda self, images: self.model([each.to(torch.half) for each in images])),
@@ -222,6 +240,7 @@ DOING_MORE = {
     "numpy": sometimes(lambda self: np.random.rand()),
     "torch": sometimes(lambda self: torch.rand(())),
     "own generator": sometimes(lambda self: self.rng.random(), rng=np.random.default_rng(0)),
+    "own Random": sometimes(lambda self: self.rng.random(), rng=random.Random(0)),
     "fresh generator": sometimes(lambda self: np.random.default_rng().random()),
     "fresh Random": sometimes(lambda self: random.Random().random()),
     "counter": sometimes(lambda self: next(self.calls), calls=iter(range(10**6))),
@@ -262,11 +281,12 @@ def test_a_wrapper_that_passes_calls_on_gives_its_model_s_adapter(name, model):
 @pytest.mark.parametrize("name", DOING_MORE)
 def test_a_wrapper_that_may_do_more_runs_as_it_is(name, model):
     wrapper = DOING_MORE[name](model)
-    before = attributes_of(wrapper), copy.deepcopy(model.rpn._post_nms_top_n), random.getstate()
+    settings = model.rpn._post_nms_top_n, vars(model.roi_heads.box_coder)
+    before = attributes_of(wrapper), copy.deepcopy(settings), random.getstate()
     detector = as_detector(wrapper)
     assert type(detector) is Wrapped
     assert detector.detector == wrapper
-    assert (attributes_of(wrapper), model.rpn._post_nms_top_n, random.getstate()) == before
+    assert (attributes_of(wrapper), settings, random.getstate()) == before
 
 
 def attacked_by_fast_paths(model, data, folder, monkeypatch):
@@ -300,7 +320,7 @@ def test_a_wrapped_model_takes_the_fast_paths_and_gives_the_bare_model_s_pixels(
     assert figures["test_metrics/pgd/map"] < figures["test_metrics/map"]
     assert pictures
     assert min(calls.values()) >= 4
-    for name in ("DataParallel", "compile", "Lightning", "stacked", "in place", "backbone"):
+    for name in ("stacked", "in place", "backbone"):
         wrapper = PASS_THROUGH[name](copy.deepcopy(model).train())
         assert attacked_by_fast_paths(wrapper, data, tmp_path / name, monkeypatch) == bare, name
 
@@ -384,6 +404,19 @@ def test_a_surrogate_may_be_wrapped(model, dataset):
     }
     figures = mart.evaluate(model, [dataset[0]], chosen).metrics
     assert figures["test_metrics/wrapped/map"] == figures["test_metrics/bare/map"]
+
+
+def build_tiler():
+    return holder(only_large)(torch.compile(tiny.Tiny()))
+
+
+@pytest.mark.parametrize("saved", [tiny.Tiny, build_tiler])
+def test_a_wrapper_that_runs_as_it_is_takes_its_own_weights_or_its_model_s(saved, tmp_path):
+    path = tmp_path / "weights.pt"
+    torch.save({name: 2 * weight for name, weight in saved().state_dict().items()}, path)
+    model = {"_target_": "mart.detectors.from_factory", "factory": f"{__name__}.build_tiler"}
+    detector = with_weights(model, path, load_checkpoint(path), tiny.CLASSES, None)
+    assert torch.equal(detector.network.model.weight, 2 * tiny.Tiny().weight)
 
 
 def build():

@@ -125,13 +125,27 @@ def with_new_head(model: ModelConfig, old: Adapter, names: ClassNames, channels:
 
 
 def _weights_for(detector: Adapter, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
-    """Of the weights of a wrapper with several models, give those of the one that it calls."""
-    # Reading a file takes off the prefixes of `torch.compile` and `DataParallel`.
-    prefix = detector.weights_prefix.replace("_orig_mod.", "").removeprefix("module.")
-    saved = checkpoint.state_dict
-    if all(prefix + name in saved for name in detector.network.state_dict()):
+    """Match the weights to a model that is in a wrapper, or was in one when they were saved."""
+    saved, names = checkpoint.state_dict, list(detector.network.state_dict())
+    # The wrapper may hold further models, and only it knows which of them it calls.
+    prefix = _as_read(detector.weights_prefix)
+    if all(prefix + name in saved for name in names):
         return {name: weight for name, weight in saved.items() if name.startswith(prefix)}
+    # A wrapper that runs as it is may be given the weights of the bare model.
+    paths = [_as_read(name).split(".") for name in names]
+    while all(paths):
+        inner_names = [".".join(path) for path in paths]
+        if set(inner_names) == saved.keys():
+            return {name: saved[inner] for name, inner in zip(names, inner_names, strict=True)}
+        if len({path[0] for path in paths}) > 1:
+            break
+        paths = [path[1:] for path in paths]
     return saved
+
+
+def _as_read(name: str) -> str:
+    """Reading a file takes off the prefixes of `torch.compile` and `DataParallel`."""
+    return name.replace("_orig_mod.", "").removeprefix("module.")
 
 
 def _builder_parameters(model: ModelConfig) -> Mapping[str, inspect.Parameter]:

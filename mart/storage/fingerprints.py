@@ -14,10 +14,8 @@ no `fingerprint()`, as when the detector is a function that calls a user's modul
 
 import hashlib
 import json
-import random
 import sys
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
@@ -34,23 +32,14 @@ from mart.storage.checkpoints import tensors_sha256
 
 # The code of these, and of the detector families' libraries, is known by its name alone. That of
 # any other package counts as the user's.
-_LIBRARIES = {"mart", "numpy", "PIL", "timm", "torch", *sys.stdlib_module_names}
+LIBRARIES = {"mart", "numpy", "PIL", "timm", "torch", *sys.stdlib_module_names}
 # Files, loggers, locks and progress bars have state that no result depends on.
-_WITHOUT_SETTINGS = {"_io", "logging", "threading", "tqdm"}
+WITHOUT_SETTINGS = {"_io", "logging", "threading", "tqdm"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _FORWARD_HOOKS = frozenset({"_forward_hooks", "_forward_pre_hooks"})
 _COMPILED_MARK = "_is_torch_compile"  # which `torch.compile` leaves on a module
 _CODE = (type, FunctionType, ModuleType)
 _SHOWN_BY_REPR = (type(None), bool, int, float, str, bytes, range, Enum, PurePath, torch.dtype)
-_LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning"}
-# What these will do next can't be read from their attributes.
-_INSCRUTABLE = (
-    Iterator,
-    random.Random,
-    np.random.Generator,
-    np.random.RandomState,
-    ScriptFunction,
-)
 
 # What JSON can hold.
 Description: TypeAlias = object
@@ -65,10 +54,10 @@ def fingerprints(
         use: Puts the objects to work once. What that changes, such as counters, is left out.
         libraries: The top-level packages of the detector families.
     """
-    known = _LIBRARIES.union(libraries)
+    known = LIBRARIES.union(libraries)
 
     def describe_all() -> tuple[dict[str, Description], set[str]]:
-        walks = {name: _Walk(known) for name in objects}
+        walks = {name: Walk(known) for name in objects}
         described = {name: walk.describe(objects[name]) for name, walk in walks.items()}
         return described, {name for name, walk in walks.items() if walk.met_users_code}
 
@@ -81,16 +70,6 @@ def fingerprints(
         second, _ = describe_all()
     hashes = {name: short_hash(_unchanged(first[name], second[name])) for name in objects}
     return hashes, with_users_code
-
-
-def live_state(value: object, libraries: Collection[str]) -> tuple[Description, list[nn.Module]]:
-    """Describe all that `value` refers to, and give the modules among that.
-
-    This is quick, and only for comparing within one process: tensors count by identity. Where
-    something has a hidden state, such as a random generator, no two descriptions are equal.
-    """
-    walk = _LiveWalk(_LIBRARIES.union(libraries, _LIGHTNING, ["torchmetrics"]))
-    return walk.describe(value), walk.modules
 
 
 def short_hash(value: Description) -> str:
@@ -148,12 +127,12 @@ def _unchanged(first: Description, second: Description) -> Description:
     return first if first == second else None
 
 
-def _package(value: object) -> str:
+def package_of(value: object) -> str:
     name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
     return (name or "").partition(".")[0]
 
 
-class _Walk:
+class Walk:
     """Describes one object and all that it refers to, each thing once."""
 
     def __init__(self, libraries: Collection[str]) -> None:
@@ -172,8 +151,8 @@ class _Walk:
             return sorted(short_hash(self.describe(item)) for item in value)
         if isinstance(value, tuple):
             return {str(place): self.describe(item) for place, item in enumerate(value)}
-        if isinstance(value, _CODE) and _package(value) in self._libraries:
-            return f"{_package(value)} {getattr(value, '__qualname__', '')}"
+        if isinstance(value, _CODE) and package_of(value) in self._libraries:
+            return f"{package_of(value)} {getattr(value, '__qualname__', '')}"
         if id(value) in self._seen:
             return "as before"
         self._seen[id(value)] = value
@@ -198,7 +177,7 @@ class _Walk:
             return self._script(value)
         if isinstance(value, nn.Module):
             return self._network(value)
-        if isinstance(value, ModuleType) or _package(type(value)) in _WITHOUT_SETTINGS:
+        if isinstance(value, ModuleType) or package_of(type(value)) in WITHOUT_SETTINGS:
             return type(value).__name__
         own_hash = getattr(value, "fingerprint", None)
         if callable(own_hash):
@@ -237,7 +216,7 @@ class _Walk:
         unsaved = layer._non_persistent_buffers_set  # which no state dict has
         state |= {name: buffer for name, buffer in layer._buffers.items() if name in unsaved}
 
-        package = _package(type(layer))
+        package = package_of(type(layer))
         if package not in self._libraries:
             own_hash = getattr(layer, "fingerprint", None)
             if callable(own_hash):
@@ -272,7 +251,7 @@ class _Walk:
         for place, scope in enumerate(scopes):
             for name in sorted(names & scope.keys()):
                 item = scope[name]
-                if _package(item) != _package(function) and self._is_installed(item):
+                if package_of(item) != package_of(function) and self._is_installed(item):
                     continue
                 if not isinstance(item, ModuleType):
                     used[f"{place} {name}"] = item
@@ -288,39 +267,8 @@ class _Walk:
     def _is_installed(self, value: object) -> bool:
         if not isinstance(value, _CODE):
             return False
-        file = getattr(sys.modules.get(_package(value)), "__file__", None) or ""
-        return _package(value) in self._libraries or "-packages" in file
-
-
-class _LiveWalk(_Walk):
-    def __init__(self, libraries: Collection[str]) -> None:
-        super().__init__(libraries)
-        self.modules: list[nn.Module] = []
-
-    def describe(self, value: object) -> Description:
-        if isinstance(value, Tensor):
-            return id(value)
-        if isinstance(value, set | frozenset | deque):
-            return super().describe(tuple(value))
-        return super().describe(value)
-
-    def _contents(self, value: object) -> Description:
-        if isinstance(value, nn.Module):
-            self.modules.append(value)
-            attributes = _attributes(value, ["_modules"])
-            # Most are torch's empty tables of hooks.
-            state = {name: each for name, each in attributes.items() if not _is_empty(each)}
-            described = {name: self.describe(each) for name, each in state.items()}
-            return described, self.describe((type(value), *value.children()))
-        if _package(type(value)) in _WITHOUT_SETTINGS | _LIGHTNING:  # a trainer holds its data
-            return id(value)
-        if isinstance(value, _INSCRUTABLE):
-            return object()
-        return super()._contents(value)
-
-
-def _is_empty(value: object) -> bool:
-    return isinstance(value, dict | set) and not value
+        file = getattr(sys.modules.get(package_of(value)), "__file__", None) or ""
+        return package_of(value) in self._libraries or "-packages" in file
 
 
 def _holds_something(value: object) -> bool:

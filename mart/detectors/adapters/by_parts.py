@@ -219,7 +219,11 @@ class ByParts(Adapter, Generic[Encoding]):
     def _as_deployed(self) -> Iterator[None]:
         """Run in eval mode and in float32."""
         # In half precision, a model's own decoding would round its boxes by whole pixels.
-        with in_eval_mode(self.model), torch.autocast(self.device.type, enabled=False):
+        with (
+            in_eval_mode(self.model),
+            torch.autocast(self.device.type, enabled=False),
+            torch.compiler.set_stance("force_eager"),  # compiled code would skip our hooks
+        ):
             yield
 
     def _differs_on(self, image: Tensor) -> bool:

@@ -25,12 +25,11 @@ def is_graph(model: object) -> bool:
 
 
 class GraphDetector(Wrapped):
-    """Holds a graph that takes a list of images."""
+    """Holds a graph that takes a list of images, or a batch of them."""
 
     def __init__(self, graph: Any) -> None:
         if isinstance(graph, ExportedProgram):
             graph = graph.module()
-        _require_list_input(graph)
         super().__init__(_Caller(graph))
         self.class_names = getattr(graph, "class_names", None)
 
@@ -59,6 +58,7 @@ class _Caller(nn.Module):
 
     def __init__(self, graph: Any) -> None:
         super().__init__()
+        self._takes_a_list = _takes_a_list(graph)
         if hasattr(graph, "training"):
             self.graph, self.training = graph, graph.training
         else:  # a function, or a frozen script: it has no mode and no weights, so it is no part
@@ -76,13 +76,13 @@ class _Caller(nn.Module):
 
     def _detect(self, image: Tensor) -> object:
         try:
-            output = in_own_precision(self.graph, [image], self)
+            output = in_own_precision(self._run, [image], self)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, AssertionError, ValueError, torch.jit.Error) as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise UserError(
-                f"The detector's graph failed on a list of one image {tuple(image.shape)} "
+                f"The detector's graph failed on an image {tuple(image.shape)} "
                 f"({cause}). Give the model before its export, or a function that prepares the "
                 "images for the graph."
             ) from error
@@ -90,21 +90,24 @@ class _Caller(nn.Module):
             output = output[1]  # torchvision's scripts give their losses too
         if isinstance(output, list) and len(output) == 1:
             return output[0]
-        return output  # a trace can give no list of dicts, but it can give one dict
-
-
-def _require_list_input(graph: Any) -> None:
-    """Of a single tensor, nothing says whether it is a batch, or how it must be prepared."""
-    if isinstance(graph, GraphModule):
-        inputs = next(iter(graph.graph.find_nodes(op="placeholder")), None)
-        takes_list = inputs is not None and inputs.name.endswith("_0")  # the list's first item
-    else:
-        function = graph if isinstance(graph, ScriptFunction) else getattr(graph, "forward", None)
-        arguments = getattr(getattr(function, "schema", None), "arguments", ())
-        kinds = [str(each.type) for each in arguments if each.name != "self"]
-        takes_list = kinds[:1] == ["List[Tensor]"]
-    if not takes_list:
+        if self._takes_a_list:
+            return output  # a trace can give no list of dicts, but it can give one dict
         raise UserError(
-            "This graph doesn't take a list of images. Give a function that does, calls the graph, "
-            "and gives a dict of boxes, scores and labels for each image."
+            f"For a batch of one image, the detector's graph gave a {type(output).__name__} and no "
+            "list of one result. Give a function that takes a list of images, calls the graph, "
+            "and gives a dict of boxes, scores and labels for each."
         )
+
+    def _run(self, images: Sequence[Tensor]) -> object:
+        return self.graph(list(images) if self._takes_a_list else torch.stack(list(images)))
+
+
+def _takes_a_list(graph: Any) -> bool:
+    if isinstance(graph, GraphModule):
+        inputs = graph.graph.find_nodes(op="placeholder")
+        return any(each.name.endswith("_0") for each in inputs)  # so it names a list's first item
+    function = graph if isinstance(graph, ScriptFunction) else getattr(graph, "forward", None)
+    if function is None:
+        raise UserError("This TorchScript has no forward. Give a function that calls it.")
+    kinds = [str(each.type) for each in function.schema.arguments if each.name != "self"]
+    return kinds[:1] == ["List[Tensor]"]

@@ -6,10 +6,8 @@ calls. It passes if it hands on the very same objects, and neither looks at them
 state, nor asks for a random number. Then it has no way to treat another picture differently.
 """
 
-import copy
 import inspect
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -20,10 +18,9 @@ from torch.overrides import TorchFunctionMode
 
 from mart.detectors.adapter import Adapter
 from mart.detectors.adapters.alterations import has_hooks
-from mart.detectors.registry import family_libraries
+from mart.detectors.adapters.live_state import LiveState
 from mart.runtime.freezing import frozen, own_turn
 from mart.runtime.randomness import Draws
-from mart.storage.fingerprints import live_state
 from mart.types import DetectorOutput
 
 _BATCH_SIZES = (1, 2, 17)
@@ -44,13 +41,13 @@ def module_called_by(wrapper: Callable[..., object]) -> nn.Module | None:
     """Give the module to which `wrapper` passes its calls in eval mode, or None if in any doubt."""
     draws = Draws(0, torch.device("cpu"))
     try:
-        _, modules = live_state(wrapper, family_libraries())
-        others = [module for module in modules if module is not wrapper]
+        state = LiveState(wrapper)
+        others = [module for module in state.modules if module is not wrapper]
         if not others:
             return None
         with (
             own_turn(),
-            _restored(modules),
+            state.restored(),
             frozen(wrapper),
             draws.resumed(),
             torch.compiler.set_stance("force_eager"),
@@ -59,23 +56,6 @@ def module_called_by(wrapper: Callable[..., object]) -> nn.Module | None:
     except (_DoesMore, Exception):  # a wrapper may fail on stand-ins in any way
         return None
     return None if draws.were_used() else inner
-
-
-@contextmanager
-def _restored(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Undo what the block does to the modules' attributes, also inside their lists and dicts."""
-    saved = [dict(vars(module)) for module in modules]
-    try:
-        for module, attributes in zip(modules, saved, strict=True):
-            for name, value in attributes.items():
-                if isinstance(value, list | dict | set | deque):
-                    vars(module)[name] = copy.copy(value)
-        yield
-    finally:
-        for module, attributes in zip(modules, saved, strict=True):
-            vars(module).update(attributes)
-            for name in vars(module).keys() - attributes.keys():
-                del vars(module)[name]
 
 
 class _Trial(TorchFunctionMode):
@@ -206,7 +186,7 @@ class _Trial(TorchFunctionMode):
 
     def _state_now(self) -> object:
         autocast = [torch.is_autocast_enabled(device) for device in ("cpu", "cuda")]
-        return autocast, live_state(self._wrapper, family_libraries())[0]
+        return autocast, LiveState(self._wrapper).description
 
     @contextmanager
     def _watched(self, is_wrapper_s_code: bool) -> Iterator[None]:
