@@ -109,7 +109,8 @@ def test_plain_data_names_a_head_without_a_background_from_its_label_0(tmp_path)
         (found,) = Reader([0, 1, 2])(images)
         return [{key: values[found["labels"] > 0] for key, values in found.items()}]
 
-    data = Subset(write_rows(tmp_path, [[0, 1, 2]] * 4, [1, 2, 3]), range(4))
+    rows = write_rows(tmp_path, [[0, 1, 2]] * 4, [1, 2, 3])
+    data = type("Plain", (list,), {"class_names": rows.class_names})(rows)
     with pytest.raises(UserError, match=r"class_names=\[c0,c1,c2\]"):
         mart.evaluate(OneStage(without_label_0), data)
 

@@ -1,86 +1,113 @@
-"""Any sized data set of `(image, target)` in torchvision's format, as a `Split`."""
+"""Any data of images with their targets, as a `Split`."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Subset
-from torchvision import tv_tensors
-from torchvision.transforms.v2.functional import convert_bounding_box_format, pil_to_tensor
 
-from mart.boxes import look_normalized, require_canvas
 from mart.data import CocoDetection
-from mart.data.formats.text import is_set
+from mart.data.classes import labels_by_name
+from mart.detectors.adapters.result_forms import to_tensor
 from mart.errors import UserError, first_few
+from mart.evaluation.forms.class_lists import Classes, Part, classes_of, joined, numbered
+from mart.evaluation.forms.containers import Container
+from mart.evaluation.forms.pictures import as_image
+from mart.evaluation.forms.targets import DONT_CARE, Label, Truth, parts_of, read_truth
+from mart.evaluation.forms.torchvision_sets import (
+    Stored,
+    completed,
+    is_torchvision,
+    is_wrapped,
+    stored,
+)
 from mart.evaluation.splits import CocoCategory, Split
 from mart.metrics.records import Records
+from mart.pixels import require_image
+from mart.runtime.console import progress_bar
 from mart.runtime.randomness import image_number
 from mart.storage.results import SplitDescription
 from mart.types import LVIS_KEYS, RULE_KEYS, Target
 
-_FORMAT = "A sample is (image, target), whose target has boxes (M, 4) as xyxy, and labels (M,)."
+ALPHA_ADVICE = 'If it is alpha, drop it with .convert("RGB") before ToTensor.'
+_MANY_SAMPLES = 1000  # from which reading them shows its progress
 
 
 class Samples(Split):
-    """Checks each sample as it is read, and knows an image's id only from then on.
+    """Reads all samples once at the start, to find their classes and any fault before long work.
 
     Args:
-        class_names: The detector's. If the data has `class_names` too, they match by name.
+        class_names: The detector's. Labels that the data doesn't name are taken to be these.
+
+    Attributes:
+        annotations: The data's own classes. Without any, it has only the detector's labels.
+        scored_names: The names of the labels that are scored.
     """
 
     def __init__(self, data: Any, class_names: Sequence[str | None] | None) -> None:
-        self._data, own_names = data, _class_names_of(data)
-        self.class_names = list(class_names or own_names or [])
-        self._own_names = list(own_names or self.class_names)
-        self._ids: dict[int, int | str] = {}  # by index
-        self._indices: dict[int, int] = {}  # by `image_number`
+        self._container = Container(data)
+        self._parts: dict[int, Part] = {}  # by the `id` of their data set
+        self._ids: list[int | str | None] = []  # as each sample gives it
         self._truths: dict[int, tuple[int, bytes]] = {}  # by index: the boxes' count and hash
         self._lvis_lists: dict[int, dict[str, list[int]]] = {}
-        self.channels = len(self[0][0])
-        self.warnings = _warnings_of(data)
+        self._survey()
+        self._indices = self._indices_by_number()
+        self._classes = self._find_classes(class_names)
+        self.annotations = joined(self._classes.values())
+        self.use_class_names(class_names or [each.name for each in self.annotations.categories])
+        self.warnings = [
+            message
+            for dataset in self.datasets
+            if isinstance(dataset, CocoDetection)
+            for message in dataset.warnings
+        ]
 
     @property
-    def scored_names(self) -> dict[int, str]:
-        """The data's classes that the detector has, by its labels."""
-        known = [(self._label_of(name), name) for name in self._own_names if name]
-        return {label: name for label, name in known if label}
+    def datasets(self) -> list[Any]:
+        """The innermost data sets that the samples come from."""
+        return [part.dataset for part in self._parts.values()]
+
+    def use_class_names(self, class_names: Sequence[str | None]) -> None:
+        """Label the boxes for a detector whose labels 1, 2, ... have these names."""
+        if not self.annotations.categories:  # the data has only labels, which are the detector's
+            self._classes = self._find_classes(class_names)
+            self.annotations = joined(self._classes.values())
+        categories = self.annotations.categories
+        labels = labels_by_name(self.annotations, class_names)
+        self.class_names = list(class_names)
+        self.categories_by_label = dict(zip(labels, categories, strict=True))
+        self.scored_names = {label: each.name for label, each in self.categories_by_label.items()}
+        self._label_of = {name: label for label, name in self.scored_names.items()}
+
+    def category_positions(self, labels: Tensor) -> Tensor:
+        """Give each label's position in `annotations.categories`, or without any, itself less 1."""
+        positions = {label: at for at, label in enumerate(self.categories_by_label)}
+        listed = [positions.get(label, label - 1) for label in labels.tolist()]
+        return torch.tensor(listed, dtype=torch.int64)
 
     def __len__(self) -> int:
-        return len(self._data)
+        return len(self._container)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Target]:
-        sample = self._data[index]
-        try:
-            if not isinstance(sample, Sequence) or len(sample) != 2:
-                raise UserError(f"It is a {type(sample).__name__}. {_FORMAT}")
-            # Random draws fill a tensor in the order of its memory.
-            image = _as_image(sample[0]).contiguous()
-            target = self._as_target(sample[1], index, *image.shape[1:])
-        except UserError as error:
-            raise UserError(f"data[{index}]: {error}") from None
-        number, given = image_number(target), target.get("image_id")
-        other = self._indices.setdefault(number, index)
-        if other != index:
-            raise UserError(
-                f"data[{other}] and data[{index}] both have the image_id {given}, and would count "
-                "as one image. Give each its own, or none at all."
-            )
-        self._ids[index] = given if isinstance(given, str) else number
+        index = range(len(self))[index]  # which resolves a negative one, and raises past the end
+        image, truth, _ = self._read(index)
+        with _at(index):
+            target = self._as_target(truth, index)
         known = dict[str, Any](target)
         keys = (key for key in ("boxes", "labels", *RULE_KEYS) if key in known)
-        truth = repr([known[key].tolist() for key in keys]).encode()
-        self._truths[index] = len(target["labels"]), hashlib.sha256(truth).digest()
-        return image, target
+        described = repr([known[key].tolist() for key in keys]).encode()
+        self._truths[index] = len(target["labels"]), hashlib.sha256(described).digest()
+        return image[: self.channels], target
 
     def file_name(self, index: int) -> str:
         return f"{index:06}.png"
 
     def own_id(self, index: int) -> int | str:
-        return self._ids[index]
+        given = self._ids[index]
+        return index if given is None else given
 
     def index_of(self, number: int) -> int:
         return self._indices[number]
@@ -89,20 +116,15 @@ class Samples(Split):
         return self._lvis_lists.get(index, {})
 
     def categories(self, records: Records) -> dict[int, CocoCategory]:
-        if not self.class_names:
+        if not self.categories_by_label:
             return {n: {"id": n, "name": str(n)} for n in records.labels().tolist()}
-        categories = {}
-        for own_label, name in enumerate(self._own_names, start=1):
-            label = self._label_of(name)
-            if name and label:
-                categories[label] = CocoCategory(id=own_label, name=name)
-        return categories
+        return {n: {"id": c.id, "name": c.name} for n, c in self.categories_by_label.items()}
 
     def describe(self) -> SplitDescription:
         counts, hashes = zip(*(self._truths[i] for i in sorted(self._truths)), strict=True)
         return SplitDescription(
             root="",
-            annotations=type(self._data).__name__,
+            annotations=type(self._container.dataset).__name__,
             annotations_sha256=hashlib.sha256(b"".join(hashes)).hexdigest(),
             images=len(self),
             images_before_limit=len(self),
@@ -112,107 +134,161 @@ class Samples(Split):
             unlabelled=False,
         )
 
-    def _as_target(self, given: Any, index: int, height: int, width: int) -> Target:
-        """Check the user's target, and give it on the CPU, as xyxy, in the detector's labels."""
-        if not isinstance(given, Mapping) or not {"boxes", "labels"} <= given.keys():
-            raise UserError(f"Its target has no boxes and labels. {_FORMAT}")
-        boxes, labels = given["boxes"], torch.as_tensor(given["labels"]).cpu().reshape(-1).long()
-        require_canvas(boxes, height, width)
-        if isinstance(boxes, tv_tensors.BoundingBoxes):
-            boxes = convert_bounding_box_format(boxes, new_format="XYXY")
-        boxes = torch.as_tensor(boxes).as_subclass(Tensor).cpu().float()
-        if boxes.numel() != 4 * len(labels) or (len(labels) and boxes.shape[-1] != 4):
-            raise UserError(f"It has boxes {tuple(boxes.shape)} for {len(labels)} labels.")
-        boxes = boxes.reshape(-1, 4)
-        if look_normalized(boxes, height, width):
+    def _read(self, index: int) -> tuple[Tensor, Truth, Stored | None]:
+        dataset, own_index = self._container.origin(index)
+        try:
+            sample = self._container[index]
+        except KeyError as error:
+            if not is_wrapped(dataset):
+                raise
             raise UserError(
-                "Its boxes look normalized, on a scale of 0 to 1. They must be in pixels: multiply "
-                f"them by the picture's width and height, {width} and {height}."
+                f"data[{index}]: wrap_dataset_for_transforms_v2 fails on it with KeyError {error}, "
+                "as on VOC's and KITTI's pictures without objects or with other classes. Give the "
+                "data set without that wrapper."
+            ) from error
+        with _at(index):
+            picture, given = parts_of(sample)
+            image = as_image(picture)
+            file = stored(dataset, own_index)
+            if file is None:
+                return image, read_truth(given, *image.shape[1:]), None
+            return image, completed(dataset, own_index, file, image, given), file
+
+    def _survey(self) -> None:
+        """Note each sample's labels and id, and settle what a fourth channel is."""
+        first_with: dict[str, int] = {}  # the first index for each kind of fourth channel
+        shown = len(self) >= _MANY_SAMPLES
+        with progress_bar("Checking the data", len(self), "image", shown=shown) as bar:
+            for index in range(len(self)):
+                image, truth, file = self._read(index)
+                with _at(index):
+                    if image.is_floating_point():
+                        require_image(image)
+                    self._ids.append(_as_id(truth.rest.get("image_id")))
+                dataset, _ = self._container.origin(index)
+                part = self._parts.setdefault(id(dataset), Part(dataset))
+                part.labels[index] = truth.labels
+                part.was_shifted |= truth.was_shifted
+                if file is not None:
+                    part.names_in_files[index] = file.names
+                if len(image) == 3:
+                    first_with.setdefault("none", index)
+                elif (image[3] != 1).any():  # or it is alpha, and the picture is opaque
+                    first_with.setdefault("values", index)
+                bar.update()
+        if len(first_with) > 1:
+            raise UserError(
+                f"data[{first_with['values']}] has a fourth channel, and "
+                f"data[{first_with['none']}] has none. {ALPHA_ADVICE} Depth must be in all."
             )
-        if not (boxes[:, 2:] >= boxes[:, :2]).all():
-            raise UserError(f"A box ends before it starts, as xywh ones do. {_FORMAT}")
-        target: Any = {**given, "boxes": boxes, "labels": self._relabel(labels), "index": index}
-        target.pop("bbox", None)  # the data's own meaning of it is unknown
-        for key in {"iscrowd", "area", "perturbable_mask", "patch_corners"} & target.keys():
-            target[key] = torch.as_tensor(target[key]).cpu()
-        self._take_rules(target, index)
+        self.channels = 4 if "values" in first_with else 3
+
+    def _indices_by_number(self) -> dict[int, int]:
+        indices: dict[int, int] = {}
+        for index in range(len(self)):
+            given = self.own_id(index)
+            identified: Any = {"image_id": given}
+            other = indices.setdefault(image_number(identified), index)
+            if other == index:
+                continue
+            first, second = (self._container.origin(at)[0] for at in (other, index))
+            if first is not second and is_torchvision(first) and is_torchvision(second):
+                self._ids = [None] * len(self)  # each file numbers its own pictures
+                return {at: at for at in range(len(self))}
+            raise UserError(
+                f"data[{other}] and data[{index}] both have the image_id {given}, and would count "
+                "as one image. Give each its own, or none at all."
+            )
+        return indices
+
+    def _find_classes(self, class_names: Sequence[str | None] | None) -> dict[int, Classes]:
+        """Give each part's classes, and refuse a label that has none."""
+        found = {key: classes_of(part) for key, part in self._parts.items()}
+        named = joined(classes for classes in found.values() if classes)
+        detectors = class_names or [each.name for each in named.categories]
+        by_part = {}
+        for key, part in self._parts.items():
+            classes = found[key]
+            if classes is None:
+                has_own = bool(named.categories) and not part.counts()
+                classes = {} if has_own else numbered(dict(enumerate(detectors, start=1)))
+            for index, labels in part.labels.items():
+                with _at(index):
+                    _require_known(labels, classes)
+            by_part[key] = classes
+        return by_part
+
+    def _as_target(self, truth: Truth, index: int) -> Target:
+        """Give the truth in the detector's labels, with the keys that our own data sets give."""
+        classes = self._classes[id(self._container.origin(index)[0])]
+        _require_known(truth.labels, classes)
+        target: Any = {**truth.rest, "boxes": truth.boxes, "index": index}
+        target["labels"] = self._relabel(truth.labels, classes)
+        target.pop("image_id", None)
+        if self._ids[index] is not None:
+            target["image_id"] = self._ids[index]
+        for key in {"perturbable_mask", "patch_corners"} & target.keys():
+            target[key] = to_tensor(target[key]).cpu()
+        if "difficult" in target and not target["difficult"].any():
+            del target["difficult"]
+        for key in (key for key in LVIS_KEYS if key in target):
+            labels = to_tensor(target[key]).long().reshape(-1).tolist()
+            self._lvis_lists.setdefault(index, {})[key] = labels
+            target[key] = self._relabel(labels, classes)
+        if not target["labels"].all():
+            self._ignore_regions(target)
         checked: Target = target
         return checked
 
-    def _take_rules(self, target: dict[str, Any], index: int) -> None:
-        """Bring VOC's and LVIS's keys into the form that our own data sets give them."""
-        flags = target.pop("difficult", None)
-        if flags is not None:
-            flags = np.ravel(flags.cpu() if isinstance(flags, Tensor) else flags)
-            # torchvision's VOCDetection gives them as text.
-            difficult = torch.tensor([is_set(flag) for flag in flags], dtype=torch.bool)
-            if len(difficult) != len(target["labels"]):
-                raise UserError(f"It has {len(difficult)} difficult flags, not one for each box.")
-            if difficult.any():
-                target["difficult"] = difficult
-        for key in (key for key in LVIS_KEYS if key in target):
-            labels = torch.as_tensor(target[key]).long().reshape(-1).tolist()
-            self._lvis_lists.setdefault(index, {})[key] = labels
-            if self._own_names != self.class_names:
-                names = dict(enumerate(self._own_names, start=1))
-                labels = [self._label_of(names.get(label)) for label in labels]
-            target[key] = torch.tensor(labels, dtype=torch.int64)
+    def _relabel(self, labels: Sequence[Label], classes: Classes) -> Tensor:
+        """Turn the data's labels into the detector's, or into 0 where they stand for no class."""
+        if classes:
+            names = [classes[label].name if label in classes else "" for label in labels]
+            labels = [self._label_of.get(name, 0) for name in names]
+        return torch.tensor(labels, dtype=torch.int64)
 
-    def _relabel(self, labels: Tensor) -> Tensor:
-        """Turn the data's labels into the detector's."""
-        last = len(self._own_names) or torch.iinfo(torch.int64).max
-        wrong = [label for label in labels.tolist() if not 1 <= label <= last]
-        if wrong:
-            named = f", and end at {last} ({first_few(self._own_names)})" if self._own_names else ""
-            raise UserError(f"It has the label {wrong[0]}. Labels start at 1{named}.")
-        if self._own_names == self.class_names:
-            return labels
-        names = [self._own_names[label - 1] for label in labels.tolist()]
-        unknown = [name for name in names if not self._label_of(name)]
-        if unknown:
-            raise UserError(
-                f"It has a box of {unknown[0]}, and the detector's classes are "
-                f"{first_few(self.class_names, 6)}. Classes match by name."
+    def _ignore_regions(self, target: dict[str, Any]) -> None:
+        """Make each of KITTI's `DontCare` boxes a crowd of every class: both excuse detections."""
+        is_region = target["labels"] == 0
+        classes = torch.tensor(list(self.scored_names), dtype=torch.int64)
+        objects, regions = (~is_region).nonzero()[:, 0], is_region.nonzero()[:, 0]
+        rows = torch.cat([objects, regions.repeat_interleave(len(classes))])
+        target["iscrowd"] = (target.get("iscrowd", is_region).bool() | is_region).long()
+        target["labels"] = torch.cat([target["labels"][objects], classes.repeat(len(regions))])
+        for key in {"boxes", "bbox", "iscrowd", "area", "difficult"} & target.keys():
+            target[key] = target[key][rows]
+
+
+@contextmanager
+def _at(index: int) -> Iterator[None]:
+    """Name the sample in any error about it."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"data[{index}]: {error}") from None
+
+
+def _as_id(given: Any) -> int | str | None:
+    if getattr(given, "shape", None) is not None or isinstance(given, list | tuple):
+        values = given.reshape(-1).tolist() if hasattr(given, "shape") else given
+        if len(set(values)) > 1:
+            raise UserError(f"It has several values of image_id: {first_few(values)}.")
+        given = next(iter(values), None)
+    if isinstance(given, Integral | float) and given == int(given):
+        return int(given)
+    return None if given is None else str(given)
+
+
+def _require_known(labels: Sequence[Label], classes: Classes) -> None:
+    for label in labels:
+        if label in classes or (not classes and isinstance(label, int) and label > 0):
+            continue
+        known = [f"{own} {each.name}" for own, each in classes.items() if each.name != DONT_CARE]
+        message = f"It has the label {label}"
+        message += f", and the classes are: {first_few(known, 6)}." if classes else "."
+        if isinstance(label, int) and label < 1:
+            message += (
+                " Labels start at 1. If the data counts from 0, add 1 to its labels or name them "
+                "with its class_names. If this box is padding or background, leave it out."
             )
-        return torch.tensor([self._label_of(name) for name in names], dtype=torch.int64)
-
-    def _label_of(self, name: str | None) -> int:
-        """The detector's label, or 0. Letter case only matters where it tells classes apart."""
-        for spell in (str, str.casefold):
-            known = [each and spell(each) for each in self.class_names]
-            if name and spell(name) in known:
-                return known.index(spell(name)) + 1
-        return 0
-
-
-def _class_names_of(data: Any) -> Sequence[str | None] | None:
-    if isinstance(data, Subset):
-        return _class_names_of(data.dataset)
-    return getattr(data, "class_names", None)
-
-
-def _warnings_of(data: Any) -> list[str]:
-    if isinstance(data, Subset):
-        return _warnings_of(data.dataset)
-    if isinstance(data, ConcatDataset):
-        return [message for part in data.datasets for message in _warnings_of(part)]
-    return data.warnings if isinstance(data, CocoDetection) else []
-
-
-def _as_image(given: Any) -> Tensor:
-    if isinstance(given, Image.Image):
-        if given.mode.startswith(("I", "F")):
-            raise UserError(f"Its picture has more than 8 bits ({given.mode}). Scale it to 0 to 1.")
-        return pil_to_tensor(given.convert("RGB"))
-    if not isinstance(given, Tensor | np.ndarray):
-        raise UserError(f"Its image is a {type(given).__name__}. Give a tensor or a PIL picture.")
-    image = torch.as_tensor(given).as_subclass(Tensor).detach()
-    channels = (1, 3, 4) if image.is_floating_point() else (1, 3)  # the fourth is depth
-    is_known = image.is_floating_point() or image.dtype == torch.uint8
-    if not is_known or image.ndim != 3 or len(image) not in channels:
-        raise UserError(
-            f"Its image is {image.dtype} {tuple(image.shape)}. Give (3, H, W), as uint8 or as "
-            "floats from 0 to 1."
-        )
-    image = image.expand(3, -1, -1) if len(image) == 1 else image
-    return image.float() if image.is_floating_point() else image
+        raise UserError(message)

@@ -14,7 +14,7 @@ from mart.boxes import require_canvas
 from mart.class_names import match_names
 from mart.detectors.adapters.candidates import not_finite
 from mart.detectors.adapters.result_forms import EXPECTED, Found, read_results, to_tensor
-from mart.errors import UserError, first_few
+from mart.errors import UserError, first_few, warn
 from mart.types import Detections, DetectorOutput
 
 Names: TypeAlias = Sequence[str | None] | None
@@ -38,7 +38,11 @@ def checked_output(output: DetectorOutput, images: Sequence[Tensor]) -> Detector
     detections = []
     for found, image in zip(output.detections, images, strict=False):
         _require_probabilities(found["scores"])
-        detections.append({**found, "boxes": _as_corners(found["boxes"], image)})
+        checked = {**found, "boxes": _as_corners(found["boxes"], image)}
+        kept = _has_a_score(found["scores"])
+        if not kept.all():
+            checked = {key: checked[key][kept] for key in ("boxes", "scores", "labels")}
+        detections.append(checked)
     return replace(output, detections=detections)
 
 
@@ -77,6 +81,7 @@ def _checked(found: Found, image: Tensor, names: Names) -> Detections:
     boxes, scores, labels = boxes.reshape(count, 4), scores.reshape(count), labels.reshape(count)
     _require_probabilities(scores)
     order = scores.argsort(descending=True, stable=True)
+    order = order[_has_a_score(scores[order])]
     return {
         "boxes": boxes[order].float(),
         "scores": scores[order].float(),
@@ -149,6 +154,17 @@ def _as_corners(boxes: Any, image: Tensor) -> Any:
         return boxes
     require_canvas(boxes, *image.shape[-2:])
     return convert_bounding_box_format(boxes, new_format="XYXY").as_subclass(Tensor)
+
+
+def _has_a_score(scores: Tensor) -> Tensor:
+    """Give (N,) bool: the detections to keep. No threshold lets a score of NaN pass."""
+    kept, kind = scores.isfinite(), scores.device.type
+    if kept.all():
+        return kept
+    if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16:
+        return torch.ones_like(kept)  # they show an overflow, and the pass is redone in float32
+    warn("The detector gave scores that are not finite. Those detections are left out.")
+    return kept
 
 
 def _require_probabilities(scores: Tensor) -> None:

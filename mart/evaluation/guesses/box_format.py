@@ -1,4 +1,4 @@
-"""Refuse a user's own detector whose boxes are not corners in pixels.
+"""Refuse a user's own detector whose boxes are not corners in pixels, or whose labels start at 0.
 
 Only clean detections are judged, since an attack may make any odd box.
 """
@@ -20,11 +20,12 @@ from mart.errors import UserError
 from mart.evaluation.splits import Split
 from mart.pixels import on_device, require_image
 from mart.runtime.randomness import seeded
-from mart.types import Detector, Target
+from mart.types import Detections, Detector, Target
 
 _MOST_PASSES = 8  # of the detector
 _MOST_READ_FOR_A_PASS = 8  # pictures, in search of one with objects
 _FITS = 0.7  # the IoU from which a box fits an object
+_FEWEST_OFFSETS = 5  # found objects, to show that the labels count from 0
 _OTHER_FORMATS = {
     "xywh": "xywh (left, top, width, height)",
     "cxcywh": "cxcywh (centre, width, height)",
@@ -44,6 +45,7 @@ def require_pixel_boxes(
     if not isinstance(detector, Wrapped):
         return
     pairs: list[_Pair] = []
+    offsets: list[int] = []
     for stored, target in _spread_samples(split):
         image = on_device(stored, device)
         require_image(image)
@@ -52,9 +54,17 @@ def require_pixel_boxes(
         boxes = _finite(found["boxes"])
         if len(boxes):
             pairs.append((boxes, _finite(target["boxes"])))
+        offsets += _label_offsets(found, target)
         fitting = _fitting_boxes(pairs)
-        if fitting["xyxy"] > 1 + max(fitting[name] for name in _OTHER_FORMATS):
+        are_corners = fitting["xyxy"] > 1 + max(fitting[name] for name in _OTHER_FORMATS)
+        if are_corners and set(offsets) != {-1}:
             return
+    # Label 0 is refused by itself, but these pictures may show nothing of that class.
+    if set(offsets) == {-1} and len(offsets) >= _FEWEST_OFFSETS:
+        raise UserError(
+            f"The detector gave each of {len(offsets)} objects the label before its own. Labels "
+            "count from 1: add 1 to those that count from 0, as YOLO's and transformers' do."
+        )
     if pairs:
         _judge(pairs, *image.shape[1:])
 
@@ -113,6 +123,17 @@ def _fitting_boxes(pairs: Iterable[_Pair]) -> Counter[str]:
         for name, boxes in formats.items():
             counts[name] += int((box_iou(boxes, true) >= _FITS).any(dim=0).sum())
     return counts
+
+
+def _label_offsets(found: Detections, target: Target) -> list[int]:
+    """Give, for each object that is found, its best detection's label less its own."""
+    boxes = torch.as_tensor(found["boxes"]).detach().float().cpu().reshape(-1, 4)
+    if not len(boxes):
+        return []
+    fits = box_iou(target["boxes"], boxes) >= _FITS
+    labels = torch.as_tensor(found["labels"]).cpu()[fits.int().argmax(dim=1)]
+    offsets: list[int] = (labels - target["labels"])[fits.any(dim=1)].tolist()
+    return offsets
 
 
 def _finite(given: object) -> Tensor:

@@ -8,7 +8,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from mart.data import CocoDetection
 from mart.data.classes import ClassNames, labels_by_name
 from mart.errors import UserError, first_few
 from mart.evaluation.guesses.trial import FIRST_PICTURES, MOST_PICTURES, Observation, Trial
@@ -53,12 +52,9 @@ def require_right_order(trial: Trial) -> None:
 
 def _guess(trial: Trial) -> tuple[ClassNames, Sequence[int]]:
     """Give the names that the detector's labels are taken to have, and each category's label."""
-    if isinstance(trial.dataset, CocoDetection):
-        names = list(trial.detector.class_names or [])
-        return names, labels_by_name(trial.dataset.annotations, names)
-    names = list(trial.dataset.class_names)
-    unnamed = [None] * ((trial.detector.class_count or 0) - len(names))
-    return names + unnamed, range(1, len(names) + 1)
+    names = list(trial.detector.class_names or trial.dataset.class_names)
+    labels = labels_by_name(trial.dataset.annotations, names)
+    return names + [None] * ((trial.detector.class_count or 0) - len(names)), labels
 
 
 def _raises_doubt(

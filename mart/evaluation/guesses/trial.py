@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -14,8 +14,9 @@ from torchvision.ops import MultiScaleRoIAlign, box_iou
 from mart.boxes import learnable_target
 from mart.data import CocoDetection
 from mart.detectors.adapter import Adapter
+from mart.detectors.adapters.any_module import Wrapped
 from mart.detectors.adapters.temporary import with_attributes
-from mart.evaluation.splits import Split
+from mart.evaluation.samples import Samples
 from mart.pixels import on_device
 from mart.runtime.freezing import frozen
 from mart.runtime.randomness import seeded
@@ -55,12 +56,14 @@ class Trial:
     """
 
     def __init__(
-        self, detector: Adapter, dataset: CocoDetection | Split, device: torch.device | None = None
+        self,
+        detector: Adapter,
+        dataset: CocoDetection | Samples,
+        device: torch.device | None = None,
     ) -> None:
         self.detector = detector
         self.dataset = dataset
-        has_weights = next(chain(detector.parameters(), detector.buffers()), None) is not None
-        self._device = detector.device if has_weights or device is None else device
+        self.device = detector.device_for_pictures(device or detector.device)
         self.pictures = list(islice(_most_varied(_categories_by_picture(dataset)), MOST_PICTURES))
         self.seen: list[Observation] = []
 
@@ -72,8 +75,8 @@ class Trial:
     def observe(self, index: int) -> Observation:
         """Detect in the data set's picture `index` anew."""
         image, truth = self._sample(index)
-        with _without_a_trace(self.detector, self._device):
-            (found,) = self.detector([on_device(image, self._device)]).detections
+        with _without_a_trace(self.detector, self.device):
+            (found,) = self.detector([on_device(image, self.device)]).detections
         best = found["scores"].argsort(descending=True, stable=True)[: len(truth["boxes"])]
         labels, scores = found["labels"][best].tolist(), found["scores"][best].tolist()
         overlaps = box_iou(truth["boxes"], found["boxes"][best].float().cpu())
@@ -89,13 +92,25 @@ class Trial:
     def _sample(self, index: int) -> tuple[Tensor, Target]:
         """Give a picture and its objects, whose labels are their categories."""
         image, target = self.dataset[index]
-        categories = target["labels"] - 1
-        if isinstance(self.dataset, CocoDetection):
+        if isinstance(self.dataset, Samples):
+            categories = self.dataset.category_positions(target["labels"])
+        else:
             annotations = self.dataset.annotations
             categories = torch.tensor(annotations.box_categories[annotations.rows(index)])
         if len(categories) != len(target["boxes"]):  # a subclass gives other boxes than its file
             return image, {"boxes": torch.zeros(0, 4), "labels": categories[:0]}
         return image, learnable_target({**target, "labels": categories}, image.cpu())
+
+
+def own_results(detector: Adapter, image: Tensor, device: torch.device | None) -> object:
+    """Give the results for one picture, as the user's function or module returns them."""
+    device = detector.device_for_pictures(device or detector.device)
+    images = [on_device(image, device)]
+    with _without_a_trace(detector, device):
+        if not isinstance(detector, Wrapped):
+            return detector(images)
+        found = detector._call(images, None, detect=True)
+        return list(found) if isinstance(found, Iterator) else found
 
 
 @contextmanager
@@ -107,7 +122,7 @@ def _without_a_trace(detector: Adapter, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _categories_by_picture(dataset: CocoDetection | Split) -> dict[int, set[int]]:
+def _categories_by_picture(dataset: CocoDetection | Samples) -> dict[int, set[int]]:
     """Give the categories in each of some pictures that have objects, from all over the set."""
     if not isinstance(dataset, CocoDetection):  # few, because each must be read
         every = math.ceil(len(dataset) / MOST_PICTURES)

@@ -1,0 +1,1 @@
+"""Read data in the forms in which Python users hold it."""
