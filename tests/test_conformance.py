@@ -70,7 +70,13 @@ def case(request, tmp_path_factory):
         found = [{k: each[k][each["labels"] > 0] for k in each} for each in network(pictures())]
     if "ONNX" in how:
         return as_detector(families.export_torchvision(network, folder / "model.onnx")), found
-    return as_detector((lambda images: network(images)) if how else network), found
+    if how:  # through NumPy, so that it has no gradient
+        detector = as_detector(
+            lambda images: [{k: x[k].numpy(force=True) for k in x} for x in network(images)]
+        )
+        assert detector.look_for_gradient(pictures(1)[0])
+        return detector, found
+    return as_detector(network), found
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ def saved(folder, name, **settings):
 )
 def test_masks_and_keypoints_are_not_read_as_scores(name, settings, tmp_path):
     path = export_yolo(saved(tmp_path, name), **settings)
-    expected = families.yolo_predictor(path, pictures(1))
+    expected = families.yolo_predictor(path, pictures(1), imgsz=96)
     assert_same_detections(as_detector(path)(pictures(1)).detections, expected)
 
 

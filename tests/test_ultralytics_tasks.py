@@ -2,7 +2,7 @@
 
 import copy
 from functools import cache
-from types import SimpleNamespace
+from itertools import product
 
 import pytest
 import torch
@@ -10,7 +10,6 @@ from torchvision.ops import box_convert
 
 import mart
 from mart import as_detector, load_detector
-from mart.detectors.adapters.ultralytics.adapter import LOSS_GAINS
 from mart.detectors.adapters.ultralytics.masks import with_a_mask
 from mart.errors import MartWarning, UserError
 from tests import families
@@ -39,8 +38,14 @@ def needing_no_rounding(name):
     return pictures(1, (96, 51))
 
 
-@pytest.mark.parametrize("form", ["final", "fused", "fused without NMS"])
-@pytest.mark.parametrize("name", ["yolo26n-seg", "yolo26n-pose", RT_DETR])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *product(["yolo26n-seg", "yolo26n-pose"], ["final", "fused", "fused without NMS"]),
+        *product([RT_DETR], ["final", "fused"]),
+    ],
+)
 def test_a_file_detects_as_its_predictor_does(name, form, tmp_path):
     model, images = model_of(name), needing_no_rounding(name)
     model.end2end = "without NMS" in form
@@ -60,6 +65,7 @@ def test_a_pose_model_with_one_class_and_other_keypoints(tmp_path):
     assert_same_detections(load_detector(path)(pictures()).detections, expected)
 
 
+@pytest.mark.slow
 def test_an_rt_detr_keeps_the_queries_and_layers_that_it_was_cut_down_to(tmp_path):
     model, images = model_of(RT_DETR), needing_no_rounding(RT_DETR)
     whole = as_detector(model).fingerprint()
@@ -109,9 +115,10 @@ def test_the_loss_is_that_of_the_detection_model_with_the_same_weights(name):
 
 
 @pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.slow
 def test_an_rt_detr_trains_with_the_gradients_of_its_own_loss(hooked):
     ours, theirs, images = model_of(RT_DETR).train(), model_of(RT_DETR), pictures(2, (96, 96))
-    theirs.nc, theirs.args = 3, SimpleNamespace(**LOSS_GAINS)
+    theirs.nc = 3  # as its trainer sets it
     if hooked:
         ours.register_forward_hook(lambda *_: None)
     boxes = box_convert(TRUTH["boxes"], "xyxy", "cxcywh") / 96
@@ -128,6 +135,7 @@ def test_an_rt_detr_trains_with_the_gradients_of_its_own_loss(hooked):
 
 
 @pytest.mark.parametrize("name", ["yolov8n-seg", RT_DETR])
+@pytest.mark.slow
 def test_a_model_that_has_predicted_is_evaluated_as_a_stock_model(name, tmp_path):
     yolo = ultralytics.YOLO(save_as_its_trainer(model_of(name), tmp_path / "best.pt"))
     with torch.inference_mode():
@@ -135,6 +143,20 @@ def test_a_model_that_has_predicted_is_evaluated_as_a_stock_model(name, tmp_path
     data = [(pictures(1, (96, 96))[0], TRUTH)]
     mart.evaluate(yolo, data, {"pgd": mart.attacks.pgd(steps=1)}, output_dir=tmp_path / "run")
     assert "as it is" not in (tmp_path / "run" / "results.json").read_text()
+
+
+def test_the_trainer_s_average_of_a_model_is_that_model():
+    from ultralytics.utils.torch_utils import ModelEMA
+
+    average = ModelEMA(model_of("yolov8n"))
+    assert as_detector(average).network is average.ema
+
+
+def test_an_rt_detr_keeps_exact_boxes_in_half_precision():
+    detector, (image,) = as_detector(model_of(RT_DETR)), pictures(1)
+    with torch.autocast("cpu", torch.bfloat16):
+        encoded = detector.encode([image])
+    assert encoded.raw.boxes.dtype == torch.float32
 
 
 @pytest.mark.slow

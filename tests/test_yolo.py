@@ -118,8 +118,9 @@ sys.addaudithook(watch)
 import os, torch, mart, PIL.Image
 from mart.detectors import transformers_model
 before = torch.save, PIL.Image.open, torch.get_num_threads()
-yolo, onnx, hf = sys.argv[1:]
-for detector in (mart.load_detector(yolo), mart.as_detector(onnx), transformers_model(repo=hf)):
+*yolos, onnx, hf = sys.argv[1:]
+loaded = [mart.load_detector(path) for path in yolos]
+for detector in (*loaded, mart.as_detector(onnx), transformers_model(repo=hf)):
     detector([torch.rand(3, 64, 96)])
 assert not reached, reached
 assert before == (torch.save, PIL.Image.open, torch.get_num_threads())
@@ -138,6 +139,7 @@ def test_no_library_reaches_for_the_network_or_leaves_a_file(model, tmp_path):
     environment = {"PATH": os.environ["PATH"], "PYTHONPATH": str(CHECKOUT), "HOME": str(home)}
     # The font cache of matplotlib, which draws mart's reports too.
     environment |= {"MPLCONFIGDIR": matplotlib.get_cachedir(), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-c", OFFLINE, *files, tmp_path / "hf"]
+    rt_detr = save_as_its_trainer(families.yolo_model("yolov8n-rtdetr"), tmp_path / "rt_detr.pt")
+    command = [sys.executable, "-c", OFFLINE, rt_detr, *files, tmp_path / "hf"]
     subprocess.run(command, env=environment | {"TMPDIR": str(home)}, cwd=home, check=True)
     assert [path for path in home.rglob("*") if path.is_file()] == []

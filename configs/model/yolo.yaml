@@ -1,10 +1,10 @@
-# An ultralytics model: weights=best.pt, or arch=yolo11n.yaml for random weights.
+# A YOLO or RT-DETR of ultralytics: weights=best.pt, or arch=yolo11n.yaml for random weights.
 _target_: mart.detectors.yolo
 name: yolo
 arch: null
 max_size: 640 # weights bring their own
 detections_per_image: 300
-nms: true
+nms: true # RT-DETR has none, whatever this says
 class_names: null
 training_metrics: true
 gradient_clip_norm: 10

@@ -66,8 +66,8 @@ class ExportedModel:
         if self.is_rt_detr and self._is_final:
             return frame.unclipped_detections(rows[:, :4], rows[:, 4], rows[:, 5])
         if self.is_rt_detr:
-            limit = min(len(rows), MOST_DETECTIONS)
-            return frame.unclipped_detections(*best_pairs(rows[:, :4], rows[:, 4:], limit))
+            pairs = best_pairs(rows[:, :4], rows[:, 4:], MOST_DETECTIONS)
+            return frame.unclipped_detections(*pairs)
         if self._is_final:
             chosen = torch.cat([rows[:, :4], rows[:, 6:]], dim=1), rows[:, 4], rows[:, 5]
         else:

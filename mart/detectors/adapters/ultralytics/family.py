@@ -31,7 +31,8 @@ _DECODER_SETTINGS = {"RTDETRDecoder": "num_queries", "DeformableTransformerDecod
 def _adapt(model: Any) -> Adapter | None:
     if not any(kind.__module__.startswith("ultralytics.") for kind in type(model).__mro__):
         return None
-    # A `YOLO` holds the `DetectionModel`.
+    # A `YOLO` holds the `DetectionModel`, and so does the trainer's `ModelEMA`.
+    model = vars(model).get("ema", model)
     network = model if hasattr(type(model), "init_criterion") else getattr(model, "model", model)
     if not isinstance(network, nn.Module):
         raise UserError("This YOLO holds an exported model. Give its .pt or .onnx file instead.")
@@ -84,9 +85,9 @@ def _stored_by_trainer(model: Any, train_args: Any, path: Path) -> dict[str, obj
         },
     }
     decoder = {
-        name: vars(layer).get(name)
+        name: vars(layer)[name]
         for _, layer in layers_of(model)
-        if (name := _DECODER_SETTINGS.get(type(layer).__name__))
+        if (name := _DECODER_SETTINGS.get(type(layer).__name__)) in vars(layer)
     }
     if decoder:
         blueprint["decoder"] = decoder
