@@ -196,6 +196,8 @@ SAME = {
         turned(1), class_names=["__background__", *BACKWARDS]
     ),
     "names by label": lambda: having(turned(0), names=dict(enumerate(BACKWARDS))),
+    "array of classes": lambda: having(turned(1), classes=np.array(BACKWARDS)),
+    "names from JSON": lambda: having(turned(0), id2label={"0": "green", "1": "red"}),
     "labels by name": lambda: having(turned(4), class_to_idx={"red": 5, "green": 4}),
     "names of files": lambda: having(SAMPLES, names=[f"{number}.png" for number in range(5)]),
     "empty dict": lambda: empty_as({}),
@@ -204,6 +206,7 @@ SAME = {
     "only an id": lambda: empty_as({"image_id": 2}),
     "empty lists": lambda: empty_as({"boxes": [], "labels": []}),
     "empty of another shape": lambda: empty_as({"boxes": np.zeros((1, 0)), "labels": [[]]}),
+    "empty boxes alone": lambda: empty_as({"boxes": []}),
     "boxes of None": lambda: empty_as({"boxes": None, "labels": None}),
     "ids as tensors": lambda: [
         (image, target | {"image_id": torch.tensor([number])})
@@ -299,6 +302,9 @@ REFUSED = {
     "label 1.5": lambda: last(labels=[1, 1.5]),
     "boxes of blue": lambda: labels(lambda numbers: ["blue"] * len(numbers)),
     "from 0 or from 1": lambda: having(SAMPLES, classes=[*CLASSES, "blue"]),
+    "labels are named red": lambda: having(SAMPLES, class_names=["red", "red"]),
+    "mix names and numbers": lambda: last(labels=CLASSES),
+    "It is a batch": lambda: iter(DataLoader(SAMPLES, 2, collate_fn=zipped)),
     "not finite": lambda: last(boxes=torch.full((2, 4), torch.nan)),
     r"boxes \(2, 5\)": lambda: last(boxes=torch.ones(2, 5)),
     "3 values of iscrowd": lambda: last(iscrowd=[0, 1, 0]),
@@ -440,6 +446,12 @@ def test_predictions_have_the_files_ids(tmp_path):
     predictions = json.loads((tmp_path / "run" / "test_prediction.json").read_text())
     assert {each["category_id"] for each in predictions} == {3, 7}
     assert {each["image_id"] for each in predictions} == set(range(11, 16))
+
+
+def test_a_part_of_pictures_without_labels_is_refused(tmp_path):
+    pictures = mart.data.CocoDetection(write_coco(tmp_path)[0], unlabelled=True)
+    with pytest.raises(UserError, match="unlabelled=True itself"):
+        figures(Subset(pictures, [0, 1]))
 
 
 def test_two_files_may_number_their_pictures_and_classes_alike(tmp_path):

@@ -126,6 +126,7 @@ SAME = {
     "None": or_else(None),
     "empty dict": or_else({}),
     "empty list": or_else([]),
+    "empty tensor": or_else(torch.tensor([])),
     "fields of None": or_else(dict.fromkeys(["boxes", "scores", "labels"])),
     "None for all": lambda images: plain(images) if len(plain(images)[0]["boxes"]) else None,
     "generator": lambda images: (each for each in plain(images)),

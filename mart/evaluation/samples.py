@@ -224,9 +224,10 @@ class Samples(Split):
         _require_known(truth.labels, classes)
         target: Any = {**truth.rest, "boxes": truth.boxes, "index": index}
         target["labels"] = self._relabel(truth.labels, classes)
-        target.pop("image_id", None)
-        if self._ids[index] is not None:
-            target["image_id"] = self._ids[index]
+        given_id = target.pop("image_id", None)
+        if self._ids[index] is not None:  # a tensor stays one, since journals have hashed it so
+            is_kept = isinstance(given_id, Tensor) and given_id.numel() == 1
+            target["image_id"] = given_id if is_kept else self._ids[index]
         for key in {"perturbable_mask", "patch_corners"} & target.keys():
             target[key] = to_tensor(target[key]).cpu()
         if "difficult" in target and not target["difficult"].any():

@@ -202,6 +202,8 @@ def _describe(given: object) -> str:
 
 
 def _is_nothing(given: object) -> bool:
+    if isinstance(given, Tensor | np.ndarray):
+        return 0 in given.shape
     return given is None or (isinstance(given, list | tuple | Mapping) and not len(given))
 
 

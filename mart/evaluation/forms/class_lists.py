@@ -1,11 +1,13 @@
 """Find the classes that a data set's labels stand for."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, TypeAlias
 
+import numpy as np
 from torchvision import datasets
 
 from mart.data import CocoDetection
@@ -52,6 +54,8 @@ class ClassList:
 def classes_of(part: Part) -> Classes | None:
     """Give None if nothing names the labels. They are then the detector's own."""
     counts = part.counts()
+    if len({type(label) for label in counts}) > 1:
+        raise UserError(f"The data's labels mix names and numbers: {first_few(counts, 6)}.")
     if any(isinstance(label, str) for label in counts) and not _are_ids(part.dataset, counts):
         classes: Classes | None = _of_names(part.dataset, counts)
     elif isinstance(part.dataset, CocoDetection):
@@ -62,6 +66,12 @@ def classes_of(part: Part) -> Classes | None:
         classes = _of_files(part) or _of_attribute(part, _attribute(part))
     if classes is None:
         return None
+    in_use = Counter(each.name for label, each in classes.items() if counts[label])
+    repeated = [name for name, count in in_use.items() if count > 1]
+    if repeated:
+        raise UserError(
+            f"Several of the data's labels are named {repeated[0]}. Rename or merge them."
+        )
     return {label: replace(each, boxes=counts[label]) for label, each in classes.items()}
 
 
@@ -97,6 +107,11 @@ def _are_ids(dataset: Any, labels: Iterable[Label]) -> bool:
 
 
 def _of_ours(dataset: CocoDetection) -> Classes:
+    if dataset.unlabelled:
+        raise UserError(
+            "Give a data set with unlabelled=True itself, not a part or a loader of it. Its limit= "
+            "takes a sample."
+        )
     if dataset.class_names == [each.name for each in dataset.annotations.categories]:
         return dict[Label, Category](dataset.categories_by_label.items())
     return numbered(dict(enumerate(dataset.class_names, start=1)))  # the user's own order
@@ -161,8 +176,8 @@ def _attribute(part: Part) -> str | None:
     """Give the name of the attribute that holds the data set's classes."""
     pictures = len(part.dataset) if isinstance(part.dataset, Sized) else len(part.labels)
     for key in _ATTRIBUTES:
-        given = getattr(part.dataset, key, None)
-        if not isinstance(given, list | tuple | Mapping) or _by_label(given) is None:
+        given: Any = getattr(part.dataset, key, None)
+        if _by_label(given) is None:
             continue
         are_file_names = key == "names" and len(part.counts()) < len(given) == pictures
         if not are_file_names:
@@ -200,14 +215,19 @@ def _of_attribute(part: Part, key: str | None) -> Classes | None:
 
 def _by_label(given: Any) -> dict[int, str | None] | None:
     """Read a list of names, or a dict from labels to names or the other way. A list starts at 0."""
-    pairs: Sequence[tuple[Any, Any]] = list(enumerate(given))
-    if isinstance(given, Mapping):
-        pairs = [(b, a) if isinstance(a, str) else (a, b) for a, b in given.items()]
-    if not pairs or not all(
-        isinstance(n, Integral) and isinstance(s, str | None) for n, s in pairs
-    ):
+    if isinstance(given, list | tuple | np.ndarray):
+        given = dict(enumerate(given))
+    if not isinstance(given, Mapping):
         return None
-    return {int(label): None if name == "N/A" else name for label, name in sorted(pairs)}
+    if all(isinstance(label, Integral) for label in given.values()):
+        given = {label: name for name, label in given.items()}
+    are_labels = all(re.fullmatch("-?[0-9]+", str(label)) for label in given)  # JSON's are text
+    if not (given and are_labels and all(isinstance(name, str | None) for name in given.values())):
+        return None
+    names = {
+        int(label): None if name in (None, "N/A") else str(name) for label, name in given.items()
+    }
+    return dict(sorted(names.items()))
 
 
 def _is_background(name: object) -> bool:

@@ -61,6 +61,8 @@ def parts_of(sample: Any) -> tuple[Any, Any]:
         return image, rest
     if not isinstance(sample, Sequence) or isinstance(sample, str) or len(sample) < 2:
         raise UserError(f"It is a {type(sample).__name__}. {FORMAT}")
+    if isinstance(sample[0], list | tuple) and all(map(is_picture, sample[0])):
+        raise UserError("It is a batch. Give the loader itself, or single samples.")
     if len(sample) == 3 and isinstance(sample[1], np.ndarray) and is_supervision(sample[2]):
         return sample[1][..., ::-1], sample[2]  # supervision's data sets give OpenCV's BGR
     if len(sample) > 2 and not is_picture(sample[0]):  # a name or an id comes first
@@ -80,6 +82,8 @@ def read_truth(given: Any, height: int, width: int) -> Truth:
         boxes = _unnamed_boxes(fields)
     if boxes is None and labels is None and (rest.keys() <= {"image_id"} or "boxes" in fields):
         return Truth(torch.zeros(0, 4), [], rest)
+    if labels is None and boxes is not None and not to_tensor(boxes).numel():
+        labels = []
     if boxes is None or labels is None:
         raise UserError(f"Its target has the keys {list(fields)}, not boxes and labels. {FORMAT}")
     listed = _as_labels(labels)
@@ -137,7 +141,7 @@ def _from_objects(objects: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "file_bbox": xywh,
         "labels": [each["category_id"] for each in objects],
         "iscrowd": [int(is_set(each.get("iscrowd"))) for each in objects],
-        "area": [each.get("area") or np.nan for each in objects],
+        "area": np.array([each.get("area") or np.nan for each in objects], dtype=np.float64),
         "difficult": [each.get("difficult") for each in objects],
     }
     return fields | {"image_id": objects[0].get("image_id")}
@@ -217,6 +221,8 @@ def _per_box(key: str, given: Any, count: int) -> Tensor:
         values = torch.tensor([is_set(flag) for flag in flags], dtype=torch.bool)
     else:
         values = to_tensor(given).cpu().reshape(-1)
+        if isinstance(given, list | tuple) and values.is_floating_point():
+            values = values.float()  # as torch reads a list
     if len(values) == count:
         return values
     if not count or (key != "area" and not values.any()):
