@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from pytorch_lightning import LightningModule
+from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torchmetrics import MeanMetric
@@ -373,6 +373,38 @@ def test_distributed_data_parallel_is_seen_through(model):
         assert as_detector(parallel).network is as_detector(Holder(parallel)).network is model
     finally:
         torch.distributed.destroy_process_group()
+
+
+class Fitted(LightningModule):
+    def __init__(self, flips):
+        super().__init__()
+        self.save_hyperparameters()
+        self.model, self.metric, self.class_names = tiny.Tiny(), MeanMetric(), tiny.CLASSES
+
+    def forward(self, images):
+        return self.model([each.flip(0) if self.hparams.flips else each for each in images])
+
+    def training_step(self, batch, _index):
+        loss = self.model.weight.sum()
+        self.log("loss", self.metric(loss.detach()))
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("flips", [False, True])
+def test_a_module_that_a_trainer_has_fitted_is_scored(flips):
+    wrapper = Fitted(flips)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(max_steps=1, accelerator="cpu", **quiet)
+    trainer.fit(wrapper, torch.utils.data.DataLoader([0]))
+    assert as_detector(wrapper).network is (wrapper if flips else wrapper.model)
+    image, target = tiny.picture(0)
+    wrapped = mart.evaluate(wrapper, [(image, target)])
+    bare = mart.evaluate(wrapper.model, [(image.flip(0) if flips else image, target)])
+    assert wrapped.metrics["test_metrics/map"] == bare.metrics["test_metrics/map"] > 0
 
 
 def test_a_module_without_forward_stands_for_its_only_model(model):

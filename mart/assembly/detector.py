@@ -126,7 +126,7 @@ def build_detector(
 
     guesses_order = not (names or detector.class_names or class_map)
     try:
-        _name_classes(detector, names, dataset, class_map)
+        _name_classes(detector, names, dataset, class_map, device)
         if may_replace_head:
             labels_by_name(dataset.annotations, detector.class_names or [])  # or it raises
     except UserError:
@@ -189,7 +189,11 @@ def _lacks_size(model: ModelConfig, checkpoint: Checkpoint, overridden: Sequence
 
 
 def _name_classes(
-    detector: Adapter, given: ClassNames | None, dataset: CocoDetection, class_map: object
+    detector: Adapter,
+    given: ClassNames | None,
+    dataset: CocoDetection,
+    class_map: object,
+    device: torch.device | None,
 ) -> None:
     names = given or detector.class_names
     if names:
@@ -200,7 +204,7 @@ def _name_classes(
     if isinstance(class_map, Mapping):
         for members in class_map.values():
             mapped += members if isinstance(members, list) else [members]
-    name_after_data(detector, dataset, [str(name) for name in mapped])
+    name_after_data(detector, dataset, [str(name) for name in mapped], device)
 
 
 def _with_class_map_and_defenses(detector: Adapter, config: Mapping[str, Any]) -> Adapter:

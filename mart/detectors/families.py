@@ -121,7 +121,7 @@ def _adapt(model: Any, class_names: Sequence[str | None] | None) -> Adapter:
     if inner is None:
         return Wrapped(model)
     if class_names is None and declares(model, "class_names"):
-        class_names = model.class_names  # type: ignore[attr-defined]
+        class_names = model.class_names
     detector = copy.copy(as_detector(inner, class_names=class_names))
     detector.weights_prefix = weights_prefix(model, inner) + detector.weights_prefix
     return detector

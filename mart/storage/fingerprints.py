@@ -36,6 +36,8 @@ LIBRARIES = {"mart", "numpy", "PIL", "timm", "torch", *sys.stdlib_module_names}
 # Files, loggers, locks and progress bars have state that no result depends on.
 WITHOUT_SETTINGS = {"_io", "logging", "threading", "tqdm"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+# Where a LightningModule keeps its trainer, which holds all of the data.
+TRAINER = frozenset({"trainer", "_trainer"})
 _FORWARD_HOOKS = frozenset({"_forward_hooks", "_forward_pre_hooks"})
 _COMPILED_MARK = "_is_torch_compile"  # which `torch.compile` leaves on a module
 _CODE = (type, FunctionType, ModuleType)
@@ -108,7 +110,7 @@ def _attributes(owner: object, left_out: Collection[str]) -> dict[str, object]:
 
 def _plain_attributes(owner: object, left_out: Collection[str]) -> dict[str, object]:
     """Those made of numbers and text, whose `repr` is the same in any process, sorted by name."""
-    attributes = _attributes(owner, left_out)
+    attributes = _attributes(owner, {*left_out, *TRAINER})
     return {name: attributes[name] for name in sorted(attributes) if _is_plain(attributes[name])}
 
 
@@ -209,7 +211,7 @@ class Walk:
         return script_hash(script)
 
     def _layer(self, layer: nn.Module, *, settings_are_hashed: bool) -> Description:
-        state = _attributes(layer, _MODULE_INTERNALS - _FORWARD_HOOKS)
+        state = _attributes(layer, (_MODULE_INTERNALS | TRAINER) - _FORWARD_HOOKS)
         for name, value in state.items():
             if name.endswith("_hooks") and isinstance(value, Mapping):
                 state[name] = list(value.values())  # their keys count the hooks of the process

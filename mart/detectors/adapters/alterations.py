@@ -67,6 +67,11 @@ def has_hooks(module: nn.Module) -> bool:
     return any(vars(module).get(name) for name in _HOOKS) or any(_global_hooks())
 
 
+def runs_only_forward(module: nn.Module) -> bool:
+    """Whether calling this module is the same as calling its `forward`."""
+    return type(module).__call__ is nn.Module.__call__ and not has_hooks(module)
+
+
 def _global_hooks() -> Iterator[str]:
     for name, hook_kind in _HOOKS.items():
         for hook in getattr(torch_module, f"_global{name}").values():

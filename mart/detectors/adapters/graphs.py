@@ -106,7 +106,7 @@ def _takes_a_list(graph: Any) -> bool:
     if isinstance(graph, GraphModule):
         inputs = graph.graph.find_nodes(op="placeholder")
         return any(each.name.endswith("_0") for each in inputs)  # so it names a list's first item
-    function = graph if isinstance(graph, ScriptFunction) else getattr(graph, "forward", None)
+    function: Any = graph if isinstance(graph, ScriptFunction) else getattr(graph, "forward", None)
     if function is None:
         raise UserError("This TorchScript has no forward. Give a function that calls it.")
     kinds = [str(each.type) for each in function.schema.arguments if each.name != "self"]

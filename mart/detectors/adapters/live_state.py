@@ -15,7 +15,14 @@ from torch.jit import ScriptFunction, ScriptModule
 from torch.utils.data import DataLoader, Dataset
 
 from mart.detectors.registry import family_libraries
-from mart.storage.fingerprints import LIBRARIES, WITHOUT_SETTINGS, Description, Walk, package_of
+from mart.storage.fingerprints import (
+    LIBRARIES,
+    TRAINER,
+    WITHOUT_SETTINGS,
+    Description,
+    Walk,
+    package_of,
+)
 
 _LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning"}
 _CONTAINERS = (list, dict, set, deque)
@@ -78,7 +85,8 @@ class LiveState(Walk):
         if isinstance(value, nn.Module):
             self.modules.append(value)
             self._containers.append(vars(value))
-            attributes = {name: self.describe(each) for name, each in vars(value).items()}
+            names = [name for name in vars(value) if name not in TRAINER]
+            attributes = {name: self.describe(vars(value)[name]) for name in names}
             return attributes, self.describe(type(value))
         if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
             return pickle.dumps(value)
@@ -86,7 +94,7 @@ class LiveState(Walk):
 
 
 def _is_left_out(value: object) -> bool:
-    """Data would take long to describe, and a trainer holds all of it."""
+    """Data would take long to describe, and Lightning's objects lead to it."""
     if isinstance(value, nn.Module):
         return False
     is_data = isinstance(value, Dataset | DataLoader)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mart.detectors.adapter import Adapter
-from mart.detectors.adapters.alterations import has_hooks
+from mart.detectors.adapters.alterations import runs_only_forward
 from mart.detectors.adapters.live_state import LiveState
 from mart.runtime.freezing import frozen, own_turn
 from mart.runtime.randomness import Draws
@@ -123,7 +123,7 @@ class _Trial(TorchFunctionMode):
             self._stop()
 
         # Calling `forward` itself skips the hooks, and `predict` is how a YOLO is called.
-        forward = refuse if has_hooks(module) else record
+        forward = record if runs_only_forward(module) else refuse
         vars(module).update(_compiled_call_impl=record, forward=forward, predict=refuse)
 
     def _answer(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
@@ -155,7 +155,7 @@ class _Trial(TorchFunctionMode):
             def __missing__(self, key: str) -> None:
                 require(False)
 
-            def get(self, key: str, _default: object = None) -> Tensor:  # type: ignore[override]
+            def get(self, key: str, _default: object = None) -> Tensor:
                 return self[key]
 
         found: list[dict[str, Tensor]] = [
@@ -217,7 +217,7 @@ class _Trial(TorchFunctionMode):
 
 def _has_torchvision_s_forward(module: nn.Module) -> bool:
     home = getattr(getattr(module, "forward", None), "__module__", None) or ""
-    return home.startswith("torchvision.models.detection.") and not has_hooks(module)
+    return home.startswith("torchvision.models.detection.") and runs_only_forward(module)
 
 
 def _asks_system(function: Any) -> bool:

@@ -13,7 +13,7 @@ from torch import nn
 from torch._dynamo import OptimizedModule
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from mart.detectors.adapters.alterations import has_hooks
+from mart.detectors.adapters.alterations import has_hooks, runs_only_forward
 from mart.detectors.adapters.pass_through import module_called_by
 from mart.errors import UserError, first_few, warn
 
@@ -28,7 +28,7 @@ def model_inside(wrapper: object) -> object | None:
             return wrapper.func
     elif isinstance(wrapper, MethodType) and isinstance(wrapper.__self__, nn.Module):
         module = wrapper.__self__
-        if wrapper == module.__call__ or (wrapper == module.forward and not has_hooks(module)):
+        if wrapper == module.__call__ or (wrapper == module.forward and runs_only_forward(module)):
             return module
     if not callable(wrapper) or declares(wrapper, "candidates") or declares(wrapper, "gives"):
         return None
@@ -81,7 +81,9 @@ def _is_torch_wrapper(module: nn.Module) -> bool:
     """Whether it is one of those that change only how fast, and where, their model runs."""
     if isinstance(module, OptimizedModule):
         return hasattr(module.forward, "_torchdynamo_orig_callable")
-    if "forward" in vars(module) or type(module).__call__ is not nn.Module.__call__:
+    if not isinstance(module, DataParallel | DistributedDataParallel):
+        return False
+    if "forward" in vars(module) or not runs_only_forward(module):
         return False
     return type(module).forward in (DataParallel.forward, DistributedDataParallel.forward)
 
@@ -96,9 +98,8 @@ def _is_compiled(module: nn.Module, name: str, value: Callable[..., object]) -> 
 
 
 def _lacks_forward(module: nn.Module) -> bool:
-    if type(module).__call__ is not nn.Module.__call__:
-        return False
-    return getattr(getattr(module, "forward", None), "__qualname__", "") in _NO_FORWARD
+    name = getattr(module.forward, "__qualname__", "")
+    return name in _NO_FORWARD and runs_only_forward(module)
 
 
 def _only_model_of(holder: nn.Module) -> nn.Module:
