@@ -28,9 +28,11 @@ _LEEWAY = 0.25  # by which rounding or a rough rescoring may carry a score out o
 def as_output(found: object, images: Sequence[Tensor], names: Names) -> DetectorOutput:
     """Give what `as_detections` does, without a gradient."""
     with torch.no_grad():
-        detections = as_detections(found, images, names)
+        detections = _converted(found, images, names)
     flags = [not_finite(each["boxes"][None], each["scores"][None]) for each in detections]
-    return DetectorOutput(detections=detections, overflowed=torch.cat(flags))
+    return DetectorOutput(
+        detections=list(map(_with_finite_scores, detections)), overflowed=torch.cat(flags)
+    )
 
 
 def checked_output(output: DetectorOutput, images: Sequence[Tensor]) -> DetectorOutput:
@@ -39,10 +41,7 @@ def checked_output(output: DetectorOutput, images: Sequence[Tensor]) -> Detector
     for found, image in zip(output.detections, images, strict=False):
         _require_probabilities(found["scores"])
         checked = {**found, "boxes": _as_corners(found["boxes"], image)}
-        kept = _has_a_score(found["scores"])
-        if not kept.all():
-            checked = {key: checked[key][kept] for key in ("boxes", "scores", "labels")}
-        detections.append(checked)
+        detections.append(_with_finite_scores(checked))
     return replace(output, detections=detections)
 
 
@@ -55,6 +54,10 @@ def as_detections(found: object, images: Sequence[Tensor], names: Names) -> list
         found: In any form of `result_forms.py`, with the detections in any order.
         names: The detector's class names. Results that name their classes are matched to them.
     """
+    return list(map(_with_finite_scores, _converted(found, images, names)))
+
+
+def _converted(found: object, images: Sequence[Tensor], names: Names) -> list[Detections]:
     results = read_results(found, len(images))
     return [_checked(each, image, names) for each, image in zip(results, images, strict=True)]
 
@@ -81,7 +84,6 @@ def _checked(found: Found, image: Tensor, names: Names) -> Detections:
     boxes, scores, labels = boxes.reshape(count, 4), scores.reshape(count), labels.reshape(count)
     _require_probabilities(scores)
     order = scores.argsort(descending=True, stable=True)
-    order = order[_has_a_score(scores[order])]
     return {
         "boxes": boxes[order].float(),
         "scores": scores[order].float(),
@@ -156,15 +158,15 @@ def _as_corners(boxes: Any, image: Tensor) -> Any:
     return convert_bounding_box_format(boxes, new_format="XYXY").as_subclass(Tensor)
 
 
-def _has_a_score(scores: Tensor) -> Tensor:
-    """Give (N,) bool: the detections to keep. No threshold lets a score of NaN pass."""
-    kept, kind = scores.isfinite(), scores.device.type
+def _with_finite_scores(found: Detections) -> Detections:
+    """Leave out detections with a score such as NaN, which no threshold lets pass."""
+    kept, kind = found["scores"].isfinite(), found["scores"].device.type
     if kept.all():
-        return kept
+        return found
     if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16:
-        return torch.ones_like(kept)  # they show an overflow, and the pass is redone in float32
+        return found  # they show an overflow, and the pass is redone in float32
     warn("The detector gave scores that are not finite. Those detections are left out.")
-    return kept
+    return {key: found[key][kept] for key in ("boxes", "scores", "labels")}
 
 
 def _require_probabilities(scores: Tensor) -> None:
