@@ -53,17 +53,19 @@ class WithoutGradient(Wavy):
 
 
 class OnlyDetections(torch.nn.Module):
+    """It adds 0 to the pictures, or mart would take the model inside it."""
+
     def __init__(self, kind=WithoutGradient):
         super().__init__()
         self.tiny = kind()
 
     def forward(self, images):
-        return self.tiny(images)
+        return self.tiny([each + 0 for each in images])
 
 
 class OnlyLosses(OnlyDetections):
     def forward(self, images, targets=None, *, detect=True):
-        return self.tiny(images, targets, detect=detect)
+        return self.tiny([each + 0 for each in images], targets, detect=detect)
 
 
 class Watched(Wavy):
