@@ -11,7 +11,6 @@ import torch
 import yaml
 from omegaconf import OmegaConf
 from PIL import Image
-from torch.utils.data import DataLoader
 
 import mart
 from mart import attacks
@@ -167,11 +166,9 @@ def test_a_detector_without_losses_is_refused_with_what_works():
     ("arguments", "words"),
     [
         ({"data": []}, "not empty"),
-        ({"data": DataLoader(SAMPLES)}, r"\.dataset"),
         ({"data": [picture(1)] * 2}, "both have the image_id 1"),
         ({"data": [(picture(1)[0], {"boxes": [[1, 1, 2, 2]], "labels": [0]})]}, "start at 1"),
         ({"data": [(picture(1)[0], {"boxes": [[9, 9, 2, 2]], "labels": [1]})]}, "xywh"),
-        ({"data": [(picture(1)[0].permute(1, 2, 0), picture(1)[1])]}, r"Give \(3, H, W\)"),
         ({"chosen": attacks.pgd()}, "give each attack a name"),
         ({"chosen": {"pgd": attacks.pgd}}, "Call its builder"),
         ({"chosen": {"../up": attacks.pgd()}}, "can't name an attack"),

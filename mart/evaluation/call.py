@@ -77,9 +77,9 @@ def evaluate(
 
     Args:
         model: Anything that `as_detector` takes.
-        data: A sized data set of `(image, target)` in torchvision's format. An image is float
-            CHW in [0, 1], uint8 CHW, or a PIL picture. If the data has `class_names`, they match
-            the detector's by name; otherwise its labels are taken to be the detector's.
+        data: Samples `(image, target)` in torchvision's format, as a data set, list, loader or
+            generator. docs/python.md lists the other forms that are taken. If the data names its
+            classes, they match the detector's by name; otherwise its labels are the detector's.
         attacks: By name, such as `{"standard": mart.attacks.standard(eps=2)}`.
         class_names: The names of the model's labels 1, 2, ..., in place of its own.
         defense: A transform of the colours (3, H, W) in front of the model, or several in order.
@@ -105,7 +105,8 @@ def evaluate(
         # A copy, since it may yet be named.
         bare = copy.copy(in_float32(as_detector(model, class_names=class_names)))
         was_unnamed = bare.class_names is None
-        split, names = split_for(data, bare)
+        device = _asked_device(device)
+        split, names = split_for(data, bare, device)
         for message in split.warnings:  # from when the data set was built
             warn(message)
         detector, defenses = _defended(bare, defense)
@@ -266,16 +267,24 @@ def _defended(
     return detector, settings
 
 
-@contextmanager
-def _placed(detector: Adapter, asked: str | torch.device | None) -> Iterator[torch.device]:
-    """Keep the detector on the device that is asked for, and afterwards put it back."""
-    own = detector.device
+def _asked_device(asked: str | torch.device | None) -> torch.device | None:
+    if asked is None:
+        return None
     try:
-        device = own if asked is None else torch.device(asked)
+        device = torch.device(asked)
     except RuntimeError as error:
         raise UserError(f"device={asked} is unknown. Give cpu, cuda or cuda:N.") from error
     require_working(device, instead='device="cpu"')
-    device = torch.empty(0, device=device).device  # with its index
+    return torch.empty(0, device=device).device  # with its index
+
+
+@contextmanager
+def _placed(detector: Adapter, asked: torch.device | None) -> Iterator[torch.device]:
+    """Keep the detector on the device that is asked for, and afterwards put it back."""
+    own = detector.device
+    if asked is None:
+        require_working(own, instead='device="cpu"')
+    device = asked or own
     if device == own:
         yield device
         return

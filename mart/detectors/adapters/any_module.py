@@ -77,7 +77,7 @@ class Wrapped(Adapter):
             output = self.forward(images) if detect else DetectorOutput()
             output.losses = stand_in
             return output
-        returned = self._call(images, targets, detect=detect)
+        returned = self.returned_for(images, targets, detect=detect)
         if not isinstance(returned, DetectorOutput):
             return as_output(returned, images, self.class_names)
         if targets is not None:  # in training, reading the detections would only cost time
@@ -114,16 +114,17 @@ class Wrapped(Adapter):
             self.gives = self._own_outputs
         return True
 
-    def _call(
+    def returned_for(
         self, images: Sequence[Tensor], targets: Sequence[Target] | None, *, detect: bool
     ) -> object:
+        """Call the detector, and give whatever it returns."""
         if self._takes_targets:
             return self.detector(images, targets, detect=detect)
         return self._caller.detect(images)
 
     def _detections(self, images: Sequence[Tensor]) -> list[Detections]:
         """Give the detections with whatever gradient they have."""
-        found = self._call(images, None, detect=True)
+        found = self.returned_for(images, None, detect=True)
         if isinstance(found, DetectorOutput):
             found = list(found.detections)
         return as_detections(found, images, self.class_names)

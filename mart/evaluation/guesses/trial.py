@@ -109,7 +109,7 @@ def own_results(detector: Adapter, image: Tensor, device: torch.device | None) -
     with _without_a_trace(detector, device):
         if not isinstance(detector, Wrapped):
             return detector(images)
-        found = detector._call(images, None, detect=True)
+        found = detector.returned_for(images, None, detect=True)
         return list(found) if isinstance(found, Iterator) else found
 
 

@@ -50,10 +50,10 @@ class ScriptedDetector(GraphDetector):
         self._shift = int(self.may_lack_background and names_every_output)
         super().name_classes(names)
 
-    def _call(
+    def returned_for(
         self, images: Sequence[Tensor], targets: Sequence[Target] | None, *, detect: bool
     ) -> list[Detections]:
-        outputs: Any = super()._call(images, targets, detect=detect)
+        outputs: Any = super().returned_for(images, targets, detect=detect)
         found = []
         for output in outputs:
             labels = output["labels"] + self._shift
