@@ -3,7 +3,7 @@
 import copy
 import random
 import time
-from functools import partial
+from functools import partial, wraps
 
 import numpy as np
 import pytest
@@ -19,7 +19,6 @@ from mart.detectors import as_detector
 from mart.detectors.adapters.any_module import Wrapped
 from mart.detectors.adapters.torchvision import base, two_stage
 from mart.errors import MartWarning, UserError
-from mart.models import LitModular
 from mart.storage.checkpoints import load_checkpoint
 from tests import families, tiny
 from tests.helpers import checkpoint_of, run
@@ -34,6 +33,11 @@ class Holder(nn.Module):
 
     def forward(self, images):
         return self.model(images)
+
+
+class Trainable(Holder):
+    def forward(self, images, targets=None, *, detect=True):
+        return self.model(images, targets, detect=detect)
 
 
 class Lit(LightningModule):
@@ -75,8 +79,10 @@ def holder(forward, base=Holder, **attributes):
 
 
 def by_mode(self, images, targets):
+    if self.training and targets is None:
+        raise ValueError("Training needs targets.")
     if self.training:
-        return self.model([image.flip(2) for image in images], targets)
+        return self.model(images, targets)
     self.model.eval()
     return self.model(images)
 
@@ -86,6 +92,13 @@ def moved(self, images):
     device = next(self.parameters()).device
     found = self.model([image.to(device).float() for image in images])
     return [{key: values.detach().cpu() for key, values in each.items()} for each in found]
+
+
+def moved_with_targets(self, images, targets=None):
+    if targets is not None:
+        targets = [{key: values.to(self.device) for key, values in t.items()} for t in targets]
+    with torch.inference_mode():
+        return self.model([image.to(self.device) for image in images], targets=targets)
 
 
 def compiled_in_place(model):
@@ -129,8 +142,9 @@ PASS_THROUGH = ANY_MODEL | {
     "backbone in a wrapper": lambda model: nn.DataParallel(with_compiled_backbone(model)),
     "moved": holder(moved),
     "one by one": holder(lambda self, images: [self.model([each])[0] for each in images]),
-    "LitModular": lambda model: LitModular(as_detector(model)),
-    "adapter": lambda model: holder(lambda self, x: self.model(x).detections)(as_detector(model)),
+    "moved with targets": holder(moved_with_targets, Lit),
+    "adapter": lambda model: Holder(as_detector(model)),
+    "compiled function": lambda model: torch.compile(lambda images: model(images)),
 }
 
 
@@ -155,7 +169,7 @@ def in_place(self, images):
 def swallowed(self, images):
     try:
         images = [image.flip(2) for image in images]
-    except BaseException:
+    except:  # noqa: E722
         images = list(images)
     return self.model(images)
 
@@ -203,6 +217,37 @@ def by_masks(self, images):
     return [{} if "masks" in each else each for each in self.model(images)]
 
 
+def augmenting(self, images, targets=None, *, detect=True):
+    if self.training:
+        images = [image.flip(0) for image in images]
+    return self.model(images, targets, detect=detect)
+
+
+def by_device(self, images):
+    return self.model([each.half() if each.device == "cuda" else each for each in images])
+
+
+def by_class(self, images):
+    return self.model(images[::-1] if self.model.__class__.__name__ == "FCOS" else images)
+
+
+def counting(self, images):
+    self.counts[0] += 1
+    return self.model(images)
+
+
+def around_compiled_forward(model):
+    compiled = torch.compile(model.forward)
+    model.forward = wraps(compiled)(lambda images: compiled(images)[::-1])
+    return model
+
+
+class Switching(Holder):
+    def train(self, mode=True):
+        self.model.roi_heads.score_thresh = 0 if mode else 0.5
+        return super().train(mode)
+
+
 def hooked(wrap, register):
     def build(model):
         wrapper = wrap(model)
@@ -219,21 +264,20 @@ class ScalingParallel(nn.DataParallel):
 
 DOING_MORE = {
     **{
-        forward.__name__: holder(forward, seen=[])
+        forward.__name__: holder(forward, seen=[], counts=np.zeros(1))
         for forward in (
             *(only_large, only_tensors, filtered, in_place, swallowed, other_threshold),
-            *(
-                other_box_weights,
-                fewer_proposals,
-                remembering,
-                in_bfloat16,
-                with_live_norms,
-                by_masks,
-            ),
+            *(other_box_weights, fewer_proposals, remembering, in_bfloat16, with_live_norms),
+            *(by_masks, augmenting, by_device, by_class, counting),
         )
     },
     "half": holder(lambda self, images: self.model([each.to(torch.half) for each in images])),
-    "first few": holder(lambda self, images: self.model(images[:8])),
+    "first few": holder(lambda self, images: self.model(images[:64])),
+    "autocast": holder(torch.autocast("cpu")(Holder.forward)),
+    "a switch": holder(lambda self, x: self.model(x[::-1] if self.flips else x), flips=False),
+    "an option": holder(lambda self, images, augment=True: self.model(images, augment)),
+    "its own train": Switching,
+    "a model in training": lambda model: model.train() and (lambda images: model(images)),
     "twice": holder(lambda self, images: self.model(images) and self.model(images)),
     "two models": holder(lambda self, x: (self.model if len(x) > 1 else self.teacher)(x), Lit),
     "random": sometimes(lambda self: random.random()),
@@ -287,6 +331,12 @@ def test_a_wrapper_that_may_do_more_runs_as_it_is(name, model):
     assert type(detector) is Wrapped
     assert detector.detector == wrapper
     assert (attributes_of(wrapper), settings, random.getstate()) == before
+    assert not any(getattr(wrapper, "counts", ()))
+
+
+def test_a_decorator_around_a_compiled_forward_stays(model):
+    (found,) = as_detector(around_compiled_forward(model)).alterations()
+    assert found.what == "a replaced forward"
 
 
 def attacked_by_fast_paths(model, data, folder, monkeypatch):
@@ -356,13 +406,13 @@ def test_a_wrapper_that_asks_for_the_type_of_an_unknown_output_runs_as_it_is():
 def test_a_wrapper_with_losses_of_its_own_keeps_them():
     def forward(self, images, targets=None, *, detect=True):
         output = self.model(images, targets, detect=detect)
-        if targets is not None and self.weight != 1:
-            output.losses = {name: self.weight * loss for name, loss in output.losses.items()}
+        if targets is not None:
+            output.losses = {name: 2 * loss for name, loss in output.losses.items()}
         return output
 
     model = tiny.Tiny()
-    assert as_detector(holder(forward, weight=1)(model)).network is model
-    assert as_detector(holder(forward, weight=2)(model)).network is not model
+    assert as_detector(Trainable(model)).network is model
+    assert as_detector(holder(forward)(model)).network is not model
 
 
 def test_distributed_data_parallel_is_seen_through(model):
@@ -376,13 +426,12 @@ def test_distributed_data_parallel_is_seen_through(model):
 
 
 class Fitted(LightningModule):
-    def __init__(self, flips):
+    def __init__(self):
         super().__init__()
-        self.save_hyperparameters()
         self.model, self.metric, self.class_names = tiny.Tiny(), MeanMetric(), tiny.CLASSES
 
     def forward(self, images):
-        return self.model([each.flip(0) if self.hparams.flips else each for each in images])
+        return self.model(images)
 
     def training_step(self, batch, _index):
         loss = self.model.weight.sum()
@@ -393,10 +442,15 @@ class Fitted(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0)
 
 
+class FittedFlipper(Fitted):
+    def forward(self, images):
+        return self.model([each.flip(0) for each in images])
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("flips", [False, True])
 def test_a_module_that_a_trainer_has_fitted_is_scored(flips):
-    wrapper = Fitted(flips)
+    wrapper = FittedFlipper() if flips else Fitted()
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = Trainer(max_steps=1, accelerator="cpu", **quiet)
     trainer.fit(wrapper, torch.utils.data.DataLoader([0]))
@@ -411,9 +465,12 @@ def test_a_module_without_forward_stands_for_its_only_model(model):
     wrapper = LitWithoutForward(model)
     with pytest.warns(MartWarning, match=r"no forward, so its \.model"):
         assert as_detector(wrapper).network is model
-    wrapper.average = copy.deepcopy(model)
-    with pytest.raises(UserError, match=r"no forward.* model, average"):
+    wrapper.blur = nn.AvgPool2d(3, 1, 1)
+    with pytest.raises(UserError, match=r"no forward.* model, blur"):
         as_detector(wrapper)
+    predictor = type("Predictor", (LitWithoutForward,), {"predict_step": filtered})(model)
+    with pytest.raises(UserError, match="no forward"):
+        as_detector(predictor)
 
 
 def test_the_outermost_class_names_count(detector):

@@ -32,12 +32,12 @@ from mart.storage.checkpoints import tensors_sha256
 
 # The code of these, and of the detector families' libraries, is known by its name alone. That of
 # any other package counts as the user's.
-LIBRARIES = {"mart", "numpy", "PIL", "timm", "torch", *sys.stdlib_module_names}
+_LIBRARIES = {"mart", "numpy", "PIL", "timm", "torch", *sys.stdlib_module_names}
 # Files, loggers, locks and progress bars have state that no result depends on.
-WITHOUT_SETTINGS = {"_io", "logging", "threading", "tqdm"}
+_WITHOUT_SETTINGS = {"_io", "logging", "threading", "tqdm"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 # Where a LightningModule keeps its trainer, which holds all of the data.
-TRAINER = frozenset({"trainer", "_trainer"})
+_TRAINER = frozenset({"trainer", "_trainer"})
 _FORWARD_HOOKS = frozenset({"_forward_hooks", "_forward_pre_hooks"})
 _COMPILED_MARK = "_is_torch_compile"  # which `torch.compile` leaves on a module
 _CODE = (type, FunctionType, ModuleType)
@@ -56,10 +56,10 @@ def fingerprints(
         use: Puts the objects to work once. What that changes, such as counters, is left out.
         libraries: The top-level packages of the detector families.
     """
-    known = LIBRARIES.union(libraries)
+    known = _LIBRARIES.union(libraries)
 
     def describe_all() -> tuple[dict[str, Description], set[str]]:
-        walks = {name: Walk(known) for name in objects}
+        walks = {name: _Walk(known) for name in objects}
         described = {name: walk.describe(objects[name]) for name, walk in walks.items()}
         return described, {name for name, walk in walks.items() if walk.met_users_code}
 
@@ -110,7 +110,7 @@ def _attributes(owner: object, left_out: Collection[str]) -> dict[str, object]:
 
 def _plain_attributes(owner: object, left_out: Collection[str]) -> dict[str, object]:
     """Those made of numbers and text, whose `repr` is the same in any process, sorted by name."""
-    attributes = _attributes(owner, {*left_out, *TRAINER})
+    attributes = _attributes(owner, {*left_out, *_TRAINER})
     return {name: attributes[name] for name in sorted(attributes) if _is_plain(attributes[name])}
 
 
@@ -129,12 +129,12 @@ def _unchanged(first: Description, second: Description) -> Description:
     return first if first == second else None
 
 
-def package_of(value: object) -> str:
+def _package(value: object) -> str:
     name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
     return (name or "").partition(".")[0]
 
 
-class Walk:
+class _Walk:
     """Describes one object and all that it refers to, each thing once."""
 
     def __init__(self, libraries: Collection[str]) -> None:
@@ -153,8 +153,8 @@ class Walk:
             return sorted(short_hash(self.describe(item)) for item in value)
         if isinstance(value, tuple):
             return {str(place): self.describe(item) for place, item in enumerate(value)}
-        if isinstance(value, _CODE) and package_of(value) in self._libraries:
-            return f"{package_of(value)} {getattr(value, '__qualname__', '')}"
+        if isinstance(value, _CODE) and _package(value) in self._libraries:
+            return f"{_package(value)} {getattr(value, '__qualname__', '')}"
         if id(value) in self._seen:
             return "as before"
         self._seen[id(value)] = value
@@ -179,7 +179,7 @@ class Walk:
             return self._script(value)
         if isinstance(value, nn.Module):
             return self._network(value)
-        if isinstance(value, ModuleType) or package_of(type(value)) in WITHOUT_SETTINGS:
+        if isinstance(value, ModuleType) or _package(type(value)) in _WITHOUT_SETTINGS:
             return type(value).__name__
         own_hash = getattr(value, "fingerprint", None)
         if callable(own_hash):
@@ -211,14 +211,14 @@ class Walk:
         return script_hash(script)
 
     def _layer(self, layer: nn.Module, *, settings_are_hashed: bool) -> Description:
-        state = _attributes(layer, (_MODULE_INTERNALS | TRAINER) - _FORWARD_HOOKS)
+        state = _attributes(layer, (_MODULE_INTERNALS | _TRAINER) - _FORWARD_HOOKS)
         for name, value in state.items():
             if name.endswith("_hooks") and isinstance(value, Mapping):
                 state[name] = list(value.values())  # their keys count the hooks of the process
         unsaved = layer._non_persistent_buffers_set  # which no state dict has
         state |= {name: buffer for name, buffer in layer._buffers.items() if name in unsaved}
 
-        package = package_of(type(layer))
+        package = _package(type(layer))
         if package not in self._libraries:
             own_hash = getattr(layer, "fingerprint", None)
             if callable(own_hash):
@@ -253,7 +253,7 @@ class Walk:
         for place, scope in enumerate(scopes):
             for name in sorted(names & scope.keys()):
                 item = scope[name]
-                if package_of(item) != package_of(function) and self._is_installed(item):
+                if _package(item) != _package(function) and self._is_installed(item):
                     continue
                 if not isinstance(item, ModuleType):
                     used[f"{place} {name}"] = item
@@ -269,8 +269,8 @@ class Walk:
     def _is_installed(self, value: object) -> bool:
         if not isinstance(value, _CODE):
             return False
-        file = getattr(sys.modules.get(package_of(value)), "__file__", None) or ""
-        return package_of(value) in self._libraries or "-packages" in file
+        file = getattr(sys.modules.get(_package(value)), "__file__", None) or ""
+        return _package(value) in self._libraries or "-packages" in file
 
 
 def _holds_something(value: object) -> bool:

@@ -1,244 +1,262 @@
 """Show that a user's module or function does nothing but call another module.
 
 Comparing detections can't show that, since a wrapper may tile only large pictures or drop only weak
-boxes. So the wrapper is called on stand-ins, while the modules that it can reach only record their
-calls. It passes if it hands on the very same objects, and neither looks at them, nor changes any
-state, nor asks for a random number. Then it has no way to treat another picture differently.
+boxes. So we run a copy of its code in which every name means a stand-in, or nothing. Stand-ins can
+be moved to a device and handed on. Code that reads a pixel, a setting or a clock fails on them, and
+no code can reach the user's own objects. A wrapper passes if its module gets the very images that
+it got itself, and it returns that module's answer.
 """
 
+import dis
 import inspect
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import nn
+from torch._dynamo import OptimizedModule
 
-from mart.detectors.adapter import Adapter
 from mart.detectors.adapters.alterations import runs_only_forward
-from mart.detectors.adapters.live_state import LiveState
-from mart.runtime.freezing import frozen, own_turn
-from mart.runtime.randomness import Draws
-from mart.types import DetectorOutput
 
-_BATCH_SIZES = (1, 2, 17)
-_KEYS = ("boxes", "scores", "labels")
-# These give a tensor's values back, unless they change its dtype.
-_COPIES = ("to", "cpu", "cuda", "float", "contiguous", "clone", "detach")
-# These tell nothing about a picture.
-_HARMLESS = ("device", "dtype", "requires_grad", "_set_grad_enabled")
-# The built-in modules that give clocks, fresh random numbers, and threads that we can't watch.
-_SYSTEM = ("time", "posix", "nt", "_thread")
-
-
-class _DoesMore(BaseException):
-    """Ends a trial. It is no `Exception`, which a wrapper might catch."""
+_BATCH_SIZES = (1, 1000)  # the larger one shows a wrapper that takes only the first few images
+_BUILTINS = {"list": list, "tuple": tuple, "next": next}
+_TORCH = SimpleNamespace(no_grad=nullcontext, inference_mode=nullcontext)
 
 
 def module_called_by(wrapper: Callable[..., object]) -> nn.Module | None:
-    """Give the module to which `wrapper` passes its calls in eval mode, or None if in any doubt."""
-    draws = Draws(0, torch.device("cpu"))
+    """Give the module to which `wrapper` passes its calls in any mode, or None if in any doubt."""
+    called: set[nn.Module] = set()
     try:
-        state = LiveState(wrapper)
-        others = [module for module in state.modules if module is not wrapper]
-        if not others:
-            return None
-        with (
-            own_turn(),
-            state.restored(),
-            frozen(wrapper),
-            draws.resumed(),
-            torch.compiler.set_stance("force_eager"),
-        ):
-            inner = _Trial(wrapper, others).run()
-    except (_DoesMore, Exception):  # a wrapper may fail on stand-ins in any way
-        return None
-    return None if draws.were_used() else inner
-
-
-class _Trial(TorchFunctionMode):
-    """Calls a wrapper on stand-ins. As a mode, it sees all that the wrapper does with a tensor."""
-
-    def __init__(self, wrapper: Callable[..., object], modules: Sequence[nn.Module]) -> None:
-        super().__init__()
-        self._wrapper = wrapper
-        self._failed = False
-        self._watching = False
-        self._may_profile = sys.getprofile() is None  # a profiler at work can't be put back
-        self._called: set[nn.Module] = set()
-        # Of one call of the wrapper: what it must hand on, what it has, and what it got back.
-        self._options: list[object] = []
-        self._received: list[object] = []
-        self._answers: list[object] = []
-        self._tensors: list[Tensor] = []  # those of the answers' detections
-        self._stock_torchvision = set(filter(_has_torchvision_s_forward, modules))
-        for module in modules:
-            self._record_calls_of(module)
-        self._state = self._state_now()
-
-    def run(self) -> nn.Module:
-        """Give the module that the wrapper calls, or raise `_DoesMore`."""
-        parameters = _parameters(self._wrapper)
-        # Such as `targets` or `pixel_mask`, where the author gave them no default.
-        unset = [None for each in list(parameters.values())[1:] if _is_required(each)]
         for size in _BATCH_SIZES:
-            self._pass(size, *unset)
-        if "detect" in parameters:  # it must not have training losses of its own
-            self._pass(1, [{}], detect=False)
-        self._require(len(self._called) == 1 and not self._failed)
-        return self._called.pop()
+            called |= _Trial(training=False).run(wrapper, size, with_targets=False)
+            called |= _Trial(training=False).run(wrapper, size, with_targets=True)
+            called |= _Trial(training=True).run(wrapper, size, with_targets=True)
+    except Exception:  # code that does more fails on stand-ins in all sorts of ways
+        return None
+    if len(called) != 1 or wrapper in called:
+        return None
+    (inner,) = called
+    # We put a wrapper's parts in eval mode. Any other module would run in the mode that it has.
+    is_a_part = isinstance(wrapper, nn.Module) and inner in wrapper.modules()
+    return inner if is_a_part or not any(part.training for part in inner.modules()) else None
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, object] | None = None,
-    ) -> object:
-        name = func.__name__
-        if name == "__get__":  # of an attribute, such as `shape`
-            name = func.__self__.__name__  # type: ignore[attr-defined]
-        if not self._watching or name in _HARMLESS:
-            return func(*args, **(kwargs or {}))
-        self._require(name in _COPIES and func(*args, **(kwargs or {})).dtype == args[0].dtype)
-        return args[0]
 
-    def _pass(self, size: int, *args: object, **kwargs: object) -> None:
-        images = [torch.zeros(3, 32, 32) for _ in range(size)]
-        self._options = _options(args, kwargs)
-        self._received, self._answers, self._tensors = [], [], []
-        with self, self._watched(True):
-            output = self._wrapper(list(images), *args, **kwargs)
-        self._require(_are_same(self._received, images) and self._is_answer(output))
-        self._require(self._state_now() == self._state)
+def compiled_from(function: object) -> Callable[..., object] | None:
+    """Give the function that `torch.compile` made this one from, if it did."""
+    if not _home_of(function).startswith("torch._dynamo."):  # a decorator copies the attribute
+        return None
+    return getattr(function, "_torchdynamo_orig_callable", None)
 
-    def _record_calls_of(self, module: nn.Module) -> None:
-        def record(*args: object, **kwargs: object) -> object:
-            with self._watched(False):
-                return self._answer(module, args, kwargs)
 
-        def refuse(*_args: object, **_kwargs: object) -> NoReturn:
-            self._stop()
+@dataclass(frozen=True, eq=False)
+class _Opaque:
+    """A value that can only be handed on. Python would answer `if` and `==` for any object."""
 
-        # Calling `forward` itself skips the hooks, and `predict` is how a YOLO is called.
-        forward = record if runs_only_forward(module) else refuse
-        vars(module).update(_compiled_call_impl=record, forward=forward, predict=refuse)
+    def __bool__(self) -> NoReturn:
+        raise TypeError("The wrapper looks at a value.")
 
-    def _answer(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
-        """Check one call that the wrapper makes, and give a stand-in for its result."""
-        images, *options = _options(args, kwargs)
-        self._require(isinstance(images, list | tuple) and _are_same(options, self._options))
-        self._require(not any(part.training for part in module.modules()))
-        self._require(self._state_now() == self._state)
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError("The wrapper looks at a value.")
+
+
+class _Device(_Opaque):
+    pass
+
+
+class _Tensor(_Opaque):
+    """It has only the methods that keep a tensor's values."""
+
+    device = _Device()
+
+    def to(self, device: object, non_blocking: bool = False) -> "_Tensor":
+        _require(isinstance(device, _Device | str))  # and no dtype
+        return self
+
+    def _unchanged(self) -> "_Tensor":
+        return self
+
+    clone = contiguous = cpu = cuda = detach = float = _unchanged
+
+
+@dataclass(frozen=True, eq=False)
+class _Boxes(_Opaque):
+    """One image's detections or target. It won't say which keys it lacks, such as `masks`."""
+
+    _tensors: Mapping[str, _Tensor] = field(
+        default_factory=lambda: {key: _Tensor() for key in ("boxes", "scores", "labels")}
+    )
+
+    def __getitem__(self, key: str) -> _Tensor:
+        return self._tensors[key]
+
+    def items(self) -> Iterable[tuple[str, _Tensor]]:
+        return self._tensors.items()
+
+
+@dataclass(frozen=True, eq=False)
+class _Holder(_Opaque):
+    """A module, or the wrapper's `self`. It shows its parts, its device and the trial's mode."""
+
+    _real: Any
+    _trial: "_Trial"
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self._trial.answer(self._real, args, kwargs)
+
+    def __getattr__(self, name: str) -> object:
+        if name == "training" and isinstance(self._real, nn.Module):
+            return self._trial.training
+        if name == "forward":
+            _require(runs_only_forward(self._real))  # or the call would skip a hook
+            return self
+        if name == "device":
+            return self._trial.stand_in(self._real.device)
+        # Not by `getattr`, since a property may give something else each time.
+        attributes = {**vars(self._real), **vars(self._real).get("_modules", {})}
+        return self._trial.stand_in(attributes[name])
+
+    def eval(self) -> "_Holder":
+        return self
+
+    def parameters(self) -> Iterable[_Tensor]:
+        return iter([_Tensor()])  # as in `next(self.parameters()).device`
+
+
+@dataclass
+class _Trial:
+    """One call of a wrapper, and what its modules got and gave in it."""
+
+    training: bool
+    _called: set[nn.Module] = field(default_factory=set)
+    _images: list[object] = field(default_factory=list)
+    _options: list[object] = field(default_factory=list)
+    _answers: list[object] = field(default_factory=list)
+
+    def run(self, wrapper: Any, size: int, *, with_targets: bool) -> set[nn.Module]:
+        """Give the modules that the wrapper calls, or raise if it does more than that."""
+        function = self._copy_of(wrapper)
+        images = [_Tensor() for _ in range(size)]
+        targets = [_Boxes() for _ in range(size)] if with_targets else None
+        options = _options_for(function, targets)
+        self._options = [_contents(value) for value in options.values()]
+        output = function(list(images), **options)
+        _require(_contents(self._images) == _contents(images))
+        _require(_contents(output) == self._answers or [_contents(output)] == self._answers)
+        return self._called
+
+    def answer(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+        """Note a call that the wrapper makes, and give a stand-in for its result."""
+        # An object such as ultralytics' `YOLO` does more in its `__call__` than its network does.
+        _require(type(module).__call__ in (nn.Module.__call__, OptimizedModule.__call__))
+        images, *options = *args, *kwargs.values()
+        _require(all(each is None or _contents(each) in self._options for each in options))
         self._called.add(module)
-        self._received += images
-        if isinstance(module, Adapter):
-            answer: object = DetectorOutput(detections=self._detections(len(images)))
-        elif module in self._stock_torchvision:
-            answer = self._detections(len(images))
-        else:
-            answer = self._opaque()
-        self._answers.append(answer)
-        return answer
-
-    def _detections(self, count: int) -> list[dict[str, Tensor]]:
-        """Give torchvision's kind of output. Asking for another key, such as `masks`, fails."""
-        require = self._require
-
-        class Found(dict[str, Tensor]):
-            def __contains__(self, key: object) -> bool:
-                require(key in _KEYS)
-                return True
-
-            def __missing__(self, key: str) -> None:
-                require(False)
-
-            def get(self, key: str, _default: object = None) -> Tensor:
-                return self[key]
-
-        found: list[dict[str, Tensor]] = [
-            Found(boxes=torch.ones(1, 4), scores=torch.ones(1), labels=torch.ones(1).long())
-            for _ in range(count)
-        ]
-        self._tensors += [each[key] for each in found for key in _KEYS]
+        self._images += images
+        if not _gives_torchvision_s_dicts(module):
+            unknown = _Opaque()
+            self._answers.append(_contents(unknown))
+            return unknown
+        found = [_Boxes() for _ in images]
+        self._answers += map(_contents, found)
         return found
 
-    def _opaque(self) -> object:
-        """Give an output of unknown form. Even asking for its type with `isinstance` fails."""
+    def stand_in(self, value: object) -> object:
+        """Give what the wrapper's code sees in place of this value. Most values have none."""
+        if isinstance(value, nn.Module):
+            return _Holder(value, self)
+        if isinstance(value, torch.device | str):
+            return _Device()
+        _require(value is torch)
+        return _TORCH
 
-        def refuse(*_args: object) -> NoReturn:
-            self._stop()
+    def _copy_of(self, wrapper: Any) -> Callable[..., object]:
+        """Give the code that a call of `wrapper` runs, with stand-ins for all that it names."""
+        wrapper = compiled_from(wrapper) or wrapper
+        if isinstance(wrapper, nn.Module):
+            _require(runs_only_forward(wrapper))
+            return self._copy_of(wrapper.forward)
+        if isinstance(wrapper, MethodType):
+            return MethodType(self._copy_of(wrapper.__func__), _Holder(wrapper.__self__, self))
+        if not isinstance(wrapper, FunctionType):
+            return self._copy_of(MethodType(type(wrapper).__call__, wrapper))
+        if _only_switches_gradients_off(wrapper):
+            return self._copy_of(vars(wrapper)["__wrapped__"])
 
-        looks = ("__getattribute__", "__bool__", "__len__", "__iter__", "__getitem__")
-        return type("Opaque", (), dict.fromkeys(looks, refuse))()
-
-    def _is_answer(self, output: Any) -> bool:
-        """Whether the wrapper gave back what it got, or those detections in other containers."""
-        if not self._tensors:
-            return _are_same([output], self._answers)
-        if isinstance(output, DetectorOutput):
-            if output.losses:
-                return False
-            output = output.detections
-        return _are_same([each[key] for each in output for key in _KEYS], self._tensors)
-
-    def _state_now(self) -> object:
-        autocast = [torch.is_autocast_enabled(device) for device in ("cpu", "cuda")]
-        return autocast, LiveState(self._wrapper).description
-
-    @contextmanager
-    def _watched(self, is_wrapper_s_code: bool) -> Iterator[None]:
-        before = self._watching
-        self._watch(is_wrapper_s_code)
-        try:
-            yield
-        finally:
-            self._watch(before)
-
-    def _watch(self, watching: bool) -> None:
-        self._watching = watching
-        if self._may_profile:
-            sys.setprofile(self._on_event if watching else None)
-
-    def _on_event(self, _frame: object, event: str, function: Any) -> None:
-        if event == "c_call" and _asks_system(function):
-            self._failed = True
-
-    def _require(self, condition: bool) -> None:
-        if not condition:
-            self._stop()
-
-    def _stop(self) -> NoReturn:
-        self._failed = True  # in case the wrapper catches even this
-        raise _DoesMore
+        codes = _with_inner_code(wrapper.__code__)
+        _require(not any(map(_may_miss_a_failure, codes)))
+        names = {step.argval for code in codes for step in _steps(code, "LOAD_GLOBAL")}
+        scope: dict[str, object] = {"__builtins__": _BUILTINS}
+        for name in names & wrapper.__globals__.keys():
+            scope[name] = self.stand_in(wrapper.__globals__[name])
+        cells = [CellType(self.stand_in(cell.cell_contents)) for cell in wrapper.__closure__ or ()]
+        copy = FunctionType(wrapper.__code__, scope, None, wrapper.__defaults__, tuple(cells))
+        copy.__kwdefaults__ = wrapper.__kwdefaults__
+        return copy
 
 
-def _has_torchvision_s_forward(module: nn.Module) -> bool:
-    home = getattr(getattr(module, "forward", None), "__module__", None) or ""
-    return home.startswith("torchvision.models.detection.") and runs_only_forward(module)
+def _options_for(function: Callable[..., object], targets: object) -> dict[str, object]:
+    """Give the arguments of a call, apart from the images."""
+    options: dict[str, object] = {}
+    for name, parameter in list(inspect.signature(function).parameters.items())[1:]:
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if name == "detect":  # of a `TrainableDetector`
+            options[name] = _Opaque()
+        elif name == "targets" or parameter.default is parameter.empty:
+            options[name] = targets
+        else:
+            _require(parameter.default is None)
+    return options
 
 
-def _asks_system(function: Any) -> bool:
-    return function.__module__ in _SYSTEM or function.__qualname__.endswith((".seed", ".now"))
+def _contents(value: object) -> object:
+    """Describe nested lists and dicts by the identities of the stand-ins in them."""
+    if isinstance(value, list | tuple):
+        return [_contents(item) for item in value]
+    if isinstance(value, dict | _Boxes):
+        return {key: id(item) for key, item in value.items()}
+    return id(value)
 
 
-def _parameters(wrapper: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
-    function = wrapper.forward if isinstance(wrapper, nn.Module) else wrapper
-    return inspect.signature(function).parameters
+def _gives_torchvision_s_dicts(module: nn.Module) -> bool:
+    is_stock = _home_of(module.forward).startswith("torchvision.models.detection.")
+    return is_stock and runs_only_forward(module)
 
 
-def _is_required(parameter: inspect.Parameter) -> bool:
-    is_plain = parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-    return is_plain and parameter.default is parameter.empty
+def _only_switches_gradients_off(function: FunctionType) -> bool:
+    """Whether it is what `@torch.no_grad()` or `@torch.inference_mode()` puts around a function."""
+    if _home_of(function) != "torch.utils._contextlib":
+        return False
+    make_context = inspect.getclosurevars(function).nonlocals["ctx_factory"]
+    return isinstance(make_context(), torch.no_grad | torch.inference_mode)
 
 
-def _options(args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
-    """Give a call's arguments, without those that ask for nothing but detections."""
-    named = [value for name, value in kwargs.items() if not (name == "detect" and value is True)]
-    return [value for value in (*args, *named) if value is not None]
+def _home_of(function: object) -> str:
+    """Give the name of its Python module. A decorator would copy `__module__`."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
 
 
-def _are_same(first: Sequence[object], second: Sequence[object]) -> bool:
-    return list(map(id, first)) == list(map(id, second))
+def _may_miss_a_failure(code: CodeType) -> bool:
+    """`try` can catch a stand-in's error, and `match` or `__class__` can look without one."""
+    # A `with` has a handler of exceptions too.
+    has_try = len(_steps(code, "PUSH_EXC_INFO")) > len(_steps(code, "WITH_EXCEPT_START"))
+    has_match = bool(_steps(code, "MATCH_"))
+    return has_try or has_match or any(name.startswith("__") for name in code.co_names)
+
+
+def _steps(code: CodeType, kind: str) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname.startswith(kind)]
+
+
+def _with_inner_code(code: CodeType) -> list[CodeType]:
+    """Give it, and the code of the comprehensions and functions inside it."""
+    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return [code, *(deeper for each in inner for deeper in _with_inner_code(each))]
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise TypeError("The wrapper does more than pass calls on.")

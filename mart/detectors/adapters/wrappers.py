@@ -14,11 +14,15 @@ from torch._dynamo import OptimizedModule
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from mart.detectors.adapters.alterations import has_hooks, runs_only_forward
-from mart.detectors.adapters.pass_through import module_called_by
+from mart.detectors.adapters.pass_through import compiled_from, module_called_by
 from mart.errors import UserError, first_few, warn
 
-# What a module has as its `forward` if its author wrote none.
-_NO_FORWARD = ("_forward_unimplemented", "LightningModule.forward")
+# What a module has in place of methods that its author didn't write.
+_PLACEHOLDERS = (
+    "_forward_unimplemented",
+    "LightningModule.forward",
+    "LightningModule.predict_step",
+)
 
 
 def model_inside(wrapper: object) -> object | None:
@@ -37,8 +41,12 @@ def model_inside(wrapper: object) -> object | None:
             return None
         if _is_torch_wrapper(wrapper):
             return next(wrapper.children())
-        if _lacks_forward(wrapper):
+        if _is_placeholder(wrapper.forward) and runs_only_forward(wrapper):
             return _only_model_of(wrapper)
+        if type(wrapper).train is not nn.Module.train:  # it may change its model with the mode
+            return None
+        if type(wrapper) is nn.Sequential and len(wrapper) == 1:
+            return wrapper[0]
     return module_called_by(wrapper)
 
 
@@ -80,7 +88,7 @@ def with_plain_parts(model: nn.Module) -> nn.Module:
 def _is_torch_wrapper(module: nn.Module) -> bool:
     """Whether it is one of those that change only how fast, and where, their model runs."""
     if isinstance(module, OptimizedModule):
-        return hasattr(module.forward, "_torchdynamo_orig_callable")
+        return compiled_from(module.forward) is not None
     if not isinstance(module, DataParallel | DistributedDataParallel):
         return False
     if "forward" in vars(module) or not runs_only_forward(module):
@@ -92,21 +100,26 @@ def _is_compiled(module: nn.Module, name: str, value: Callable[..., object]) -> 
     """Whether `module.compile()` set this attribute, or it is the module's method, compiled."""
     if name == "_compiled_call_impl":
         return True
-    original = getattr(value, "_torchdynamo_orig_callable", None)
     method = getattr(type(module), name, None)
-    return callable(method) and original == MethodType(method, module)
+    return callable(method) and compiled_from(value) == MethodType(method, module)
 
 
-def _lacks_forward(module: nn.Module) -> bool:
-    name = getattr(module.forward, "__qualname__", "")
-    return name in _NO_FORWARD and runs_only_forward(module)
+def _is_placeholder(method: object) -> bool:
+    return getattr(method, "__qualname__", "") in _PLACEHOLDERS
+
+
+def _is_metric(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("torchmetrics.") for kind in type(module).__mro__)
 
 
 def _only_model_of(holder: nn.Module) -> nn.Module:
     kind = type(holder).__name__
-    models = {name: part for name, part in holder.named_children() if list(part.parameters())}
-    if len(models) != 1:
-        choice = f", or give the one that you mean of its {first_few(models)}" if models else ""
+    # Any other part, such as a normalisation, may belong in front of the model.
+    models = {name: part for name, part in holder.named_children() if not _is_metric(part)}
+    methods = [getattr(holder, name, None) for name in ("predict", "predict_step")]
+    predicts = any(each and not _is_placeholder(each) for each in methods)
+    if len(models) != 1 or predicts:
+        choice = f", or give the part that you mean: {first_few(models)}" if models else ""
         raise UserError(
             f"This {kind} has no forward. Write one that gives the detections of a list of "
             f"images{choice}."
