@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from PIL import Image
 from torch.utils import data as torch_data
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
@@ -195,6 +196,11 @@ SAME = {
     "class_names with background": lambda: having(
         turned(1), class_names=["__background__", *BACKWARDS]
     ),
+    "class_names with a plain background": lambda: having(
+        turned(1), class_names=["background", *BACKWARDS]
+    ),
+    "class_names from a config": lambda: having(turned(1), class_names=OmegaConf.create(BACKWARDS)),
+    "labels one above their dict": lambda: having(turned(1), class_to_idx={"green": 0, "red": 1}),
     "names by label": lambda: having(turned(0), names=dict(enumerate(BACKWARDS))),
     "array of classes": lambda: having(turned(1), classes=np.array(BACKWARDS)),
     "names from JSON": lambda: having(turned(0), id2label={"0": "green", "1": "red"}),
@@ -253,6 +259,7 @@ SAME = {
     "parts in two orders": lambda: ConcatDataset(
         [having(turned(1)[:2], class_names=BACKWARDS), having(SAMPLES[2:], class_names=CLASSES)]
     ),
+    "counted from the end": lambda: Subset(SAME["parts in two orders"](), range(-5, 0)),
 }
 
 
@@ -302,6 +309,8 @@ REFUSED = {
     "label 1.5": lambda: last(labels=[1, 1.5]),
     "boxes of blue": lambda: labels(lambda numbers: ["blue"] * len(numbers)),
     "from 0 or from 1": lambda: having(SAMPLES, classes=[*CLASSES, "blue"]),
+    "id2label lists 3": lambda: having(SAMPLES, id2label=dict(enumerate([*CLASSES, "blue"]))),
+    "class_names is {": lambda: having(SAMPLES, class_names=set(CLASSES)),
     "labels are named red": lambda: having(SAMPLES, class_names=["red", "red"]),
     "mix names and numbers": lambda: last(labels=CLASSES),
     "It is a batch": lambda: iter(DataLoader(SAMPLES, 2, collate_fn=zipped)),

@@ -48,10 +48,13 @@ def _as_samples(data: Any, detector: Adapter, device: torch.device | None) -> Sa
         name_after_data(detector, samples, device=device)
     else:
         take_carried_names(detector, samples, device=device)
-    by_number = {each.number: each.name for each in samples.annotations.categories}
-    own_names = [by_number.get(label) for label in range(1, max(by_number, default=0) + 1)]
-    samples.use_class_names(detector.class_names or own_names)
+    samples.use_class_names(detector.class_names or _own_names(samples))
     return samples
+
+
+def _own_names(samples: Samples) -> list[str | None]:
+    by_number = {each.number: each.name for each in samples.annotations.categories}
+    return [by_number.get(label) for label in range(1, max(by_number, default=0) + 1)]
 
 
 def _has_the_detectors_labels(samples: Samples, detector: Adapter) -> bool:

@@ -2,12 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Collection, Iterable, Mapping, Sized
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, TypeAlias
 
-import numpy as np
 from torchvision import datasets
 
 from mart.data import CocoDetection
@@ -186,22 +185,34 @@ def _attribute(part: Part) -> str | None:
 
 
 def _of_attribute(part: Part, key: str | None) -> Classes | None:
-    """A dict gives each name's label. Of a list, the labels must show where it starts."""
-    given = getattr(part.dataset, key) if key else {}
+    """Read the classes under `key`.
+
+    `class_names` is ours: a dict gives each name's label, and a list starts at 1. Under other keys
+    a data set may well add 1 to what it lists from 0, so its labels must show where they start.
+    """
+    if key is None:
+        return None
+    given = getattr(part.dataset, key)
     names, counts = _by_label(given), part.counts()
     if names is None:
-        return None
+        if isinstance(given, Sized) and not len(given):
+            return None
+        raise UserError(
+            f"The data's {key} is {given!r:.80}. Give a list of names, or a dict of them by label."
+        )
     from_one = {label + 1: name for label, name in names.items()}
     if part.was_shifted:
         return numbered(from_one)
-    is_a_list = not isinstance(given, Mapping)
-    if key == "class_names" and is_a_list and names[0] != "__background__" and 0 not in counts:
-        return numbered(from_one)
+    is_ours, is_a_dict, last = key == "class_names", isinstance(given, Mapping), len(names)
+    if is_ours and not is_a_dict and 0 not in counts:
+        # Some files have a class of that name. But it has no boxes, or is really label 0.
+        is_label_0 = _is_background(names[0] or "") and 1 in counts and last not in counts
+        if names[0] != "__background__" and not is_label_0:
+            return numbered(from_one)
     if 0 in names and _is_background(names[0]):
         return numbered({label: name for label, name in names.items() if label})
-    if not is_a_list:
+    if is_a_dict and (is_ours or list(names) != list(range(last))):
         return numbered(names, first=0 if 0 in names else 1)
-    last = len(names)
     if last in counts or not counts:
         return numbered(from_one)
     if 0 in counts:
@@ -215,10 +226,10 @@ def _of_attribute(part: Part, key: str | None) -> Classes | None:
 
 def _by_label(given: Any) -> dict[int, str | None] | None:
     """Read a list of names, or a dict from labels to names or the other way. A list starts at 0."""
-    if isinstance(given, list | tuple | np.ndarray):
-        given = dict(enumerate(given))
-    if not isinstance(given, Mapping):
+    if not isinstance(given, Collection) or isinstance(given, str | set | frozenset):
         return None
+    if not isinstance(given, Mapping):
+        given = dict(enumerate(given))
     if all(isinstance(label, Integral) for label in given.values()):
         given = {label: name for name, label in given.items()}
     are_labels = all(re.fullmatch("-?[0-9]+", str(label)) for label in given)  # JSON's are text

@@ -81,6 +81,7 @@ def _origin(dataset: object, index: int) -> tuple[Any, int]:
     if isinstance(dataset, Subset) and len(dataset) == len(dataset.indices):
         return _origin(dataset.dataset, dataset.indices[index])
     if isinstance(dataset, ConcatDataset):
+        index %= len(dataset)  # a subset may count from the end
         part = bisect_right(dataset.cumulative_sizes, index)
         starts = [0, *dataset.cumulative_sizes]
         return _origin(dataset.datasets[part], index - starts[part])

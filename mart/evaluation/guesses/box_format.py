@@ -63,7 +63,8 @@ def require_pixel_boxes(
     if set(offsets) == {-1} and len(offsets) >= _FEWEST_OFFSETS:
         raise UserError(
             f"The detector gave each of {len(offsets)} objects the label before its own. Labels "
-            "count from 1: add 1 to those that count from 0, as YOLO's and transformers' do."
+            "count from 1: add 1 to those that count from 0, as YOLO's and transformers' do, and "
+            "leave the background out of class_names."
         )
     if pairs:
         _judge(pairs, *image.shape[1:])
