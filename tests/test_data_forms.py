@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from operator import itemgetter
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -24,6 +24,7 @@ from torchvision.transforms import v2
 import mart
 from mart import attacks
 from mart.errors import UserError
+from mart.evaluation.forms.containers import Container
 from mart.evaluation.intervals import Bootstrap
 from mart.pixels import to_array, to_levels
 from tests.tiny import CLASSES, Tiny, picture
@@ -331,6 +332,7 @@ REFUSED = {
     "WeightedRandomSampler draws": lambda: DataLoader(
         SAMPLES, sampler=torch_data.WeightedRandomSampler([1] * 5, 5)
     ),
+    "cycle draws without end": lambda: DataLoader(SAMPLES, sampler=itertools.cycle(range(5))),
     "RandomSampler draws": lambda: DataLoader(
         SAMPLES, sampler=torch_data.RandomSampler(SAMPLES, num_samples=2)
     ),
@@ -345,9 +347,16 @@ def test_an_unclear_form_is_refused_before_any_work(cause, tmp_path):
 
 
 def test_an_endless_stream_is_refused(monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=20_000_000))
+    limit = psutil.Process().memory_info().rss + 20_000_000
+    monkeypatch.setattr("mart.runtime.memory._group_limits", lambda: [limit])
     with pytest.raises(UserError, match="islice"):
         figures(itertools.repeat((torch.ones(3, 512, 512), NOTHING)))
+
+
+def test_a_stream_of_a_tensors_rows_keeps_only_those_rows():
+    pictures = torch.zeros(5, 3, 24, 32)
+    image, _ = Container(zip(pictures, itertools.repeat(NOTHING)))[0]
+    assert image.untyped_storage().nbytes() == pictures[0].nbytes
 
 
 def test_depth_reaches_a_detector_that_takes_it():

@@ -3,6 +3,7 @@
 import copy
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 from torch.utils.data import (
     ConcatDataset,
     DataLoader,
@@ -23,9 +25,12 @@ from torch.utils.data import (
 )
 
 from mart.errors import UserError
+from mart.runtime.memory import memory_limit
 from mart.runtime.randomness import derive_seed, seeded
 
 _CPU = torch.device("cpu")
+_MOST_DRAWS = 10  # for each sample, after which a sampler counts as endless
+_INSTEAD = "Give the loader's .dataset, or a Subset of it."
 
 
 class Container:
@@ -58,13 +63,12 @@ class Container:
         index = self._indices[position]
         with seeded(derive_seed("data", index), _CPU):  # for random transforms
             sample = self._samples[index]
-            if self._loader is None or self._loader.collate_fn in (
-                default_collate,
-                default_convert,
-            ):
+            if self._loader is None:
                 return sample
             collate: Callable[[Any], Any] = self._loader.collate_fn
-            sample = copy.deepcopy(sample)  # it may be changed in place, and is read again
+            if collate in (default_collate, default_convert):
+                return sample
+            sample = _copied(sample)  # it may be changed in place, and is read again
             if self._loader.batch_sampler is None:
                 return collate(sample)
             batch = collate([sample])
@@ -110,10 +114,10 @@ def _indexable(data: Any) -> Any:
 def _read_whole(stream: Iterable[object]) -> list[object]:
     """Keep all samples in memory, since they are needed more than once."""
     process, samples = psutil.Process(), []
-    most_bytes = process.memory_info().rss + psutil.virtual_memory().available // 2
+    most_bytes = (process.memory_info().rss + memory_limit()) // 2
     with seeded(derive_seed("data"), _CPU):
         for sample in stream:
-            samples.append(copy.deepcopy(sample))  # a stream may fill one buffer again and again
+            samples.append(_copied(sample))  # a stream may fill one buffer again and again
             if process.memory_info().rss > most_bytes:
                 raise UserError(
                     f"data has no index, so it is read whole, and its first {len(samples)} samples "
@@ -121,6 +125,14 @@ def _read_whole(stream: Iterable[object]) -> list[object]:
                     "set with __len__ and __getitem__."
                 )
     return samples
+
+
+def _copied(sample: object) -> Any:
+    """Copy a sample. `deepcopy` alone would copy all of a tensor of which it has one row."""
+    return tree_map(
+        lambda part: part.detach().clone() if isinstance(part, Tensor) else copy.deepcopy(part),
+        sample,
+    )
 
 
 def _drawn_by(loader: DataLoader[Any]) -> Sequence[int]:
@@ -136,14 +148,17 @@ def _drawn_by(loader: DataLoader[Any]) -> Sequence[int]:
         count = len(sampler.data_source)
         if len(sampler) >= count:
             return range(count)
-    draws = []
+    samples: Any = loader.dataset
+    draws, most = [], _MOST_DRAWS * len(samples)
     for seed in range(3):
         with seeded(seed, _CPU):
-            draws.append({int(index) for drawn in sampler for index in np.ravel(drawn)})
+            drawn = [np.ravel(each) for each in islice(sampler, most + 1)]
+        if len(drawn) > most:
+            raise UserError(f"The loader's {type(sampler).__name__} draws without end. {_INSTEAD}")
+        draws.append({int(index) for batch in drawn for index in batch})
     if getattr(sampler, "replacement", False) or any(each != draws[0] for each in draws):
         raise UserError(
-            f"The loader's {type(sampler).__name__} draws other samples each time. Give the "
-            "loader's .dataset, or a Subset of it."
+            f"The loader's {type(sampler).__name__} draws other samples each time. {_INSTEAD}"
         )
     return sorted(draws[0])
 
