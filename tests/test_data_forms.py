@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 from omegaconf import OmegaConf
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 from torch.utils import data as torch_data
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 from torchvision import datasets, transforms, tv_tensors
@@ -489,6 +489,28 @@ def test_two_files_may_number_their_pictures_and_classes_alike(tmp_path):
 def test_a_transform_that_leaves_the_boxes_behind_is_refused(transform, cause, tmp_path):
     with pytest.raises(UserError, match=cause):
         figures(Coco(*write_coco(tmp_path), transform=transform))
+
+
+def test_a_flip_is_noticed_in_any_part_of_a_data_set(tmp_path):
+    flipped = Coco(*write_coco(tmp_path), transform=transforms.RandomHorizontalFlip(1))
+    flipped.ids *= 10
+    with pytest.raises(UserError, match="is flipped"):
+        figures(Subset(flipped, range(45, 50)))
+
+
+def test_a_subclass_may_read_its_pictures_in_its_own_way(tmp_path):
+    class OwnReader(Coco):
+        def _load_image(self, number):
+            path = tmp_path / f"{number}.png"
+            return np.load(path) if number == 11 else ImageOps.exif_transpose(Image.open(path))
+
+    files, exif = write_coco(tmp_path), Image.Exif()
+    expected = figures(Coco(*files))
+    with (tmp_path / "11.png").open("wb") as file:
+        np.save(file, array(SAMPLES[0][0]))
+    exif[ExifTags.Base.Orientation] = 6
+    pil(SAMPLES[1][0]).rotate(90, expand=True).save(tmp_path / "12.png", exif=exif)
+    assert figures(OwnReader(*files)) == expected
 
 
 @pytest.mark.parametrize("transform", [v2.RandomHorizontalFlip(1), v2.Pad([0, 0, 8, 8])])

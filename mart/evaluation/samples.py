@@ -152,7 +152,7 @@ class Samples(Split):
             file = stored(dataset, own_index)
             if file is None:
                 return image, read_truth(given, *image.shape[1:]), None
-            return image, completed(dataset, own_index, file, image, given), file
+            return image, completed(dataset, index, file, image, given), file
 
     def _survey(self) -> None:
         """Note each sample's labels and id, and settle what a fourth channel is."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from defusedxml import ElementTree
-from PIL import Image
+from PIL import ExifTags, Image
 from torch import Tensor
 from torchvision import datasets
 from torchvision.tv_tensors import _dataset_wrapper
@@ -80,13 +80,11 @@ def stored(dataset: Any, index: int) -> Stored | None:
     return Stored(Path(dataset.images[index]), fields, list(map(tidy_name, fields["labels"])))
 
 
-def completed(dataset: Any, index: int, file: Stored, image: Tensor, given: Any) -> Truth:
-    """Read a sample's target, and add what the file says of the same boxes."""
+def completed(dataset: Any, position: int, file: Stored, image: Tensor, given: Any) -> Truth:
+    """Read the target of the data's sample at `position`, and add what its file says of it."""
     size = image.shape[-2], image.shape[-1]
-    if is_wrapped(dataset) and isinstance(
-        given, Mapping
-    ):  # its `target_keys` may leave out anything
-        given = _of_the_wrapper(given, file)
+    if is_wrapped(dataset) and isinstance(given, Mapping):
+        given = _of_the_wrapper(given, file)  # whose `target_keys` may leave out anything
     truth = read_truth(given, *size)
     try:
         in_file = read_truth(file.fields, *size)
@@ -98,7 +96,7 @@ def completed(dataset: Any, index: int, file: Stored, image: Tensor, given: Any)
             _require_no_lost_flags(truth, in_file)
     elif torch.allclose(truth.boxes, in_file.boxes, rtol=0, atol=1e-3):
         if truth.labels:
-            _require_unmoved(image, file.path, compares_pixels=index < _PICTURES_COMPARED)
+            _require_unmoved(image, file.path, compares_pixels=position < _PICTURES_COMPARED)
         rest = in_file.rest
     elif is_wrapped(dataset) or _has_the_same_order(truth, in_file):
         rest |= {key: in_file.rest[key] for key in ("iscrowd", "difficult") if key in in_file.rest}
@@ -132,12 +130,16 @@ def _require_no_lost_flags(truth: Truth, in_file: Truth) -> None:
 
 def _require_unmoved(image: Tensor, path: Path, *, compares_pixels: bool) -> None:
     """Refuse a picture that was resized, cropped or flipped, while its boxes stayed."""
-    if not path.is_file():
+    try:
+        picture = Image.open(path)
+    except OSError:  # a subclass has its own way to find or read the picture
         return
-    with Image.open(path) as picture:
+    with picture:
         width, height = picture.size
         has_its_size = image.shape[-2:] == (height, width)
         if (has_its_size and not compares_pixels) or picture.mode.startswith(("I", "F")):
+            return
+        if picture.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # OpenCV turns it upright
             return
         original = as_image(picture)
     colours = image[:3].cpu()
