@@ -301,6 +301,8 @@ REFUSED = {
     "channels may be first or last": lambda: last(lambda image: array(image)[:3]),
     r"shape \(2, 3, 24, 32\)": lambda: last(lambda image: torch.stack([image, image])),
     "grey with alpha": lambda: last(lambda image: transforms.ToTensor()(rgba(image).convert("LA"))),
+    "8 bits, which may be alpha": lambda: last(lambda image: np.array(rgba(image, 9))),
+    r"keys \['image'\], not": lambda: [{"image": image} for image, _ in SAMPLES],
     "is the path a.png": lambda: last(lambda image: "a.png"),
     r"data\[4\] has a fourth.* alpha": lambda: last(lambda it: transforms.ToTensor()(rgba(it, 9))),
     "detector fails.* alpha": lambda: images(lambda image: transforms.ToTensor()(rgba(image, 9))),

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -229,7 +230,9 @@ class Samples(Split):
             is_kept = isinstance(given_id, Tensor) and given_id.numel() == 1
             target["image_id"] = given_id if is_kept else self._ids[index]
         for key in {"perturbable_mask", "patch_corners"} & target.keys():
-            target[key] = to_tensor(target[key]).cpu()
+            given = target[key]  # a list of floats is float32, as journals have hashed it
+            is_array = isinstance(given, np.ndarray)
+            target[key] = to_tensor(given) if is_array else torch.as_tensor(given).cpu()
         if "difficult" in target and not target["difficult"].any():
             del target["difficult"]
         for key in (key for key in LVIS_KEYS if key in target):

@@ -38,7 +38,12 @@ def as_image(given: object) -> Tensor:
     image = _channels_first(image, is_array=isinstance(given, np.ndarray))
     if len(image) == 1:
         image = image.expand(3, -1, -1)
-    image = image.float() if image.is_floating_point() else image[:3]  # 8 bits hold no depth
+    if image.dtype == torch.uint8 and (image[3:] != 255).any():
+        raise UserError(
+            "Its image has a fourth channel of 8 bits, which may be alpha or a measurement. Drop "
+            "alpha, or divide by 255 for a detector that takes four channels."
+        )
+    image = image.float() if image.is_floating_point() else image[:3]
     return image.contiguous()  # random draws fill a tensor in the order of its memory
 
 

@@ -55,9 +55,9 @@ def parts_of(sample: Any) -> tuple[Any, Any]:
     """Give a sample's picture and its target."""
     if isinstance(sample, Mapping):
         image = value_of(sample, _IMAGE_KEYS)
-        if image is None:
-            raise UserError(f"It has the keys {list(sample)}, and no image. {FORMAT}")
         rest = {key: value for key, value in sample.items() if key not in _IMAGE_KEYS}
+        if image is None or not rest:
+            raise UserError(f"It has the keys {list(sample)}, not an image and a target. {FORMAT}")
         return image, rest
     if not isinstance(sample, Sequence) or isinstance(sample, str) or len(sample) < 2:
         raise UserError(f"It is a {type(sample).__name__}. {FORMAT}")
