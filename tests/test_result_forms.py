@@ -123,6 +123,9 @@ SAME = {
     "other keys": each_as(
         lambda **it: dict(zip(["xyxy", "conf", "cls"], it.values(), strict=True))
     ),
+    "further keys": each_as(
+        lambda **it: it | {"instances": 2, "text_labels": ["a photo"] * len(it["labels"])}
+    ),
     "None": or_else(None),
     "empty dict": or_else({}),
     "empty list": or_else([]),
@@ -210,6 +213,7 @@ REFUSED = {
     "no class_id": each_as(lambda boxes, scores, **_: Detections(boxes, scores)),
     "class blue, which is not among": changed(labels=lambda labels: ["blue"] * len(labels)),
     "have 3 classes": each_as(lambda **it: results(**it, names={0: "red", 1: "a", 2: "b"})),
+    "score inf": changed(scores=lambda scores: scores / 0),
     "no array of numbers": changed(scores=lambda scores: ["high"] * len(scores)),
 }
 
@@ -252,6 +256,16 @@ def test_a_detection_without_a_finite_score_is_left_out():
 
     with pytest.warns(MartWarning, match="not finite"):
         assert figures(each_as(with_nan)) == clean()
+
+
+def test_scores_that_a_lower_precision_spoils_are_not_left_out():
+    def fragile(scores):
+        return scores * torch.nan if torch.is_autocast_enabled("cpu") else scores
+
+    with torch.autocast("cpu", torch.float16):
+        assert figures(changed(scores=fragile)) == clean()
+    with pytest.raises(UserError, match="Use precision=32"):
+        figures(changed(scores=fragile), precision="bf16")
 
 
 @pytest.mark.parametrize("form", [dict, results, reordered, instances, data_sample, Output])

@@ -163,8 +163,13 @@ def _with_finite_scores(found: Detections) -> Detections:
     kept, kind = found["scores"].isfinite(), found["scores"].device.type
     if kept.all():
         return found
-    if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16:
-        return found  # they show an overflow, and the pass is redone in float32
+    if torch.is_autocast_enabled(kind):
+        if torch.get_autocast_dtype(kind) == torch.float16:
+            return found  # they show an overflow, and the pass is redone in float32
+        # Left out, they would count as objects that an attack has hidden.
+        raise UserError("At precision=bf16 the detector's scores are not finite. Use precision=32.")
+    if found["scores"].isposinf().any():
+        raise UserError("The detector gave the score inf, and scores must be from 0 to 1.")
     warn("The detector gave scores that are not finite. Those detections are left out.")
     return {key: found[key][kept] for key in ("boxes", "scores", "labels")}
 

@@ -129,7 +129,8 @@ def _read(given: Any) -> Found:
     if _is_nothing(given):
         return Found(torch.zeros(0, 4), torch.zeros(0), torch.zeros(0))
     if isinstance(given, Mapping):
-        return _read(given["instances"]) if "instances" in given else _read_fields(given)
+        is_detectron2 = hasattr(given.get("instances"), "pred_classes")
+        return _read(given["instances"]) if is_detectron2 else _read_fields(given)
     if is_supervision(given):
         return read_supervision(given)
     if hasattr(given, "orig_shape"):
@@ -153,7 +154,7 @@ def _read(given: Any) -> Found:
 
 def _read_fields(given: Mapping[str, Any]) -> Found:
     boxes, scores = value_of(given, _BOX_KEYS), value_of(given, _SCORE_KEYS)
-    labels = value_of(given, ("text_labels", *LABEL_KEYS))
+    labels = value_of(given, LABEL_KEYS)
     if boxes is None and scores is None and not given.keys().isdisjoint(_SCORE_KEYS):
         return _read(None)
     if boxes is None or scores is None or labels is None:
