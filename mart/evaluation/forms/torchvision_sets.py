@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 from defusedxml import ElementTree
-from PIL import ExifTags, Image
 from torch import Tensor
 from torchvision import datasets
 from torchvision.tv_tensors import _dataset_wrapper
 
 from mart.data.formats.text import tidy_name
+from mart.data.images import read_header, read_levels
 from mart.errors import UserError
-from mart.evaluation.forms.pictures import as_image
 from mart.evaluation.forms.targets import DONT_CARE, Label, Truth, as_fields, read_truth
 from mart.pixels import to_levels
 
@@ -131,17 +130,16 @@ def _require_no_lost_flags(truth: Truth, in_file: Truth) -> None:
 def _require_unmoved(image: Tensor, path: Path, *, compares_pixels: bool) -> None:
     """Refuse a picture that was resized, cropped or flipped, while its boxes stayed."""
     try:
-        picture = Image.open(path)
-    except OSError:  # a subclass has its own way to find or read the picture
+        header = read_header(path)
+    except UserError:  # a subclass has its own way to find or read the picture
         return
-    with picture:
-        width, height = picture.size
-        has_its_size = image.shape[-2:] == (height, width)
-        if (has_its_size and not compares_pixels) or picture.mode.startswith(("I", "F")):
-            return
-        if picture.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # OpenCV turns it upright
-            return
-        original = as_image(picture)
+    width, height = header.size
+    has_its_size = image.shape[-2:] == (height, width)
+    if header.deep or (has_its_size and not compares_pixels):
+        return
+    if header.turned and sorted(image.shape[-2:]) == sorted(header.size):
+        return  # OpenCV turns it upright, and Pillow doesn't
+    original = read_levels(path)
     colours = image[:3].cpu()
     levels = to_levels(colours) if colours.is_floating_point() else colours
     if torch.equal(levels[:, :height, :width], original):  # it may be padded, right and below
