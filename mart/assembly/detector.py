@@ -139,6 +139,8 @@ def build_detector(
         guesses_size = start is not None and _lacks_size(model, start[1], overridden)
         try_guesses(detector, dataset, order=guesses_order, size=guesses_size, device=device)
 
+    if model.get("nms") is True and detector.settings().get("nms") is False:
+        model["nms"] = False  # it has no head for NMS, as RT-DETR, and the results should say so
     network_names = detector.class_names or []
     detector = _with_class_map_and_defenses(detector, config)
     return BuiltDetector(
