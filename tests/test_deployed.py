@@ -99,7 +99,56 @@ class Logging(Deployed):
 
 class OnABatch(Deployed):
     def forward(self, batch):
-        return super().forward(batch.flip(1).flip(1))
+        for image in batch.flip(1):
+            image *= 1
+        return super().forward(batch)
+
+
+class OnlyOnABatch(Deployed):
+    """It checks its input, and gives one dict for the whole batch."""
+
+    def forward(self, batch):
+        assert torch.is_tensor(batch)
+        (found,) = super().forward(batch)
+        return {key: each[None] for key, each in found.items()}
+
+
+class DetachingInOtherWays(Deployed):
+    @torch.no_grad()
+    def predict(self, image):
+        boxes, scores = super().predict(image.requires_grad_(False))
+        return torch.detach((boxes * 2**30).round_().floor() / 2**30), scores.detach_()
+
+
+class Copying(Deployed):
+    @torch.no_grad()
+    def choose(self, boxes, scores):
+        scores = torch.mul(scores, 1, out=torch.empty_like(scores))
+        found = copy.deepcopy(super().choose(boxes, scores))
+        rows = [[*box, 0] for box in found["boxes"]]
+        return found | {"boxes": torch.tensor(rows)[:, :4], "scores": torch.tensor(found["scores"])}
+
+
+class Fusing(Deployed):
+    """Weighted box fusion, which divides 0 by 0 in the rows that it drops."""
+
+    def choose(self, boxes, scores):
+        weights = (scores * (scores > self.threshold)).amax(dim=1, keepdim=True)
+        fused, is_kept = weights * boxes / weights, weights[:, 0] > 0
+        return super().choose(fused[is_kept], scores[is_kept])
+
+
+class Remembering(Deployed):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(12, 6), persistent=False)
+        self.log = []
+
+    @torch.no_grad()
+    def predict(self, image):
+        self.rows[:, :4], self.rows[:, 4:] = super().predict(image)
+        self.log.append(self.rows.max())
+        return self.rows[:, :4].double(), self.rows[:, 4:].double()
 
 
 class Compiled(Deployed):
@@ -120,7 +169,7 @@ class InNumPy(Deployed):
 
 def as_function(kind=Deployed):
     model = kind()
-    return lambda images: [*model(images)]
+    return lambda images: copy.copy(model(images))
 
 
 def gradient_of(detector, image):
@@ -155,8 +204,14 @@ def checks_of(results):
         Rounding,
         Logging,
         OnABatch,
+        OnlyOnABatch,
+        DetachingInOtherWays,
+        Copying,
+        Fusing,
+        Remembering,
     ],
 )
+@pytest.mark.filterwarnings("ignore:To copy construct from a tensor")
 def test_code_that_was_written_to_detect_gives_the_plain_codes_gradient(kind, form):
     image = DATA[0][0]
     expected = gradient_of(as_detector(Deployed()), image)
@@ -338,6 +393,20 @@ def test_boxes_of_whole_numbers_are_named():
     with pytest.warns(MartWarning, match="its boxes don't"):
         left, results = left_by(attacks.standard(eps=20, max_gradients=10), in_whole_pixels)
     assert left < results.metrics["test_metrics/map"]
+
+
+def test_scores_that_leave_torch_are_named():
+    def with_plain_scores(images):
+        return [each | {"scores": each["scores"].tolist()} for each in Deployed()(images)]
+
+    with pytest.warns(MartWarning, match="its scores don't"):
+        gradient_of(as_detector(with_plain_scores), DATA[0][0])
+
+
+def test_no_graph_stays_on_what_the_model_keeps():
+    model = Remembering()
+    assert gradient_of(as_detector(model), DATA[0][0]).any()
+    assert not any(each.requires_grad for each in (model.rows, *model.log))
 
 
 def test_a_control_asks_for_no_gradient():

@@ -11,7 +11,7 @@ from mart.bpda import BPDA
 from mart.detectors.adapter import Adapter, Blueprint, Settings
 from mart.detectors.adapters.calling import Caller
 from mart.detectors.adapters.candidates import as_candidates, mean_candidate_losses
-from mart.detectors.adapters.inference_code import differentiable
+from mart.detectors.adapters.inference_code import with_gradients
 from mart.detectors.adapters.outputs import as_detections, as_output, checked_output
 from mart.errors import warn
 from mart.runtime.freezing import frozen
@@ -134,8 +134,7 @@ class Wrapped(Adapter):
             self.look_for_gradient(image)
         if not self.follows_detections:
             return super().candidates(images)
-        with differentiable(images):
-            found = self._detections(images)
+        found = with_gradients(self._detections, images)
         return [as_candidates(each, len(self.class_names or ())) for each in found]
 
     def _carries_gradient(self, image: Tensor) -> bool:
@@ -143,8 +142,8 @@ class Wrapped(Adapter):
         pixels = image.detach().clone().requires_grad_()
         try:
             with torch.enable_grad():
-                with BPDA(pixels), differentiable([pixels]):
-                    (found,) = self._detections([pixels])
+                with BPDA(pixels):
+                    (found,) = with_gradients(self._detections, [pixels])
                 scores, boxes = (_reaches(found[key], pixels) for key in ("scores", "boxes"))
         except torch.OutOfMemoryError:
             raise
@@ -155,6 +154,11 @@ class Wrapped(Adapter):
             warn(
                 "The detector's scores carry a gradient, but its boxes don't. If the network "
                 "predicts them, return them as float tensors, so that attacks can move them too."
+            )
+        if boxes and not scores:
+            warn(
+                "The detector's boxes carry a gradient, but its scores don't. Return them as "
+                "tensors, without .item() or NumPy, so that attacks can lower them too."
             )
         return scores or boxes
 

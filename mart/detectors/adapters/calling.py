@@ -1,7 +1,7 @@
 """Give a user's module or function the images in the form that it takes."""
 
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,14 +39,16 @@ class Caller:
     def _first_call(self, images: Sequence[Tensor]) -> object:
         try:
             found = in_own_precision(self._as_a_list, images, self._network)
-        except (AttributeError, TypeError) as error:
-            if not self._answers_a_batch(images[0]):
-                cause = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_CAUSE)
-                raise UserError(
-                    f"The detector failed on a list of images ({cause}). {_HOW_IT_IS_CALLED}"
-                ) from error
-            self._form = self._as_batches
-            return self.detect(images)
+        except (AssertionError, AttributeError, TypeError, ValueError) as error:
+            if self._answers_a_batch(images[0]):
+                self._form = self._as_batches
+                return self.detect(images)
+            if isinstance(error, AssertionError | ValueError):  # it has said what it wants
+                raise
+            cause = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_CAUSE)
+            raise UserError(
+                f"The detector failed on a list of images ({cause}). {_HOW_IT_IS_CALLED}"
+            ) from error
         self._form = self._as_a_list
         return found
 
@@ -65,7 +67,12 @@ class Caller:
         return self._detector([image.clone() for image in images])
 
     def _as_one_batch(self, images: Sequence[Tensor]) -> Any:
-        return self._detector(torch.stack(list(images)))
+        found = self._detector(torch.stack(list(images)))
+        # One dict for the whole batch has boxes (B, N, 4).
+        is_stacked = isinstance(found, Mapping) and any(
+            getattr(each, "ndim", 0) == 3 and each.shape[::2] == (1, 4) for each in found.values()
+        )
+        return [{key: each[0] for key, each in found.items()}] if is_stacked else found
 
     def _as_batches(self, images: Sequence[Tensor]) -> object:
         """One by one, since the images may differ in size."""
