@@ -529,3 +529,38 @@ def test_the_command_loads_and_trains_a_wrapped_model(demo, trained, model, tmp_
     weights = checkpoint_of(tmp_path / "fit")["state_dict"]
     assert weights.keys() == model.state_dict().keys()
     assert not all(map(torch.equal, weights.values(), model.state_dict().values()))
+
+
+def build_trainable():
+    detector = mart.detectors.small_faster_rcnn(num_classes=3, min_size=96, max_size=128)
+    with_compiled_backbone(detector.model)
+    wrapper = Trainable(detector)
+    wrapper.teacher = copy.deepcopy(detector)
+    return wrapper
+
+
+@pytest.mark.slow
+def test_a_run_that_saved_the_wrapper_s_names_resumes(demo, tmp_path):
+    command = [each for each in demo if not each.startswith("model.")]
+    command += ["model=python", f"model.factory={__name__}.build_trainable"]
+    run(tmp_path, *command, "trainer.max_steps=2", "+trainer.limit_test_batches=1")
+
+    def renamed(values, part="model"):
+        return {
+            f"{part}.model.{name}".replace("backbone.", "backbone._orig_mod."): value
+            for name, value in values.items()
+        }
+
+    stored = checkpoint_of(tmp_path)
+    weights, state = stored["state_dict"], stored["training_state"]
+    zeros = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+    stored["state_dict"] = renamed(weights) | renamed(zeros, "teacher")
+    moments = {name.removeprefix("model."): each for name, each in state["optimizer"].items()}
+    state["optimizer"] = renamed(moments)
+    torch.save(stored, tmp_path / "checkpoints" / "last.ckpt")
+
+    loaded = mart.load_detector(tmp_path, trust_code=True).network.state_dict()
+    torch.testing.assert_close(dict(loaded), dict(weights))
+    run(tmp_path, f"resume={tmp_path}", "trust_code=true", "trainer.max_steps=3")
+    moments = checkpoint_of(tmp_path)["training_state"]["optimizer"]
+    assert {int(each["step"]) for each in moments.values()} == {3}

@@ -126,13 +126,15 @@ def with_new_head(model: ModelConfig, old: Adapter, names: ClassNames, channels:
 
 def _weights_for(detector: Adapter, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
     """Match the weights to a model that is in a wrapper, or was in one when they were saved."""
-    saved, names = checkpoint.state_dict, list(detector.network.state_dict())
+    saved = {_plain(name): weight for name, weight in checkpoint.state_dict.items()}
+    names = list(detector.network.state_dict())
     # The wrapper may hold further models, and only it knows which of them it calls.
-    prefix = _as_read(detector.weights_prefix)
-    if all(prefix + name in saved for name in names):
-        return {name: weight for name, weight in saved.items() if name.startswith(prefix)}
+    prefix = _plain(detector.weights_prefix)
+    inside = {name: weight for name, weight in saved.items() if name.startswith(prefix)}
+    if prefix and len(inside) >= len(names):
+        saved = inside
     # A wrapper that runs as it is may be given the weights of the bare model.
-    paths = [_as_read(name).split(".") for name in names]
+    paths = [_plain(name).split(".") for name in names]
     while all(paths):
         inner_names = [".".join(path) for path in paths]
         if set(inner_names) == saved.keys():
@@ -143,8 +145,8 @@ def _weights_for(detector: Adapter, checkpoint: Checkpoint) -> Mapping[str, Tens
     return saved
 
 
-def _as_read(name: str) -> str:
-    """Reading a file takes off the prefixes of `torch.compile` and `DataParallel`."""
+def _plain(name: str) -> str:
+    """Take off what `torch.compile` and `DataParallel` add to a weight's name."""
     return name.replace("_orig_mod.", "").removeprefix("module.")
 
 

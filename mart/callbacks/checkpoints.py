@@ -15,7 +15,7 @@ from mart.distributed import gather_states, global_rank, largest_across_ranks
 from mart.errors import Interrupted, warn
 from mart.models import LitModular
 from mart.models.divergence import require_finite_weights
-from mart.storage.checkpoints import Checkpoint, TrainingState
+from mart.storage.checkpoints import Checkpoint, TrainingState, without_prefix
 from mart.types import CLEAN
 
 
@@ -129,14 +129,17 @@ def _restore_optimizer(
     """Restore the moments alone: the rates and decays are the config's, which may have changed."""
     names = {weight: name for name, weight in _named_weights(detector).items()}
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    if saved["optimizer_kind"] != type(optimizer).__name__ or (
-        saved["optimizer"].keys() != {names[weight] for weight in weights}
-    ):
+    trainable = {names[weight] for weight in weights}
+    by_name = saved["optimizer"]
+    if by_name.keys() != trainable:  # the model may have been in a wrapper, or compiled
+        plain = {name.replace("_orig_mod.", ""): moments for name, moments in by_name.items()}
+        by_name = without_prefix(plain, trainable)
+    if saved["optimizer_kind"] != type(optimizer).__name__ or by_name.keys() != trainable:
         warn("The optimizer or the trainable weights changed, so the optimizer starts afresh.")
         return
     state = {}
     for position, weight in enumerate(weights):
-        moments = saved["optimizer"][names[weight]]
+        moments = by_name[names[weight]]
         state[position] = {key: _laid_out_as(weight, value) for key, value in moments.items()}
     optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
 

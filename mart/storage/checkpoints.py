@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, TypedDict, TypeVar
 
 import msgspec
 import torch
@@ -21,6 +21,7 @@ CHECKPOINT_FORMAT = 1
 MOST_CLASSES = 100_000
 MOST_SIDE = 10_000  # pixels of a size that a file asks for
 
+Value = TypeVar("Value")
 Settings = dict[str, Any]  # values of a config under dotted keys, such as `trainer.precision`
 
 # Where other tools keep the detector: Intel's MART, and DistributedDataParallel.
@@ -203,7 +204,7 @@ def find_weight(weights: Mapping[str, Tensor], name: str) -> Tensor | None:
     return next((value for key, value in weights.items() if f".{key}".endswith(f".{name}")), None)
 
 
-def _without_prefix(weights: Mapping[str, Tensor], expected: Collection[str]) -> dict[str, Tensor]:
+def without_prefix(weights: Mapping[str, Value], expected: Collection[str]) -> dict[str, Value]:
     """Keep what lies under the prefix that gives the most of the `expected` names."""
     found = Counter(
         key[:start]
@@ -225,7 +226,7 @@ def _without_prefix(weights: Mapping[str, Tensor], expected: Collection[str]) ->
 def load_weights(network: nn.Module, weights: Mapping[str, Tensor], *, mismatch: str) -> None:
     """Load every weight, or raise a `UserError` that starts with `mismatch`."""
     expected = network.state_dict()
-    weights = _without_prefix(weights, expected)
+    weights = without_prefix(weights, expected)
     problems = [
         f"{key} is {tuple(value.shape)} there and {tuple(expected[key].shape)} here"
         for key, value in weights.items()
