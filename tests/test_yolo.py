@@ -13,6 +13,7 @@ from torchvision.ops import box_convert
 
 from mart import as_detector, load_detector
 from mart.detectors.adapters.ultralytics.adapter import LOSS_GAINS
+from mart.detectors.adapters.ultralytics.building import build
 from mart.errors import UserError
 from tests import families
 from tests.families import assert_same_detections, pictures, save_as_its_trainer
@@ -56,6 +57,15 @@ def test_a_file_detects_as_its_predictor_does_on_a_picture_that_needs_padding(
     detector, images = load_detector(path), pictures(1, (96, 51))
     assert detector.class_names == families.NAMES
     assert_same_detections(detector(images).detections, families.yolo_predictor(path, images))
+
+
+def test_a_file_and_mart_s_checkpoint_of_it_keep_a_changed_eps(model, tmp_path):
+    changed = copy.deepcopy(model)
+    changed.model[0].bn.eps = 0.5
+    path = save_as_its_trainer(changed, tmp_path / "best.pt")
+    detector, expected = load_detector(path), families.yolo_predictor(path, pictures())
+    assert_same_detections(detector(pictures()).detections, expected)
+    assert build(detector.blueprint, None).model[0].bn.eps == 0.5
 
 
 def test_a_model_that_has_predicted_still_gives_gradients(model, tmp_path):

@@ -94,7 +94,7 @@ class YoloDetector(UltralyticsDetector[Predicted]):
 
     @property
     def blueprint(self) -> Blueprint:
-        return {"layers": self.model.yaml, "gains": self.gains}
+        return {**super().blueprint, "gains": self.gains}
 
     def settings(self) -> Settings:
         own = {"max_size": self.max_size, "limit": self.limit, "nms": self.nms, **self.gains}

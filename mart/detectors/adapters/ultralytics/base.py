@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_convert
 
-from mart.detectors.adapter import InputSize
+from mart.detectors.adapter import Blueprint, InputSize
 from mart.detectors.adapters.by_parts import ByParts, Encoding
 from mart.detectors.adapters.letterbox import Letterbox, in_channels, require_channels
 from mart.detectors.adapters.temporary import with_attributes
 from mart.detectors.fast.prepared import constant
 from mart.errors import UserError, require_int
+from mart.storage.unpickling import layers_of
 from mart.types import Target
+
+_NORM_EPS = 1e-3  # ultralytics gives this to every BatchNorm2d that it builds
 
 
 class UltralyticsDetector(ByParts[Encoding]):
@@ -54,6 +57,10 @@ class UltralyticsDetector(ByParts[Encoding]):
             changed_to=lambda sides: with_attributes(self, max_size=sides[1]),
             has_min_size=False,
         )
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return {"layers": self.model.yaml, **changed_norms(self.model)}
 
     @property
     def _head(self) -> Any:
@@ -109,6 +116,16 @@ def truth_for_losses(
         "cls": torch.cat([target["labels"] - 1 for target in targets]),
         "bboxes": box_convert(torch.cat(boxes), "xyxy", "cxcywh") / extent,
     }
+
+
+def changed_norms(model: Any) -> Blueprint:
+    """Give a blueprint's entry for norms with an unusual `eps`, which no YAML shows."""
+    eps_by_path = {}
+    for path, layer in layers_of(model):
+        eps = vars(layer).get("eps")
+        if type(layer).__name__ == "BatchNorm2d" and isinstance(eps, float) and eps != _NORM_EPS:
+            eps_by_path[path] = eps
+    return {"eps_by_path": eps_by_path} if eps_by_path else {}
 
 
 def arguments_of(model: Any) -> Mapping[str, Any]:

@@ -66,6 +66,7 @@ class _Blueprint(TypedDict):
     layers: _Layers
     gains: NotRequired[dict[str, float]]  # of the loss terms
     activations: NotRequired[dict[str, str]]  # the kind of each, by its path in the pickled model
+    eps_by_path: NotRequired[dict[str, float]]  # of the norms that have an unusual one
     decoder: NotRequired[_Decoder]  # of an RT-DETR
 
 
@@ -84,6 +85,9 @@ def build(blueprint: Any, classes: int | None) -> Any:
                 f"The weights' {path} is a {kind}, but their list of layers gives a {built[path]}. "
                 "Load this model yourself, and give it as model=python or to mart.evaluate."
             )
+    for path, layer in layers_of(model):
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.eps = blueprint.get("eps_by_path", {}).get(path, layer.eps)
     if isinstance(model.model[-1], tasks.RTDETRDecoder):
         _set_decoder(model.model[-1], blueprint.get("decoder", {}))
     return model

@@ -14,7 +14,7 @@ from torch import nn
 from mart.detectors.adapter import Adapter, require_colours
 from mart.detectors.adapters.letterbox import MOST_DETECTIONS
 from mart.detectors.adapters.ultralytics.adapter import LOSS_GAINS, YoloDetector
-from mart.detectors.adapters.ultralytics.base import arguments_of
+from mart.detectors.adapters.ultralytics.base import arguments_of, changed_norms
 from mart.detectors.adapters.ultralytics.boxes_only import PoseDetector, SegmentDetector
 from mart.detectors.adapters.ultralytics.building import build, layers_of_arch
 from mart.detectors.adapters.ultralytics.refusals import require_known_head
@@ -83,6 +83,7 @@ def _stored_by_trainer(model: Any, train_args: Any, path: Path) -> dict[str, obj
             for place, layer in layers_of(model)
             if type(layer).__module__ == nn.ReLU.__module__
         },
+        **changed_norms(model),
     }
     decoder = {
         name: vars(layer)[name]

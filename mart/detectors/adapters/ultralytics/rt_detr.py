@@ -69,7 +69,7 @@ class RtDetrDetector(UltralyticsDetector[Decoded]):
 
     @property
     def blueprint(self) -> Blueprint:
-        return {"layers": self.model.yaml, "decoder": self._decoder_settings()}
+        return {**super().blueprint, "decoder": self._decoder_settings()}
 
     def settings(self) -> Settings:
         own = {"max_size": self.max_size, "limit": self.limit, **self._decoder_settings()}
