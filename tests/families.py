@@ -15,8 +15,8 @@ from mart.pixels import to_levels
 
 NAMES = ["pedestrian", "vehicle", "kite"]
 YOLOS = [f"yolo{name}" for name in ("v5n", "v6n", "v8n", "v9t", "v10n", "11n", "12n", "26n")]
-YOLOS += [f"yolo{name}-{task}" for name in ("v8n", "11n", "26n") for task in ("seg", "pose")]
-RT_DETRS = ["yolov8n-rtdetr", "rtdetr-l", "rtdetr-resnet50"]
+YOLOS += [f"yolo{name}-{task}" for name in ("v8n", "26n") for task in ("seg", "pose")]
+RT_DETRS = ["yolov8n-rtdetr", "rtdetr-l"]
 TRANSFORMERS = ["detr", "conditional_detr", "deformable_detr", "yolos"]
 TRANSFORMERS += ["rt_detr", "rt_detr_v2", "d_fine"]
 

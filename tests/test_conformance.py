@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from mart import attacks
 from mart.detectors import as_detector
+from mart.detectors.adapters.any_module import Wrapped
 from mart.detectors.adapters.torchvision.models import ARCHITECTURES
 from mart.detectors.adapters.ultralytics.base import UltralyticsDetector
 from mart.errors import UserError
@@ -26,12 +27,14 @@ WITHOUT_NMS += ["yolo26n-seg without NMS", "yolo26n-pose without NMS"]
 RCNN = "fasterrcnn_mobilenet_v3_large_320_fpn"
 EXPORTED_YOLOS = ["yolov8n as ONNX", "yolov8n as ONNX with NMS", "yolo26n as ONNX without NMS"]
 EXPORTED = [f"{name} as ONNX" for name in (RCNN, "ssdlite320_mobilenet_v3_large")]
+# The first is attacked by the gradient of its detections, and the second has none.
+FUNCTIONS = [f"{RCNN} as a function", f"{RCNN} as a function through NumPy"]
 MODELS = [*ARCHITECTURES, *families.YOLOS, *WITHOUT_NMS, *families.TRANSFORMERS]
-MODELS += [*families.RT_DETRS, *EXPORTED, *EXPORTED_YOLOS, f"{RCNN} as a function"]
+MODELS += [*families.RT_DETRS, *EXPORTED, *EXPORTED_YOLOS, *FUNCTIONS]
 # One for each way through the adapters.
 QUICK = ["ssdlite320_mobilenet_v3_large", RCNN, "yolov8n", "yolo26n without NMS", "detr"]
 QUICK += ["yolov8n-rtdetr", "conditional_detr", "rt_detr", EXPORTED[0]]
-QUICK += [*EXPORTED_YOLOS, f"{RCNN} as a function"]
+QUICK += [*EXPORTED_YOLOS, *FUNCTIONS]
 TRUTH = {
     "boxes": torch.tensor([[8.0, 8, 48, 40], [50, 20, 90, 60]]),
     "labels": torch.tensor([1, 3]),
@@ -70,13 +73,23 @@ def case(request, tmp_path_factory):
         found = [{k: each[k][each["labels"] > 0] for k in each} for each in network(pictures())]
     if "ONNX" in how:
         return as_detector(families.export_torchvision(network, folder / "model.onnx")), found
-    if how:  # through NumPy, so that it has no gradient
-        detector = as_detector(
-            lambda images: [{k: x[k].numpy(force=True) for k in x} for x in network(images)]
-        )
-        assert detector.look_for_gradient(pictures(1)[0])
-        return detector, found
+    if how:
+        return as_function(network, through_numpy="NumPy" in how), found
     return as_detector(network), found
+
+
+def as_function(network, *, through_numpy):
+    """It changes the network's results, since a function that only calls it is seen through."""
+
+    def detect(images):
+        leave = (lambda x: x.numpy(force=True)) if through_numpy else torch.clone
+        return [{key: leave(each[key]) for key in each} for each in network(images)]
+
+    detector = as_detector(detect)
+    assert detector.look_for_gradient(pictures(1)[0])
+    assert isinstance(detector, Wrapped)
+    assert detector.follows_detections != through_numpy
+    return detector
 
 
 @pytest.fixture
@@ -84,6 +97,13 @@ def differentiable(case):
     if "candidates" not in case[0].gives:
         pytest.skip("it gives detections alone")
     return case[0]
+
+
+@pytest.fixture
+def with_weights(differentiable):
+    if isinstance(differentiable, Wrapped):
+        pytest.skip("a function shows no weights to convert or to train")
+    return differentiable
 
 
 def test_detections_are_those_of_its_own_library_in_a_batch_and_alone(case):
@@ -105,8 +125,8 @@ class StayInFloat64(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_the_gradient_agrees_with_finite_differences(differentiable):
-    detector, image = copy.deepcopy(differentiable).double(), pictures(1, (60, 100))[0].double()
+def test_the_gradient_agrees_with_finite_differences(with_weights):
+    detector, image = copy.deepcopy(with_weights).double(), pictures(1, (60, 100))[0].double()
 
     def value(picture):
         with frozen(detector), StayInFloat64():
@@ -189,8 +209,8 @@ def test_attacks_run_or_are_refused_and_leave_the_model_as_it_was(case, monkeypa
     assert all(weight.grad is None for weight in detector.parameters())
 
 
-def test_training_follows_the_loss(differentiable):
-    detector = copy.deepcopy(differentiable).train()
+def test_training_follows_the_loss(with_weights):
+    detector = copy.deepcopy(with_weights).train()
     images = [pictures()[0], pictures(1, (80, 70))[0]]
 
     def loss():
