@@ -179,7 +179,8 @@ def test_an_rt_detr_fine_tunes_to_other_classes(demo, tmp_path, capsys):
     model.names, model.model[-1].num_queries = {0: "cat", 1: "dog", 2: "kite"}, 30
     path = save_as_its_trainer(model, tmp_path / "best.pt")
     data = [each for each in demo if not each.startswith("model.")]
-    run(tmp_path / "run", *data, f"weights={path}", "trainer.max_steps=2", "attack=[]")
+    results = run(tmp_path / "run", *data, f"weights={path}", "trainer.max_steps=2", "attack=[]")
+    assert results["model"]["nms"] is False
     said = capsys.readouterr().out
     assert "the head is new" in said
     assert "yolo val" not in said
@@ -257,6 +258,12 @@ def test_a_head_that_asks_for_too_much_is_refused(name, arguments, named, tmp_pa
     model.yaml["head"][-1][3] = arguments
     with pytest.raises(UserError, match=named):
         load_detector(save_as_its_trainer(model, tmp_path / "best.pt"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["yolov9e-seg", "rtdetr-resnet101"])
+def test_the_models_with_the_most_layers_are_within_the_limits(arch):
+    assert mart.detectors.yolo(arch=arch).class_count == 80
 
 
 def test_a_build_that_goes_on_and_on_is_stopped(tmp_path, monkeypatch):

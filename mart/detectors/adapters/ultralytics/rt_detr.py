@@ -15,7 +15,7 @@ from torch import Tensor
 from mart.detectors.adapter import Blueprint, Settings
 from mart.detectors.adapters.by_parts import Drawing, shared_draws
 from mart.detectors.adapters.candidates import as_candidates, best_pairs, not_finite
-from mart.detectors.adapters.letterbox import MOST_DETECTIONS, Letterbox
+from mart.detectors.adapters.letterbox import Letterbox
 from mart.detectors.adapters.temporary import with_attributes
 from mart.detectors.adapters.true_gradients import true_gradients
 from mart.detectors.adapters.ultralytics.base import UltralyticsDetector, truth_for_losses
@@ -58,11 +58,6 @@ class Decoded:
 class RtDetrDetector(UltralyticsDetector[Decoded]):
     """Holds an `RTDETRDetectionModel`."""
 
-    def __init__(
-        self, model: Any, *, max_size: int = 640, detections_per_image: int = MOST_DETECTIONS
-    ) -> None:
-        super().__init__(model, max_size=max_size, detections_per_image=detections_per_image)
-
     @property
     def detection_limit(self) -> int:
         return min(self.limit, int(self._head.num_queries))
@@ -72,7 +67,8 @@ class RtDetrDetector(UltralyticsDetector[Decoded]):
         return {**super().blueprint, "decoder": self._decoder_settings()}
 
     def settings(self) -> Settings:
-        own = {"max_size": self.max_size, "limit": self.limit, **self._decoder_settings()}
+        own: Settings = {"max_size": self.max_size, "limit": self.limit, "nms": False}
+        own |= self._decoder_settings()
         return {**own, "layers": layer_settings(self.model.model[:-1]), **super().settings()}
 
     def encode(
