@@ -293,7 +293,17 @@ def last(image=None, **changes):
     return [*SAMPLES[:-1], (own if image is None else image(own), target | changes)]
 
 
+class ConvertsInPlace(list):
+    def __getitem__(self, index):
+        image, target = super().__getitem__(index)
+        target["boxes"][:, 2:] += target["boxes"][:, :2]
+        return image, target
+
+
 REFUSED = {
+    "other boxes or labels each time": lambda: ConvertsInPlace(
+        targets(lambda target: target | {"boxes": torch.tensor(xywh(target)).reshape(-1, 4)})
+    ),
     r"data\[4\].* Divide by 255": lambda: last(lambda image: array(image).astype(np.float32)),
     r"data\[4\].* leave normalising": lambda: last(lambda image: (image - 0.45) / 0.22),
     "int64, which doesn't say what is white": lambda: last(lambda it: array(it).astype(np.int64)),

@@ -55,6 +55,7 @@ class Samples(Split):
         self._truths: dict[int, tuple[int, bytes]] = {}  # by index: the boxes' count and hash
         self._lvis_lists: dict[int, dict[str, list[int]]] = {}
         self._survey()
+        self._require_same_truth()
         self._indices = self._indices_by_number()
         self._classes = self._find_classes(class_names)
         self.annotations = joined(self._classes.values())
@@ -183,6 +184,20 @@ class Samples(Split):
                 f"data[{first_with['none']}] has none. {ALPHA_ADVICE} Depth must be in all."
             )
         self.channels = 4 if "values" in first_with else 3
+
+    def _require_same_truth(self) -> None:
+        """Refuse a data set that converts its stored boxes in place, and so at each reading."""
+        for part in self._parts.values():
+            index = next((at for at, labels in part.labels.items() if labels), 0)
+            image, truth, _ = self._read(index)
+            before = sorted(zip(truth.boxes.tolist(), truth.labels, strict=True))
+            image_again, again, _ = self._read(index)
+            after = sorted(zip(again.boxes.tolist(), again.labels, strict=True))
+            if before != after and torch.equal(image, image_again):
+                raise UserError(
+                    f"data[{index}] has other boxes or labels each time that it is read. If the "
+                    "data set changes its annotations in place, let it copy them first."
+                )
 
     def _indices_by_number(self) -> dict[int, int]:
         indices: dict[int, int] = {}
