@@ -15,7 +15,7 @@ from torchmetrics import MeanMetric
 
 import mart
 from mart.assembly.networks import with_weights
-from mart.detectors import as_detector
+from mart.detectors import Defended, as_detector
 from mart.detectors.adapters.any_module import Wrapped
 from mart.detectors.adapters.torchvision import base, two_stage
 from mart.errors import MartWarning, UserError
@@ -484,6 +484,17 @@ def test_a_hook_on_the_model_inside_still_acts(model):
     model.register_forward_hook(lambda _model, _images, found: found[::-1])
     (found,) = as_detector(nn.DataParallel(Holder(model))).alterations()
     assert found.what == "a forward hook"
+
+
+def test_an_adapted_module_with_a_compiled_part_runs_in_eval_mode():
+    def forward(self, images):
+        assert not self.training
+        return self.model(images).detections
+
+    adapter = as_detector(holder(forward)(torch.compile(tiny.Tiny())))
+    for detector in adapter, Defended(adapter, nn.Identity()):
+        results = mart.evaluate(detector, [tiny.picture(0)], class_names=tiny.CLASSES)
+        assert results.metrics["test_metrics/map"] > 0
 
 
 def test_a_surrogate_may_be_wrapped(model, dataset):

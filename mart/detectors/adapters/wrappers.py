@@ -14,6 +14,7 @@ from torch._dynamo import OptimizedModule
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from mart.detectors.adapters.alterations import has_hooks, runs_only_forward
+from mart.detectors.adapters.any_module import InFront, Wrapped
 from mart.detectors.adapters.pass_through import compiled_from, module_called_by
 from mart.errors import UserError, first_few, warn
 
@@ -66,7 +67,8 @@ def with_plain_parts(model: nn.Module) -> nn.Module:
 
     Only the modules on the way to such a part are copied, and all weights are shared.
     """
-    if has_hooks(model):  # which may refer to this very object
+    # Hooks, and these adapters, would go on calling the original, whose mode we would not set.
+    if has_hooks(model) or isinstance(model, Wrapped | InFront):
         return model
     if _is_torch_wrapper(model):
         return with_plain_parts(next(model.children()))
