@@ -58,7 +58,7 @@ def read_results(given: Any, count: int) -> list[Found]:
     if _is_nothing(given):
         return [_read(None)] * count
     if isinstance(given, Mapping) and _is_stacked(value_of(given, _BOX_KEYS), count):
-        fields = {key: values for key, values in given.items() if key in _FIELD_KEYS}
+        fields = {key: given[key] for key in _FIELD_KEYS if given.get(key) is not None}
         return [_read({key: each[at] for key, each in fields.items()}) for at in range(count)]
     is_list = isinstance(given, list | tuple) and not hasattr(given, "_fields")
     if count == 1 and (not is_list or len(given) > 1 or _is_one_object(given[0])):
