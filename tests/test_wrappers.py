@@ -278,6 +278,7 @@ DOING_MORE = {
     "an option": holder(lambda self, images, augment=True: self.model(images, augment)),
     "its own train": Switching,
     "a model in training": lambda model: model.train() and (lambda images: model(images)),
+    "nested": holder(lambda self, images: [self.model(images)]),
     "twice": holder(lambda self, images: self.model(images) and self.model(images)),
     "two models": holder(lambda self, x: (self.model if len(x) > 1 else self.teacher)(x), Lit),
     "random": sometimes(lambda self: random.random()),

@@ -133,7 +133,8 @@ class _Trial:
     _called: set[nn.Module] = field(default_factory=set)
     _images: list[object] = field(default_factory=list)
     _options: list[object] = field(default_factory=list)
-    _answers: list[object] = field(default_factory=list)
+    _detections: list[_Boxes] = field(default_factory=list)  # where we know the answer's form
+    _answers: list[_Opaque] = field(default_factory=list)  # where we don't
 
     def run(self, wrapper: Any, size: int, *, with_targets: bool) -> set[nn.Module]:
         """Give the modules that the wrapper calls, or raise if it does more than that."""
@@ -144,7 +145,10 @@ class _Trial:
         self._options = [_contents(value) for value in options.values()]
         output = function(list(images), **options)
         _require(_contents(self._images) == _contents(images))
-        _require(_contents(output) == self._answers or [_contents(output)] == self._answers)
+        if self._detections:  # they may come from several calls, and go into new dicts
+            _require(_contents(output) == _contents(self._detections))
+        else:
+            _require(len(self._answers) == 1 and output is self._answers[0])
         return self._called
 
     def answer(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
@@ -156,11 +160,10 @@ class _Trial:
         self._called.add(module)
         self._images += images
         if not _gives_torchvision_s_dicts(module):
-            unknown = _Opaque()
-            self._answers.append(_contents(unknown))
-            return unknown
+            self._answers.append(_Opaque())
+            return self._answers[-1]
         found = [_Boxes() for _ in images]
-        self._answers += map(_contents, found)
+        self._detections += found
         return found
 
     def stand_in(self, value: object) -> object:
