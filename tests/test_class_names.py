@@ -1,6 +1,7 @@
 """Classes match under their other usual names, and two classes never become one."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ from PIL import Image
 
 import mart
 from mart.class_names import match_names
+from mart.data.annotations import Category
+from mart.data.classes import Numbering, names_for_unnamed_head, numberings_of
 from mart.detectors import ClassMap
-from mart.errors import UserError
+from mart.errors import MartWarning, UserError
 
 COCO = ["motorcycle", "airplane", "couch", "potted plant", "dining table", "tv", "person"]
 VOC = ["motorbike", "aeroplane", "sofa", "pottedplant", "diningtable", "tvmonitor", "person"]
@@ -85,3 +88,19 @@ def test_a_class_map_may_use_the_other_words():
     merged = ClassMap(detector, {"furniture": ["couch", "dining_table"]})
     (found,) = merged([torch.zeros(3, 32, 80)]).detections
     assert found["boxes"][found["labels"] == 1].tolist() == [BOXES[2], BOXES[4]]
+
+
+def own_classes(*names):
+    categories = [Category(id=n, number=n, name=name, boxes=1) for n, name in enumerate(names, 1)]
+    return SimpleNamespace(source="own.json", categories=categories, ids_are_ours=False)
+
+
+def test_other_spellings_give_no_fine_tuned_head_the_names_of_coco():
+    with pytest.warns(MartWarning, match="taken to be category ids"):
+        names = names_for_unnamed_head(own_classes("traffic_light", "motorbike"), 91)
+    assert names[:3] == ["traffic_light", "motorbike", None]
+
+
+def test_a_class_map_in_the_data_s_spelling_leaves_a_hidden_head_the_data_s_ids():
+    numberings = numberings_of(own_classes("Car", "Bicycle"), mapped=["Car", "Bicycle"])
+    assert numberings[0] == Numbering(1, ["Car", "Bicycle"])

@@ -114,7 +114,7 @@ def numberings_of(annotations: HasCategories, mapped: Collection[str] = ()) -> l
 
     They are those of `names_for_unnamed_head`, in the order of its rules.
     """
-    if any(match_names(list(mapped), _COCO_NAMES)):
+    if any(name in _COCO_NAMES for name in mapped):
         return [Numbering(1, list(_COCO_NAMES))]
     categories = annotations.categories
     real = _without_background(categories)
@@ -136,7 +136,10 @@ def _without_background(categories: Sequence[Category]) -> list[Category]:
 
 
 def _suggests_coco(categories: Sequence[Category], mapped: Collection[str]) -> bool:
-    """Whether COCO's names suit a head of COCO's size better than the data's own ids do."""
-    coco = match_names([each.name for each in categories], _COCO_NAMES)
-    moved = any(label not in (0, each.number) for label, each in zip(coco, categories, strict=True))
-    return moved or not categories or any(match_names(list(mapped), _COCO_NAMES))
+    """Whether COCO's names suit a head of COCO's size better than the data's own ids do.
+
+    Only COCO's own words count. Such a head is often fine-tuned on a class like `traffic_light`.
+    """
+    ids = {name: label for label, name in enumerate(_COCO_NAMES, start=1)}
+    moved = any(ids.get(each.name.casefold(), each.number) != each.number for each in categories)
+    return moved or not categories or any(name in ids for name in mapped)
