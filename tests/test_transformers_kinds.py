@@ -226,3 +226,16 @@ def test_the_command_trains_and_attacks(kind, demo, tmp_path):
     helpers.run(tmp_path / "run", *demo, *model, *work, few)
     losses = helpers.logged(tmp_path / "run", "training/loss_ce_enc")
     assert losses
+
+
+@pytest.mark.parametrize("kind", ["detr", "rt_detr", "yolos", "rf_detr", "table-transformer"])
+def test_a_model_that_returns_tuples_has_the_same_detections(kind, tmp_path):
+    model, processor = saved(kind, tmp_path)
+    images = pictures(1, SIZE)
+    expected = families.transformers_detections(model, processor, images)
+    model.config.return_dict = False
+    model.save_pretrained(tmp_path)
+    for detector in (mart.as_detector(model), transformers_model(repo=str(tmp_path)).eval()):
+        with torch.no_grad():
+            families.assert_same_detections(detector(images, [TRUTH]).detections, expected)
+        assert detector.model.config.return_dict is False

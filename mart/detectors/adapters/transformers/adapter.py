@@ -176,6 +176,7 @@ class HuggingFaceDetector(Adapter):
             _WideBoxes() if is_halved else nullcontext(),
             repeatable_kernels(),
             self._explaining_size(pixels),
+            with_attributes(self.model.config, return_dict=True),  # its inner parts read this too
         ):
             given = inputs if labels is None else {**inputs, "labels": labels}
             outputs = past_no_grad(lambda: self.model(**given), pixels, lambda out: out.logits)
