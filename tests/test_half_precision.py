@@ -132,6 +132,18 @@ def test_a_module_of_the_user_s_runs_in_its_own_precision(converts, dtype):
     assert found["scores"].item() == pytest.approx(120 / 255, abs=0.004)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("converts", [False, True])
+def test_a_function_gets_the_gradient_of_a_model_in_half_precision(converts, dtype):
+    model = Redness(converts).to(dtype)
+    truth = {"boxes": torch.tensor([[8.0, 8, 40, 40]]), "labels": torch.tensor([1])}
+    detector = mart.as_detector(lambda images: model([each.flip(2) for each in images]))
+    image = torch.full((3, 64, 64), 128 / 255)
+    attacked = mart.attacks.pgd(eps=8, steps=4).run(detector, image, truth).image
+    (found,) = detector([attacked]).detections
+    assert found["scores"].item() == pytest.approx(120 / 255, abs=0.004)
+
+
 def test_a_wrapper_around_a_model_in_half_precision_has_its_figures(tmp_path):
     model = build("detr", tmp_path).half()
     data = own_truth(model)

@@ -14,6 +14,7 @@ from mart.errors import UserError
 
 Result = TypeVar("Result")
 _HALVES = {torch.float16, torch.bfloat16}
+_IN_TORCHS_ERRORS = {"Half": torch.float16, "BFloat16": torch.bfloat16}
 _MOST_PICTURE_CHANNELS = 4
 
 
@@ -44,14 +45,17 @@ def in_float32(detector: Adapter, *, keep_float64: bool = False) -> Adapter:
 def in_own_precision(
     call: Callable[[Sequence[Tensor]], Result], images: Sequence[Tensor], module: nn.Module
 ) -> Result:
-    """Call a user's own module, with the pictures in its weights' dtype if it takes no other.
+    """Call a user's own code, with the pictures in its weights' dtype if it takes no other.
 
-    Its weights stay as they are, because its code may well convert the pictures by itself.
+    Float32 is tried in every pass, which costs little since the first layer refuses it. Code that
+    converts the pictures by itself, or runs under autocast, so gets them unrounded.
     """
     try:
         return call(images)
     except RuntimeError as error:
         others = _dtypes_of(module) - {images[0].dtype}
+        if not others:  # a function shows no weights
+            others = {dtype for name, dtype in _IN_TORCHS_ERRORS.items() if name in str(error)}
         if len(others) != 1 or "type" not in str(error):
             raise
     (dtype,) = others
