@@ -80,6 +80,7 @@ def second_task(monkeypatch):
     [
         (1, {"SLURM_GPUS_PER_TASK": "1", "SLURM_GPUS_ON_NODE": "1"}, 0),
         (1, {"SLURM_GPUS_PER_TASK": "a100:1", "SLURM_GPUS_ON_NODE": "1"}, 0),
+        (1, {"SLURM_NTASKS_PER_GPU": "1", "SLURM_GPUS_ON_NODE": "1"}, 0),
         (1, {"SLURM_GPUS_ON_NODE": "2"}, 0),  # --gpu-bind=single:1
         (1, {"SLURM_TRES_PER_TASK": "cpu=8", "SLURM_GPUS_ON_NODE": "2"}, 0),
         (2, {"SLURM_GPUS_ON_NODE": "2"}, 1),
@@ -134,13 +135,27 @@ def test_tasks_that_would_share_a_gpu(variables, second_task):
         second_task(1, **{"SLURM_GPUS_ON_NODE": "1"} | variables)
 
 
-def test_tasks_that_are_spread_unevenly():
-    os.environ.update(TASKS, SLURM_STEP_NUM_TASKS="6", SLURM_STEP_NUM_NODES="3")
-    os.environ["SLURM_STEP_TASKS_PER_NODE"] = "2(x3)"
-    assert launched_ranks(DDP).per_node == 2
-    os.environ["SLURM_STEP_TASKS_PER_NODE"] = "4,1(x2)"
-    with pytest.raises(UserError, match="Set --ntasks-per-node"):
-        launched_ranks(DDP)
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"SLURM_GPUS_PER_TASK": "1", "SLURM_GPUS_ON_NODE": "1", "SLURM_NODEID": "0"},
+        {"SLURM_GPUS_ON_NODE": "5", "SLURM_NODEID": "0"},  # --gpu-bind=single:1
+        {"SLURM_GPUS_ON_NODE": "2", "SLURM_NODEID": "2"},
+    ],
+)
+def test_tasks_with_their_own_gpus_may_be_spread_unevenly(variables, second_task):
+    step = {"SLURM_STEP_NUM_TASKS": "9", "SLURM_STEP_NUM_NODES": "3"}
+    hardware = second_task(1, SLURM_STEP_TASKS_PER_NODE="5,2(x2)", **step, **variables)
+    assert (hardware.device.index, hardware.devices, hardware.ranks.world_size) == (0, 1, 9)
+
+
+def test_tasks_that_see_all_gpus_must_be_spread_evenly(second_task):
+    step = {"SLURM_STEP_NUM_TASKS": "6", "SLURM_STEP_NUM_NODES": "3"}
+    assert second_task(4, SLURM_STEP_TASKS_PER_NODE="2(x3)", **step).devices == 2
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        del os.environ[name]
+    with pytest.raises(UserError, match=r"4, 1, 1.*Set --ntasks-per-node"):
+        second_task(4, SLURM_STEP_TASKS_PER_NODE="4,1(x2)", **step)
 
 
 class TimeIsNearlyUp(Callback):

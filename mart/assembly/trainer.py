@@ -20,7 +20,7 @@ from mart.errors import UserError, require_choice, require_int, require_number
 from mart.runtime import compat
 from mart.runtime.console import say
 from mart.runtime.devices import precision_on, require_working
-from mart.runtime.ranks import Ranks, failure_to_meet, has_gpus_to_itself
+from mart.runtime.ranks import Ranks, failure_to_meet, has_gpus_to_itself, require_even_spread
 
 # Settings that are turned into steps or hardware here, and don't reach the Trainer as they are.
 _TRANSLATED = (
@@ -62,6 +62,8 @@ def choose_hardware(settings: Mapping[str, Any], ranks: Ranks) -> Hardware:
     if accelerator == "gpu" and has_gpus_to_itself(ranks, torch.cuda.device_count()):
         ranks = replace(ranks, local_rank=0, per_node=1)  # to Lightning, a node with one GPU
         ranks.export()
+    else:
+        require_even_spread(ranks)
     devices = settings["devices"]
     if accelerator != "gpu" or not isinstance(devices, list) or len(devices) != ranks.per_node:
         devices = ranks.per_node

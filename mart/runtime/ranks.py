@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mart.errors import UserError, warn
+from mart.errors import UserError, first_few, warn
 
 # Tasks of one srun start together, but importing from a shared disk can hold one up for minutes.
 _SECONDS_UNDER_SRUN = 900
@@ -73,11 +73,8 @@ def _slurm_ranks(trainer: Mapping[Any, Any]) -> Ranks | None:
     if tasks == 1 or interactive or "SLURM_PROCID" not in env or trainer["strategy"] != "ddp":
         return None
     nodes = int(env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", trainer["num_nodes"])))
-    is_uneven = "," in env.get("SLURM_STEP_TASKS_PER_NODE", "")  # an even spread reads `2(x3)`
-    if tasks % nodes or is_uneven:
-        raise UserError(
-            f"SLURM spreads {tasks} tasks unevenly over {nodes} nodes. Set --ntasks-per-node."
-        )
+    if tasks % nodes:
+        raise UserError(f"SLURM gives {tasks} tasks on {nodes} nodes. Set --ntasks-per-node.")
     hosts = env.get("SLURM_STEP_NODELIST", env.get("SLURM_NODELIST", "127.0.0.1"))
     port = env.get("MASTER_PORT", 15000 + int(env.get("SLURM_JOB_ID", 0)) % 10000)
     return Ranks(
@@ -115,12 +112,34 @@ def has_gpus_to_itself(ranks: Ranks, visible: int) -> bool:
     if visible <= _gpus_per_task():
         return True
     # That comes first, since some versions of SLURM count the task's GPUs here, not the node's.
-    on_node = int(os.environ.get("SLURM_GPUS_ON_NODE") or ranks.per_node)
-    return visible == 1 and on_node >= ranks.per_node
+    tasks = _tasks_by_node().get(int(os.environ.get("SLURM_NODEID", 0)), ranks.per_node)
+    gpus = int(os.environ.get("SLURM_GPUS_ON_NODE") or tasks)
+    return visible == 1 and gpus >= tasks
+
+
+def require_even_spread(ranks: Ranks) -> None:
+    """Lightning needs as many tasks on each node, unless each counts as a node with one GPU."""
+    counts = list(_tasks_by_node().values())
+    if ranks.are_slurm_tasks and len(set(counts)) > 1:
+        raise UserError(
+            f"SLURM spreads the tasks unevenly over the nodes ({first_few(counts)}). Set "
+            "--ntasks-per-node, or give each task its own GPU with --gpus-per-task=1."
+        )
+
+
+def _tasks_by_node() -> dict[int, int]:
+    """Give each node's number with its count of tasks. `4,1(x2)` stands for 4, 1 and 1."""
+    spread = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    counts = []
+    for count, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", spread):
+        counts += [int(count)] * int(repeats or 1)
+    return dict(enumerate(counts))
 
 
 def _gpus_per_task() -> int:
     """Give the GPUs that the job asks for each task, or 0 if it doesn't say."""
+    if os.environ.get("SLURM_NTASKS_PER_GPU") == "1":
+        return 1
     gpus = os.environ.get("SLURM_GPUS_PER_TASK")
     if gpus:  # `1`, or `a100:1`
         requests = [f"gpu:{each}" for each in gpus.split(",")]
