@@ -5,7 +5,8 @@ import torch
 
 import mart
 from mart import attacks
-from mart.attacks.methods.transfer import _View
+from mart.attacks.methods.cascade import Cascade
+from mart.attacks.methods.transfer import _View, is_revised_transfer
 from mart.errors import UserError
 from mart.types import Candidates
 from tests.helpers import run
@@ -46,6 +47,42 @@ def test_the_surrogates_classes_need_not_be_the_targets(names):
     assert torch.equal(made_on(Swapped(), names), made_on(Tiny(), CLASSES))
 
 
+class WithoutCandidates(torch.nn.Module):
+    """Has training losses. Its detections pass through NumPy, and so carry no gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.tiny = Tiny()
+
+    def forward(self, images, targets=None, *, detect=True):
+        output = self.tiny(images, targets, detect=detect)
+        for found in output.detections:
+            found.update({key: torch.tensor(found[key].numpy()) for key in found})
+        return output
+
+
+def test_a_surrogate_needs_only_its_losses_to_have_a_gradient():
+    attack = attacks.transfer(surrogate=WithoutCandidates(), steps=4)
+    checks = mart.evaluate(Tiny(), SAMPLES[:1], {"a": attack}).content["attacks"]["a"]["checks"]
+    assert (checks["gradients"], checks["dead_gradient_images"]) == (4, [])
+
+
+@pytest.mark.parametrize(
+    ("model", "names", "is_revised"),
+    [
+        (Tiny(), ["Sofa", "green"], False),
+        (Tiny(), ["x", "y"], False),
+        (Tiny(), ["couch", "green"], True),
+        (WithoutCandidates(), ["sofa", "green"], True),
+    ],
+)
+def test_a_journal_is_set_aside_only_where_the_pixels_may_be_others(model, names, is_revised):
+    target = mart.as_detector(Tiny(), class_names=["sofa", "green"])
+    attack = attacks.transfer(surrogate=mart.as_detector(model, class_names=names))
+    assert is_revised_transfer(attack, target) == is_revised
+    assert is_revised_transfer(Cascade(members=[attacks.pgd(), attack]), target) == is_revised
+
+
 def test_a_view_moves_the_boxes_with_the_pixels():
     colours = torch.zeros(3, 40, 60)
     colours[:, 10:20, 12:30] = 1
@@ -63,7 +100,17 @@ def test_a_torchvision_model_serves_as_it_is(detector, dataset):
     assert chosen["a"].surrogate is detector.model
 
 
-@pytest.mark.parametrize("surrogate", ["runs/other", lambda images: []])
+def test_a_surrogate_that_finds_nothing_is_reported():
+    attack = attacks.transfer(surrogate=lambda images: [None for _ in images], steps=2)
+    results = mart.evaluate(Tiny(), SAMPLES[:2], {"a": attack})
+    assert results.content["attacks"]["a"]["checks"]["dead_gradient_images"] == [0, 1]
+
+
+def one_fixed_box(images):
+    return [{"boxes": [[0, 0, 8, 8]], "scores": [0.9], "labels": [1]} for _ in images]
+
+
+@pytest.mark.parametrize("surrogate", ["runs/other", one_fixed_box])
 def test_a_surrogate_without_gradients_is_refused(surrogate):
     with pytest.raises(UserError, match="load_detector"):
         mart.evaluate(Tiny(), SAMPLES, {"a": attacks.transfer(surrogate=surrogate)})

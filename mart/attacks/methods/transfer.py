@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torchvision.ops import box_iou
 
 from mart.attacks.base import Attack, AttackStats, Needs
+from mart.attacks.methods.cascade import Cascade
 from mart.attacks.objectives.base import Objective
 from mart.attacks.objectives.classic import TrainingLoss
 from mart.attacks.objectives.set_ap import SetAPLoss
@@ -27,9 +28,9 @@ from mart.attacks.steppers import Momentum
 from mart.attacks.threats.balls import LinfBall
 from mart.boxes import learnable_target
 from mart.class_names import match_names
-from mart.errors import UserError, require_int
+from mart.errors import HOW_TO_GET_A_GRADIENT, UserError, require_int
 from mart.storage.results import AttackDescription
-from mart.types import Detector, Target, capabilities
+from mart.types import Detector, Target, capabilities, follows_detections, look_for_gradient
 
 _LARGEST_ZOOM, _LARGEST_SHIFT = 1.1, 0.025  # the shift is a share of the image's sides
 _STEP_SHARE = 0.25  # of the budget
@@ -66,14 +67,17 @@ class Transfer(Attack):
         return self.threat, self.surrogate, self.steps
 
     def require_suitable(self, detector: Detector) -> None:
-        if not self._objectives():
-            raise UserError(
-                f"The surrogate, a {type(self.surrogate).__name__}, gives no gradients. Give a "
-                "detector that does, from mart.as_detector(model) or mart.load_detector(RUN)."
-            )
+        _objectives_for(self.surrogate)
+
+    def dry_run(self, detector: Detector, image: Tensor, target: Target) -> None:
+        super().dry_run(detector, image, target)
+        surrogate = self._surrogate_on(image.device)
+        look_for_gradient(surrogate, image[:3])
+        _objectives_for(surrogate)
 
     def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
         surrogate, threat = self._surrogate_on(scene.image.device), self.threat
+        look_for_gradient(surrogate, scene.colours)
         change = threat.initialize(scene, random=False)
         target = yield from _in_its_classes(surrogate, detector, scene)
         stepper = Momentum(
@@ -88,21 +92,18 @@ class Transfer(Attack):
 
         source = GradientSource(surrogate, gradient=None)
         steps = range(self.steps if threat.radius else 0)
-        for index, objective in zip(steps, cycle(self._objectives())):
+        for index, objective in zip(steps, cycle(_objectives_for(surrogate))):
             view = _View.at_random()
             seen = view.target(target, scene.colours)
             request = GradientRequest(
                 objective, seen, [change], partial(show, view), change.shape, detector=surrogate
             )
             value, (gradient,), dead = yield from source.ask(request)
-            # Later on, a gradient of zero may only mean that the objective is exhausted.
-            stats.count(value, dead=dead and index == 0)
+            # Later on, a gradient of zero may only mean that the objective is exhausted. At the
+            # start it leaves the image unattacked, even if the surrogate merely finds nothing.
+            stats.count(value, dead=index == 0 and (dead or not gradient.any()))
             change = stepper.step(change, gradient, value, index)
         return torch.cat([threat.quantize(change, scene), scene.depth])
-
-    def _objectives(self) -> list[Objective]:
-        by_output: dict[str, Objective] = {"losses": TrainingLoss(), "candidates": SetAPLoss()}
-        return [each for name, each in by_output.items() if name in capabilities(self.surrogate)]
 
     def _surrogate_on(self, device: torch.device) -> Detector:
         """Give a copy if it lies elsewhere, since moving it would change the caller's model."""
@@ -113,6 +114,36 @@ class Transfer(Attack):
         if device not in self._copies:
             self._copies[device] = copy.deepcopy(self.surrogate).to(device)
         return self._copies[device]
+
+
+def is_revised_transfer(attack: Attack, detector: Detector) -> bool:
+    """Whether this is, or holds, a transfer attack whose pixels were others up to release 0.3.0.
+
+    That release took no candidates from detections, and ignored only the letter case of names.
+    """
+    if isinstance(attack, Cascade):
+        return any(is_revised_transfer(member, detector) for member in attack.members)
+    if not isinstance(attack, Transfer):
+        return False
+    ours, theirs = _names_of(detector), _names_of(attack.surrogate)
+    labels = {name.casefold(): label for label, name in enumerate(theirs, start=1) if name}
+    earlier = [labels.get((name or "").casefold(), 0) for name in ours]
+    return follows_detections(attack.surrogate) or earlier != match_names(ours, theirs)
+
+
+def _objectives_for(surrogate: Detector) -> list[Objective]:
+    by_output: dict[str, Objective] = {"losses": TrainingLoss(), "candidates": SetAPLoss()}
+    objectives = [each for name, each in by_output.items() if name in capabilities(surrogate)]
+    if not objectives:
+        raise UserError(
+            "The surrogate gives no gradients. Give a detector that does, from "
+            f"mart.as_detector(model) or mart.load_detector(RUN). {HOW_TO_GET_A_GRADIENT}"
+        )
+    return objectives
+
+
+def _names_of(detector: Detector) -> list[str | None]:
+    return getattr(detector, "class_names", None) or []
 
 
 @dataclass
@@ -159,8 +190,7 @@ def _in_its_classes(surrogate: Detector, detector: Detector, scene: Scene) -> Se
     Classes match by name. An object of any other class takes the label that the surrogate gives it.
     """
     boxes, labels = scene.target["boxes"].cpu(), scene.target["labels"].tolist()
-    ours, theirs = (getattr(each, "class_names", None) or [] for each in (detector, surrogate))
-    translated = dict(enumerate(match_names(ours, theirs), start=1))
+    translated = dict(enumerate(match_names(_names_of(detector), _names_of(surrogate)), start=1))
     named = torch.tensor([translated.get(label, 0) for label in labels], dtype=torch.int64)
     if not named.all():
         found = yield DetectionRequest(scene.colours, detector=surrogate)

@@ -12,6 +12,7 @@ import torch
 
 from mart.attacks.declared import journal_settings
 from mart.attacks.fitting import FittedAttack
+from mart.attacks.methods.transfer import is_revised_transfer
 from mart.attacks.probe.following import may_use_bpda
 from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import detections_of
@@ -167,6 +168,8 @@ class RunFolder:
         for name, chosen in self.attacks.items():
             if chosen.fits_on == "training" and self.fitting is not None:
                 settings[name].append(self.fitting.identity)
+            if is_revised_transfer(chosen.attack, detector):
+                settings[name].append({"transfer": 2})
         settings = from_rank_zero(settings)  # a hash of the user's objects may differ by process
         for name, chosen in self.attacks.items():
             if calibration is not None and needs_calibration(chosen.attack):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from mart.attacks import Attack, GradientAttack
 from mart.attacks.declared import declared_settings
+from mart.attacks.methods.transfer import is_revised_transfer
 from mart.attacks.probe.following import may_use_bpda
 from mart.attacks.probe.probing import examine_defenses
 from mart.attacks.probe.result import ProbeResult
@@ -120,6 +121,8 @@ class CurrentTest:
 
     def is_stock(self, name: str) -> bool:
         if self.with_users_code & {CLEAN, name} or runs_as_it_is(self.detector):
+            return False
+        if name != CLEAN and is_revised_transfer(self.attacks[name], self.detector):
             return False
         if name == CLEAN or self.probe_result is None:
             return True
