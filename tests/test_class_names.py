@@ -13,6 +13,7 @@ from mart.data.annotations import Category
 from mart.data.classes import Numbering, names_for_unnamed_head, numberings_of
 from mart.detectors import ClassMap
 from mart.errors import MartWarning, UserError
+from tests.helpers import refusal
 
 COCO = ["motorcycle", "airplane", "couch", "potted plant", "dining table", "tv", "person"]
 VOC = ["motorbike", "aeroplane", "sofa", "pottedplant", "diningtable", "tvmonitor", "person"]
@@ -104,3 +105,8 @@ def test_other_spellings_give_no_fine_tuned_head_the_names_of_coco():
 def test_a_class_map_in_the_data_s_spelling_leaves_a_hidden_head_the_data_s_ids():
     numberings = numberings_of(own_classes("Car", "Bicycle"), mapped=["Car", "Bicycle"])
     assert numberings[0] == Numbering(1, ["Car", "Bicycle"])
+
+
+def test_other_spellings_don_t_reorder_the_head_of_a_resumed_run(evaluate, tmp_path, capsys):
+    message = refusal(capsys, tmp_path, *evaluate, "model.class_names=[ve_hicle,pe_destrian]")
+    assert "another order than the head" in message

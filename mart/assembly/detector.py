@@ -17,12 +17,13 @@ from mart.assembly.model_settings import (
 )
 from mart.assembly.networks import make_detector, with_new_head, with_own_weights, with_weights
 from mart.assembly.objects import create, mistakes_under, without
+from mart.class_names import match_names
 from mart.data import CocoDetection
 from mart.data.classes import ClassNames, labels_by_name
 from mart.detectors import ClassMap, Defended
 from mart.detectors.adapter import Adapter, Blueprint, checked_names
 from mart.detectors.families import restore
-from mart.errors import UserError, warn
+from mart.errors import UserError, first_few, warn
 from mart.evaluation.guesses.naming import name_after_data, try_guesses
 from mart.runtime.console import say
 from mart.storage.checkpoints import TRAVELLING_KEYS, Checkpoint, may_travel
@@ -104,6 +105,8 @@ def build_detector(
         path, checkpoint = start
         if resumes and "model.class_names" not in overridden:
             names = checkpoint.class_names or names  # the run may have replaced that head
+        elif resumes and names and checkpoint.class_names:
+            _require_the_heads_order(names, checkpoint.class_names)
         names = names or checkpoint.class_names
         detector = with_weights(model, path, checkpoint, names, dataset)
         restored = restore(detector.network, checkpoint, path, model)
@@ -129,6 +132,8 @@ def build_detector(
         _name_classes(detector, names, dataset, class_map, device)
         if may_replace_head:
             labels_by_name(dataset.annotations, detector.class_names or [])  # or it raises
+            if not set(dataset.class_names) <= set(detector.class_names or []):
+                say("The weights' classes match the data's, so the head is kept.")
     except UserError:
         if not may_replace_head:
             raise
@@ -172,6 +177,17 @@ def _given_names(model: ModelConfig) -> ClassNames | None:
         return None
     with mistakes_under("model"):
         return checked_names(model["class_names"])
+
+
+def _require_the_heads_order(given: ClassNames, trained: ClassNames) -> None:
+    """The names of the first weights may also fit a head that the run made in another order."""
+    labels = match_names(given, trained)
+    is_moved = any(label not in (0, place) for place, label in enumerate(labels, start=1))
+    if is_moved and set(given) != set(trained):
+        raise UserError(
+            f"model.class_names ({first_few(given)}) has another order than the head that this "
+            f"run trained ({first_few(trained)}). Leave that key out to resume it."
+        )
 
 
 def _require_trainable(detector: Adapter, architecture: str) -> None:
