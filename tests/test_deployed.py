@@ -319,6 +319,13 @@ def test_pictures_without_a_detection_are_no_sign_of_a_bad_gradient(attack):
     assert checks_of(results)["dead_gradient_images"] == []
 
 
+def test_a_late_first_detection_shows_in_time_that_there_is_no_gradient(tmp_path):
+    blank = [(torch.full((3, 24, 32), 0.4), {**DATA[0][1], "image_id": -n}) for n in range(1, 50)]
+    with pytest.raises(UserError, match="carry no gradient"):
+        left_by(attacks.pgd(eps=1), InNumPy(0.5), blank + DATA[:1], output_dir=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_zero_gradient_beside_detections_is_still_counted():
     def flat(images):
         return Deployed()([0 * each + DATA[0][0] for each in images])

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Self, final
 
 import torch
@@ -31,7 +30,6 @@ from mart.types import (
     look_for_gradient,
 )
 
-_MOST_TRIED_FOR_A_GRADIENT = 32  # images
 _WHAT_WORKS: dict[Capability, str] = {
     "losses": "attack=pgd and the other attacks with objective=loss",
     "candidates": "attack=pgd with objective=erode, and attack=patch",
@@ -286,7 +284,7 @@ def look_for_gradients(
     is_needed = any(each.needs.objectives or each.needs.probe for each in attacks)
     if not (is_needed and follows_detections(detector)):
         return
-    for image in islice(images, _MOST_TRIED_FOR_A_GRADIENT):
+    for image in images:
         require_image(image)
         if look_for_gradient(detector, image):
             return

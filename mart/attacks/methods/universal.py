@@ -160,7 +160,8 @@ class UniversalAttack(FollowsGradients, FittedAttack):
                 probe_result=context.probe_result,
             )
         # Final detections give no gradient once the picture has hidden them all.
-        if stats.dead_gradients and not context.probe_result.follows_detections:
+        may_be_success = context.probe_result.follows_detections
+        if stats.dead_gradients and (stats.dead_gradients == self.steps or not may_be_success):
             warn(
                 f"{context.name}: the gradient was zero or not finite in {stats.dead_gradients} of "
                 f"{self.steps} fitting steps, so the attack may be too weak.",
