@@ -87,6 +87,15 @@ def by_mode(self, images, targets):
     return self.model(images)
 
 
+def by_targets(self, images, targets=None):
+    if isinstance(images, torch.Tensor):
+        images = list(images)
+    if targets is not None:
+        return self.model.train()(images, targets)
+    with torch.set_grad_enabled(False):
+        return self.model.eval()(images)
+
+
 @torch.no_grad()
 def moved(self, images):
     device = next(self.parameters()).device
@@ -127,6 +136,7 @@ ANY_MODEL = {
     "list": holder(lambda self, images: self.model(list(images))),
     "its forward": holder(lambda self, images: self.model.forward(images)),
     "by mode": holder(by_mode, Lit),
+    "by targets": holder(by_targets, Lit),
     "stacked": lambda model: torch.compile(Lit(nn.DataParallel(Holder(torch.compile(model))))),
     "compiled holder": lambda model: compiled_in_place(Holder(model)),
     "compiled method": lambda model: with_compiled_forward(Holder(model)),
@@ -277,6 +287,12 @@ DOING_MORE = {
     "a switch": holder(lambda self, x: self.model(x[::-1] if self.flips else x), flips=False),
     "an option": holder(lambda self, images, augment=True: self.model(images, augment)),
     "its own train": Switching,
+    "sets training": holder(lambda self, images: self.model.train()(images)),
+    "asks for a type": holder(
+        lambda self, images: self.model(
+            [each / 2 if isinstance(each, torch.Tensor) else each for each in images]
+        )
+    ),
     "a model in training": lambda model: model.train() and (lambda images: model(images)),
     "nested": holder(lambda self, images: [self.model(images)]),
     "twice": holder(lambda self, images: self.model(images) and self.model(images)),

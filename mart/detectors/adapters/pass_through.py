@@ -16,14 +16,15 @@ from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
 
 from mart.detectors.adapters.alterations import runs_only_forward
 
 _BATCH_SIZES = (1, 1000)  # the larger one shows a wrapper that takes only the first few images
-_BUILTINS = {"list": list, "tuple": tuple, "next": next}
-_TORCH = SimpleNamespace(no_grad=nullcontext, inference_mode=nullcontext)
+_TORCH = SimpleNamespace(
+    no_grad=nullcontext, inference_mode=nullcontext, set_grad_enabled=nullcontext, Tensor=Tensor
+)
 
 
 def module_called_by(wrapper: Callable[..., object]) -> nn.Module | None:
@@ -31,9 +32,9 @@ def module_called_by(wrapper: Callable[..., object]) -> nn.Module | None:
     called: set[nn.Module] = set()
     try:
         for size in _BATCH_SIZES:
-            called |= _Trial(training=False).run(wrapper, size, with_targets=False)
-            called |= _Trial(training=False).run(wrapper, size, with_targets=True)
-            called |= _Trial(training=True).run(wrapper, size, with_targets=True)
+            called |= _Trial(training=False, with_targets=False).run(wrapper, size)
+            called |= _Trial(training=False, with_targets=True).run(wrapper, size)
+            called |= _Trial(training=True, with_targets=True).run(wrapper, size)
     except Exception:  # code that does more fails on stand-ins in all sorts of ways
         return None
     if len(called) != 1 or wrapper in called:
@@ -121,6 +122,10 @@ class _Holder(_Opaque):
     def eval(self) -> "_Holder":
         return self
 
+    def train(self) -> "_Holder":
+        _require(self._trial.with_targets)  # torchvision's models give losses only in that mode
+        return self
+
     def parameters(self) -> Iterable[_Tensor]:
         return iter([_Tensor()])  # as in `next(self.parameters()).device`
 
@@ -130,17 +135,18 @@ class _Trial:
     """One call of a wrapper, and what its modules got and gave in it."""
 
     training: bool
+    with_targets: bool
     _called: set[nn.Module] = field(default_factory=set)
     _images: list[object] = field(default_factory=list)
     _options: list[object] = field(default_factory=list)
     _detections: list[_Boxes] = field(default_factory=list)  # where we know the answer's form
     _answers: list[_Opaque] = field(default_factory=list)  # where we don't
 
-    def run(self, wrapper: Any, size: int, *, with_targets: bool) -> set[nn.Module]:
+    def run(self, wrapper: Any, size: int) -> set[nn.Module]:
         """Give the modules that the wrapper calls, or raise if it does more than that."""
         function = self._copy_of(wrapper)
         images = [_Tensor() for _ in range(size)]
-        targets = [_Boxes() for _ in range(size)] if with_targets else None
+        targets = [_Boxes() for _ in range(size)] if self.with_targets else None
         options = _options_for(function, targets)
         self._options = [_contents(value) for value in options.values()]
         output = function(list(images), **options)
@@ -191,7 +197,8 @@ class _Trial:
         codes = _with_inner_code(wrapper.__code__)
         _require(not any(map(_may_miss_a_failure, codes)))
         names = {step.argval for code in codes for step in _steps(code, "LOAD_GLOBAL")}
-        scope: dict[str, object] = {"__builtins__": _BUILTINS}
+        builtins = {"list": list, "tuple": tuple, "next": next, "isinstance": _list_is_instance}
+        scope: dict[str, object] = {"__builtins__": builtins}
         for name in names & wrapper.__globals__.keys():
             scope[name] = self.stand_in(wrapper.__globals__[name])
         cells = [CellType(self.stand_in(cell.cell_contents)) for cell in wrapper.__closure__ or ()]
@@ -213,6 +220,12 @@ def _options_for(function: Callable[..., object], targets: object) -> dict[str, 
         else:
             _require(parameter.default is None)
     return options
+
+
+def _list_is_instance(value: object, kinds: type | tuple[type, ...]) -> bool:
+    """`isinstance` for the list of images. Of a stand-in, the answer would be wrong."""
+    _require(type(value) is list)
+    return isinstance(value, kinds)
 
 
 def _contents(value: object) -> object:
