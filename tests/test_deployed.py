@@ -61,6 +61,19 @@ class InInferenceMode(Deployed):
         return boxes * self.gain, scores
 
 
+class WithAScript(Deployed):
+    """TorchScript asks for the mode by itself, as a custom `autograd.Function` does."""
+
+    def __init__(self):
+        super().__init__()
+        self.script = torch.jit.trace(lambda scores: 2 * scores, torch.ones(12, 2))
+
+    @torch.inference_mode()
+    def predict(self, image):
+        boxes, scores = super().predict(image)
+        return boxes, self.script(scores) / 2
+
+
 class Detaching(Deployed):
     def predict(self, image):
         boxes, scores = super().predict(image)
@@ -198,6 +211,7 @@ def checks_of(results):
     [
         UnderNoGrad,
         InInferenceMode,
+        WithAScript,
         Detaching,
         DetachingOnlyBoxes,
         InPlace,
@@ -217,6 +231,7 @@ def test_code_that_was_written_to_detect_gives_the_plain_codes_gradient(kind, fo
     expected = gradient_of(as_detector(Deployed()), image)
     assert expected.any()
     torch.testing.assert_close(gradient_of(as_detector(form(kind)), image), expected)
+    assert not torch.is_inference_mode_enabled()
 
 
 @pytest.mark.slow

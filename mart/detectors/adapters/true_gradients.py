@@ -6,8 +6,8 @@ under `no_grad`, and a fault in the backward pass of torch's BatchNorm.
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -88,6 +88,16 @@ def past_no_grad(
 class IgnoringNoGrad(TorchFunctionMode):
     """Inside the block, `torch.no_grad()` and `torch.inference_mode()` do nothing."""
 
+    def __enter__(self) -> Self:
+        self._switches = ExitStack()
+        self._switches.enter_context(torch.inference_mode(False))  # it puts the modes back last
+        super().__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        self._switches.close()
+
     def __torch_function__(
         self,
         func: Callable[..., object],
@@ -97,9 +107,10 @@ class IgnoringNoGrad(TorchFunctionMode):
     ) -> object:
         if func is torch._C._set_grad_enabled:
             return func(True)
-        if torch.is_inference_mode_enabled():  # entering it is no call that we could intercept
-            with torch.inference_mode(False):
-                return func(*args, **(kwargs or {}))
+        # Entering it is no call that we could intercept. It stays off after this call, for the
+        # sake of TorchScript and custom autograd functions, whose calls we don't see either.
+        if torch.is_inference_mode_enabled():
+            self._switches.enter_context(torch.inference_mode(False))
         return func(*args, **(kwargs or {}))
 
 
