@@ -331,6 +331,7 @@ def test_pictures_without_a_detection_are_no_sign_of_a_bad_gradient(attack):
     assert left == 0 < results.metrics["test_metrics/map"]
     assert results.content["probe"]["gradient"] == "sound"
     assert results.content["probe"]["logit_scale"] == 1
+    assert results.content["probe"]["agreement"] is not None  # from a later picture
     assert checks_of(results)["dead_gradient_images"] == []
 
 
