@@ -19,7 +19,7 @@ from mart.assembly.resuming import settle_record
 from mart.assembly.start import Start, find_start
 from mart.assembly.trainer import Hardware, batches_per_step, plan_steps
 from mart.attacks import UniversalAttack
-from mart.attacks.base import Attack, look_for_gradients
+from mart.attacks.base import look_for_gradients
 from mart.attacks.footprint import LARGE_PICTURE, require_room
 from mart.callbacks.checkpoints import CheckpointWriter
 from mart.callbacks.progress import Progress
@@ -97,7 +97,13 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
     every_attack = [each.attack for each in (*attacks.values(), *val_attacks.values())]
     if train_attack is not None:
         every_attack.append(train_attack.attack)
-    _require_suitable(every_attack, built.detector, first, hardware.device)
+    # An untrained detector may find nothing in the whole training set.
+    tried = range(1 if fit else len(first))
+    device = built.detector.device_for_pictures(hardware.device)
+    images = (on_device(first[index][0], device) for index in tried)
+    look_for_gradients(every_attack, built.detector, images)
+    for attack in every_attack:
+        attack.require_suitable(built.detector)
 
     schedule = Schedule(max_steps=0, validate_every=None)
     if fit:
@@ -185,16 +191,6 @@ def _make_room(
         require_room(by_name, width, height, hardware.device, Parts(chosen))
         if width * height >= LARGE_PICTURE:
             keep_freed_memory(False)
-
-
-def _require_suitable(
-    attacks: list[Attack], detector: Adapter, data: CocoDetection, device: torch.device
-) -> None:
-    device = detector.device_for_pictures(device)
-    images = (on_device(data[index][0], device) for index in range(len(data)))
-    look_for_gradients(attacks, detector, images)
-    for attack in attacks:
-        attack.require_suitable(detector)
 
 
 def _dry_run(
