@@ -342,6 +342,12 @@ def test_a_late_first_detection_shows_in_time_that_there_is_no_gradient(tmp_path
     assert not (tmp_path / "run").exists()
 
 
+def test_a_gradient_that_was_never_tried_is_not_called_sound():
+    with pytest.warns(MartWarning):
+        _, results = left_by(attacks.pgd(eps=2, steps=1), Deployed(threshold=1))
+    assert "could not try the gradient" in " ".join(repr(results).split())
+
+
 def test_a_zero_gradient_beside_detections_is_still_counted():
     def flat(images):
         return Deployed()([0 * each + DATA[0][0] for each in images])

@@ -281,13 +281,18 @@ def look_for_gradients(
     Only a detector that shows nothing but its detections needs this, and one image with a
     detection settles it either way. If none has one, the first gradient of such an image does.
     """
-    is_needed = any(each.needs.objectives or each.needs.probe for each in attacks)
+    is_needed = any(_follows_gradients(each.needs) for each in attacks)
     if not (is_needed and follows_detections(detector)):
         return
     for image in images:
         require_image(image)
         if look_for_gradient(detector, image):
             return
+
+
+def _follows_gradients(needs: Needs) -> bool:
+    # `standard` names no objective, `square` takes no gradient, and `transfer` needs no probe.
+    return bool(needs.objectives or (needs.probe and needs.gradients))
 
 
 def _verify(

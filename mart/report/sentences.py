@@ -170,6 +170,9 @@ def _work_sentence(results: RunResults, row: AttackRow) -> str:
 
 
 def _probe_sentences(probe: Probe) -> Iterator[str]:
+    if probe.follows_detections and probe.agreement is None:
+        yield "The probe could not try the gradient, since nothing was detected in its images."
+        return
     kind = "random" if probe.random else "deterministic"
     found = f"a {kind} detector with {_GRADIENTS[probe.gradient]}"
     if probe.logit_scale != 1:
