@@ -40,6 +40,30 @@ class CalibrationSet(Protocol):
         """
 
 
+class TrainingSet(Protocol):
+    """The images to fit on, as they are stored. None of them is under test.
+
+    In unlabelled images, the clean detections that reach the threshold stand in for the truth.
+    """
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Target]:
+        """Give a float image on the device, and its target, which may have crowds too."""
+
+    def labels(self, index: int) -> Tensor:
+        """Give the labels of the image's objects, without the crowds and the difficult ones.
+
+        Only an unlabelled image has to be read for that.
+        """
+
+
+class Advance(Protocol):
+    """Moves a progress bar on."""
+
+    def __call__(self, count: int = 1, /) -> None: ...
+
+
 class Checkpoints(Protocol):
     """Keeps partial work under a name of the attack's choice, until the test has finished."""
 
@@ -55,6 +79,7 @@ class FitContext(Protocol):
     Attributes:
         name: The attack's name in this test, for messages.
         seed: The test's seed. The fit must derive all its random draws from it.
+        batch_size: The images that may share a detector pass. The result must not depend on it.
         on_step: Call it after each gradient on an image under test.
         checkpoints: None where nothing is kept, as in a validation.
     """
@@ -63,16 +88,26 @@ class FitContext(Protocol):
     detector: Detector
     device: torch.device
     seed: int
+    batch_size: int
     probe_result: ProbeResult
     on_step: Callable[[], None] | None
     calibration_set: CalibrationSet
     checkpoints: Checkpoints | None
 
-    def training_batches(self, count: int) -> Iterator[Batch]:
-        """Give `count` batches of images that are not under test."""
+    @property
+    def training_set(self) -> TrainingSet: ...
 
-    def progress(self, steps: int) -> AbstractContextManager[Callable[[], None]]:
-        """Show a progress bar, and give the function that advances it by one step."""
+    def training_batches(self, count: int) -> Iterator[Batch]:
+        """Give `count` batches of the training set, shuffled and mirrored as in a training."""
+
+    def progress(
+        self, total: int, done: int = 0, unit: str = "step"
+    ) -> AbstractContextManager[Advance]:
+        """Show a progress bar with the remaining time, and give the function that advances it.
+
+        Args:
+            done: What a fit that goes on from a checkpoint has finished already.
+        """
 
 
 class FittedAttack(Attack):
@@ -80,11 +115,12 @@ class FittedAttack(Attack):
 
     The engine works on a shallow copy, so `fit_on` and `load_state_dict` must assign attributes
     and not change their values in place. It loads any stored state first, and then calls `fit_on`
-    unless that has made the attack `is_fitted`.
+    unless that has made the attack `is_fitted`. An attack with `parts` is fitted once, as a whole,
+    and the parts of the fitted copy are scored.
 
     Attributes:
         fits_on: The data that the journal's key must cover. With `training`, `fit_on` reads the
-            training batches, and runs on one rank whose state the others load. With
+            training set or its batches, and runs on one rank whose state the others load. With
             `calibration`, it reads the calibration set, and runs on every rank.
     """
 
