@@ -11,7 +11,7 @@ from mart.errors import warn
 from mart.evaluation.parts import Parts
 from mart.metrics import DetectionMetric, flatten_metrics
 from mart.metrics.average_precision import COCO_LIMIT, MeanAveragePrecision, detection_limit_for
-from mart.metrics.diagnosis import Diagnosis, diagnose
+from mart.metrics.diagnosis import DEFAULT_THRESHOLD, Diagnosis, diagnose
 from mart.metrics.figures import FIGURES
 from mart.metrics.figures.base import MatchedSet, Ratio, compute_figures
 from mart.metrics.records import Records
@@ -54,6 +54,7 @@ class Scoreboard:
 
     Attributes:
         parts: Which names are parts of one attack, and share a row. By default none is.
+        threshold: The score from which a detection counts as found or as false.
         records: The detections and the truth.
         attack_logs: Each image's self-checks and progress. Training keeps none.
         diagnoses: In a test, which objects were found and which detections are false.
@@ -69,8 +70,10 @@ class Scoreboard:
         attack_names: Iterable[str],
         metric: Callable[[], DetectionMetric],
         parts: Parts | None = None,
+        threshold: float = DEFAULT_THRESHOLD,
     ) -> None:
         self.stage = stage
+        self.threshold = threshold
         self.metrics = {name: metric() for name in (CLEAN, *attack_names)}
         self._least_limit: int = getattr(self.metrics[CLEAN], "max_detections", None) or COCO_LIMIT
         self.detection_limit = self._least_limit
@@ -152,7 +155,7 @@ class Scoreboard:
     def _test_figures(self, name: str) -> Figures:
         """Compute the figures that only a test has. The clean images must come first."""
         records = self.records[name]
-        self.diagnoses[name] = diagnose(records, self.detection_limit)
+        self.diagnoses[name] = diagnose(records, self.detection_limit, self.threshold)
         numbered = {label: str(label) for label in records.labels().tolist()}
         matched = MatchedSet(
             records,

@@ -113,6 +113,7 @@ def write_results(
     results = RunResults(
         metrics=dict(figures),
         intervals={key: (low, high) for key, (low, high) in intervals.bounds.items()},
+        threshold=board.threshold,
         why_no_interval=intervals.why_none,
         figures=[
             FigureDescription(each.key, each.label, each.better, each.group) for each in FIGURES

@@ -7,9 +7,10 @@ question, over all scores: how much mAP each kind of error takes.
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, overload
 
 import numpy as np
+from torch import Tensor
 from torchvision.ops import box_iou
 
 from mart.metrics.average_precision import coco_evaluation, limit_on
@@ -18,7 +19,8 @@ from mart.metrics.records import Array, Records
 from mart.storage.results import ObjectCounts
 from mart.types import Detections, Figures, Target
 
-CONFIDENT = 0.5  # the score from which a detection counts
+DEFAULT_THRESHOLD = 0.5  # the score from which a detection counts
+CONFIDENT = DEFAULT_THRESHOLD
 NOTHING = "none"  # in a confusion, in place of a label
 _BACKGROUND_IOU = 0.1  # below this, a box is not even a badly placed one
 # Our name for each kind of error, and hotcoco's.
@@ -35,6 +37,22 @@ _AREAS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 
 # By an object's label and a detection's, how often they met. `NOTHING` stands for no partner.
 Confusion: TypeAlias = dict[str, dict[str, int]]
+
+
+@overload
+def reaches(scores: Tensor, threshold: float) -> Tensor: ...
+@overload
+def reaches(scores: Array, threshold: float) -> Array: ...
+def reaches(scores: Tensor | Array, threshold: float) -> Tensor | Array:
+    """Say of each score whether it counts. One that is exactly at the threshold does.
+
+    Both sides are rounded to float32, in which detectors give their scores. There 0.35 is
+    0.34999999, which in float64 would fall short of a threshold of 0.35.
+    """
+    least = np.float32(threshold)
+    if isinstance(scores, Tensor):
+        return scores.float() >= least.item()
+    return np.asarray(scores.astype(np.float32) >= least)
 
 
 @dataclass(frozen=True)
@@ -62,8 +80,10 @@ class Diagnosis:
         return float(self.lost(clean)[clean.found].mean())
 
 
-def diagnose(records: Records, max_detections: int | None = None) -> Diagnosis:
-    is_confident = records.detection_scores >= CONFIDENT
+def diagnose(
+    records: Records, max_detections: int | None = None, threshold: float = DEFAULT_THRESHOLD
+) -> Diagnosis:
+    is_confident = reaches(records.detection_scores, threshold)
     confident = records.with_detections(is_confident)
     matches = match(confident, max_detections)
     counted = ~matches.ignored[0]
@@ -82,7 +102,9 @@ class JudgedBox(NamedTuple):
     label: int
 
 
-def judge_boxes(detections: Detections, target: Target) -> list[JudgedBox]:
+def judge_boxes(
+    detections: Detections, target: Target, threshold: float = DEFAULT_THRESHOLD
+) -> list[JudgedBox]:
     """Give `diagnose`'s outcome for one image, box by box, as a picture shows it.
 
     The confident detections come first, by falling score. A false one is `mislabelled` if it lies
@@ -90,7 +112,7 @@ def judge_boxes(detections: Detections, target: Target) -> list[JudgedBox]:
     the `missed` objects, without those that a mislabelled detection already marks.
     """
     order = detections["scores"].argsort(descending=True, stable=True)
-    kept = order[detections["scores"][order].float() >= CONFIDENT]
+    kept = order[reaches(detections["scores"][order], threshold)]
     confident = {key: detections[key][kept].cpu() for key in ("boxes", "scores", "labels")}
     boxes, labels = confident["boxes"].float().reshape(-1, 4), confident["labels"]
     true_boxes, true_labels = target["boxes"].cpu(), target["labels"].cpu()

@@ -30,7 +30,7 @@ class FigureDescription(Struct, frozen=True):
         label: A short phrase for readers.
         better: Which way a detector is better.
         group: Where it is shown. `summary` is every table of scores. The page has a table each for
-            `errors`, `sizes` and `armory`, and one for each figure of `classes`, whose keys end in
+            `threshold`, `errors`, `sizes` and `armory`. The keys of the figures of `classes` end in
             a class's name. A figure of any group can be compared and gated.
     """
 
@@ -47,6 +47,22 @@ class Member(Struct, frozen=True):
     gradients: Count
 
 
+class PatchDescription(Struct, frozen=True, kw_only=True):
+    """A patch that lies on each object of some classes.
+
+    Attributes:
+        size: Its side, as a share of the box's diagonal.
+        views: How often each image is scored, each time with another turn, place and light.
+        gradients: Those that the fit spent. It is 0 for a patch from a file, and for a control.
+        width_cm: Its side in print, if that was given.
+    """
+
+    size: Number
+    views: Side
+    gradients: Count = 0
+    width_cm: Number | None = None
+
+
 class AttackDescription(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An attack's threat model, and what the self-checks need to know of its search.
 
@@ -58,10 +74,13 @@ class AttackDescription(Struct, frozen=True, kw_only=True, omit_defaults=True):
         logit_scale: What it divides the detector's log-odds by.
         blind: Whether its gradients are those of another detector.
         members: The stages of a cascade, or the rounds of `standard`.
-        version, revision: Those of `standard`. Figures of different ones don't compare.
+        version, revision: Those of `standard` or `standard_patch`. Figures of different ones
+            don't compare.
         adaptive: Whether it chooses its whole search by what the probe found, as `standard` does.
         max_gradients: The limit that `standard` was given, or None for its whole search.
         kinds, severities: Those of `corruptions`.
+        classes, labels: What it aims at, by name and by label. Empty stands for all classes.
+        patch: That of `standard_patch` or of a control of it. The objects of `labels` bear it.
     """
 
     kind: str
@@ -78,6 +97,9 @@ class AttackDescription(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_gradients: Count | UnsetType | None = UNSET
     kinds: list[str] = []
     severities: list[Count] = []
+    classes: list[str] = []
+    labels: list[int] = []
+    patch: PatchDescription | None = None
 
 
 class AttackChecks(Struct, kw_only=True):
@@ -192,12 +214,26 @@ class FailureCounts(Struct, kw_only=True):
     confusion: dict[str, dict[Label, dict[Label, Annotated[float, Meta(ge=0)]]]]
 
 
+class ScoreFloor(Struct, frozen=True, kw_only=True):
+    """The score below which a detector reports nothing.
+
+    Attributes:
+        source: Whether it is a setting of the detector, or the lowest score of its detections.
+    """
+
+    score: Number
+    source: Literal["settings", "detections"]
+
+
 class Scores(Struct, kw_only=True):
     """The part of `results.json` that the gate reads: the figures, and whether to believe them.
 
     Attributes:
         metrics: The figures, under flat keys such as `test_metrics/pgd/map`.
         intervals: Their 95% intervals, under the same keys.
+        counts: The numerator and denominator of each figure that is one count over another. Those
+            of an attack in parts are sums over its parts.
+        threshold: The score from which a detection counts as found or as false.
         false_figures: Those of the `warnings` that call figures false.
         recalled: By attack or part of one, the images whose outcome came from the journal.
     """
@@ -205,6 +241,8 @@ class Scores(Struct, kw_only=True):
     format: int = RESULTS_FORMAT
     metrics: dict[str, Figure]
     intervals: dict[str, tuple[Figure, Figure]] = {}
+    counts: dict[str, tuple[Count, Count]] = {}
+    threshold: Number = 0.5  # the releases that didn't store it had no other
     figures: list[FigureDescription]
     attacks: dict[str, AttackResults] = {}
     probe: Probe | None = None
@@ -246,6 +284,8 @@ class RunResults(Scores, kw_only=True):
     detection_limit: Count
     diagnosis: FailureCounts | None
     precision_at_recall: dict[str, list[Figure]]
+    recall_at_threshold: dict[str, list[Figure]] = {}  # at the thresholds 0, 0.01, ... 1
+    score_floor: ScoreFloor | None = None
     time_budget_seconds: dict[str, Number]
 
     @property
@@ -290,7 +330,9 @@ class Example(Struct, kw_only=True):
     Attributes:
         size: The full image's width and height. The panels may be smaller.
         gain: The factor by which `difference` enlarges the change.
-        harm: By how much the attack raised the image's damage.
+        harm: Orders the examples. It is higher where the attack did more.
+        shown_from: The score from which the panels show detections. It is the run's threshold,
+            unless the harm shows only at another score.
         key: The image's key in the journal.
         attack: The name of the attack, or of its part that harmed this image most.
     """
@@ -304,6 +346,7 @@ class Example(Struct, kw_only=True):
     harm: Number
     key: str
     attack: str
+    shown_from: Number = 0.5
 
 
 def as_plain(value: object) -> Any:

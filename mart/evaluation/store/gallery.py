@@ -16,13 +16,13 @@ from mart.boxes import learnable_target
 from mart.distributed import gather_to_all, global_rank
 from mart.evaluation.scoreboard import ImageResult, Outcome
 from mart.evaluation.splits import Split
-from mart.metrics.diagnosis import judge_boxes
+from mart.metrics.diagnosis import DEFAULT_THRESHOLD, judge_boxes
 from mart.metrics.matches import outside_crowds
 from mart.pixels import to_array, to_levels
 from mart.report.examples import example_files, load_examples
 from mart.storage.files import write_json
 from mart.storage.migrations.entries import stored_example
-from mart.storage.results import Example, ExampleBox, ExamplePanel, as_plain
+from mart.storage.results import AttackDescription, Example, ExampleBox, ExamplePanel, as_plain
 from mart.types import CLEAN, Detections, Target
 
 _KEPT = 3
@@ -65,9 +65,19 @@ class Gallery:
 
     Args:
         rows: For each row of the results, the name of its attack or those of its parts.
+        threshold: The score from which a detection counts.
+        threats: How each of those attacks and parts describes itself.
     """
 
-    def __init__(self, run_folder: Path, split: Split, rows: Mapping[str, Sequence[str]]) -> None:
+    def __init__(
+        self,
+        run_folder: Path,
+        split: Split,
+        rows: Mapping[str, Sequence[str]],
+        threshold: float = DEFAULT_THRESHOLD,
+        threats: Mapping[str, AttackDescription] | None = None,
+    ) -> None:
+        self._threshold, self._threats = threshold, threats or {}
         self._run, self._split, self._rows = run_folder, split, rows
         self._leaders: dict[str, list[_Entry]] = {row: [] for row in rows}
         self._stored = {
