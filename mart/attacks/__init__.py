@@ -5,6 +5,7 @@ A gradient attack is one loop around a threat model, an objective and a stepper.
 images' own scale of 0 to 1.
 """
 
+from mart.attacks.aim import Aim
 from mart.attacks.base import Attack
 from mart.attacks.builders import (
     apgd,
@@ -28,6 +29,7 @@ from mart.attacks.methods.standard.attack import standard
 from mart.attacks.methods.universal import UniversalAttack
 from mart.attacks.objectives.base import Objective, SharedObjective
 from mart.attacks.objectives.classic import Fabricate, Mislabel, TrainingLoss, Vanish
+from mart.attacks.objectives.hide import Hide
 from mart.attacks.objectives.smooth_ap import Erode, Flood, Outrank
 from mart.attacks.scene import Scene
 from mart.attacks.steppers import SignStep, Stepper
@@ -40,6 +42,7 @@ from mart.attacks.training import TrainingAttack
 
 # These are also the names that a stored config may build without `trust_code`.
 __all__ = [
+    "Aim",
     "Attack",
     "BudgetError",
     "Cascade",
@@ -49,6 +52,7 @@ __all__ = [
     "Flood",
     "FreeInMask",
     "GradientAttack",
+    "Hide",
     "L2Ball",
     "LinfBall",
     "Mislabel",

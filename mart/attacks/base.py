@@ -8,6 +8,7 @@ from typing import Self, final
 import torch
 from torch import Tensor, nn
 
+from mart.attacks.aim import Aim
 from mart.attacks.objectives.base import Objective, needs_of
 from mart.attacks.probe.probing import examine_defenses
 from mart.attacks.probe.result import ProbeResult
@@ -16,6 +17,7 @@ from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import Search, drawing_from
 from mart.attacks.threats.base import BudgetError, ThreatModel, squared_length
 from mart.errors import HOW_TO_GET_A_GRADIENT, UserError
+from mart.metrics.diagnosis import DEFAULT_THRESHOLD
 from mart.pixels import DEPTH_RANGE_M, from_levels, require_image, to_levels
 from mart.runtime.freezing import frozen
 from mart.runtime.randomness import Draws, derive_seed, image_number, seeded
@@ -46,12 +48,14 @@ class Needs:
         probe: Whether it adapts to a detector that is random or hides its gradient.
         gradients: The most that it computes for one image.
         image_copies: The float copies of an image that it holds at its peak, at the least.
+        threshold: Whether its pixels depend on the test's threshold.
     """
 
     objectives: Sequence[Objective] = ()
     probe: bool = False
     gradients: int = 0
     image_copies: float = 4
+    threshold: bool = False
 
 
 @dataclass
@@ -112,11 +116,13 @@ class Attack(ABC):
         depth_threat: What may change in the depth channel, if anything.
         open_settings: Of a control, the settings that the user left out. A test takes them from
             the attacks beside it.
+        aim: What `aimed` has told it, if it depends on that.
     """
 
     threat: ThreatModel
     depth_threat: ThreatModel | None = None
     open_settings: tuple[str, ...] = ()
+    aim: Aim | None = None
 
     # For those who use an attack.
 
@@ -189,9 +195,11 @@ class Attack(ABC):
             # Without a probe, the declared defences still tell whether they are random.
             is_random = any(each["random"] for each in examine_defenses(detector, image))
             probe_result = ProbeResult(random=is_random, gradient="sound")
-        attack = self
+        attack = self.aimed_by_default(detector)
+        if attack.aim is not None:
+            scene.threshold = attack.aim.threshold
         if probe_result is not None:
-            attack = self.adapted(probe_result)
+            attack = attack.adapted(probe_result)
             scene.is_random = probe_result.random
 
         has_room = bool(attack.threat.region(scene).any())
@@ -204,6 +212,13 @@ class Attack(ABC):
 
         _verify(attacked, scene, attack.threat, depth_threat)
         return AttackedImage(attacked, _checks(attacked, scene, stats, has_room), stats.values)
+
+    @final
+    def aimed_by_default(self, detector: Detector) -> Self:
+        """Unless a test has aimed it, take a threshold of 0.5 and the detector's class names."""
+        if self.aim is not None:
+            return self
+        return self.aimed(Aim(DEFAULT_THRESHOLD, getattr(detector, "class_names", None) or ()))
 
     # For those who write one.
 
@@ -226,6 +241,10 @@ class Attack(ABC):
         kind = ", ".join(each.kind for each in threats if each.kind)
         return AttackDescription(kind=kind, eps=self.threat.eps, control=False)
 
+    def aimed(self, aim: Aim) -> Self:
+        """Give this attack at a test's threshold and classes: the very same object if unchanged."""
+        return self
+
     def adapted(self, probe_result: ProbeResult) -> Self:
         """Give this attack as it runs on such a detector: the very same object if unchanged."""
         return self
@@ -233,6 +252,13 @@ class Attack(ABC):
     def parts(self) -> dict[str, "Attack"]:
         """Give by name the attacks that a test scores one by one in place of this one, if any."""
         return {}
+
+    def controls(self) -> dict[str, "Attack"]:
+        """Give the controls that always run beside it, as the rows `<name>/<key>`."""
+        return {}
+
+    def require_objects(self, boxes: Tensor, labels: Tensor, where: str) -> None:  # noqa: B027
+        """Refuse a split, named by `where`, by all its objects' boxes (M, 4) and labels (M,)."""
 
     def require_suitable(self, detector: Detector) -> None:
         """Refuse, without running it, a detector that lacks what the objectives read."""
@@ -261,7 +287,8 @@ class Attack(ABC):
         self._require_suitable_on(detector, [image])
         scene = Scene(image, target)
         depth_threat = self.depth_threat and self.depth_threat.for_image(target)
-        distinct_objectives = {repr(each): each for each in self.needs.objectives}
+        objectives = self.aimed_by_default(detector).needs.objectives
+        distinct_objectives = {repr(each): each for each in objectives}
         with frozen(detector), seeded(0, image.device), torch.no_grad():
             if self.threat.region(scene).any() and depth_threat is not None:
                 depth_threat.initialize(scene, random=False)

@@ -4,16 +4,18 @@ A builder declares the settings that it was called with. They outlast any renami
 classes and attributes, which a fingerprint of the attack itself would not.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+from mart.attacks.aim import Aim
 from mart.attacks.base import Attack
-from mart.attacks.methods.cascade import Cascade
 
 Built = TypeVar("Built", bound=Attack)
 
 # What changes through ordinary use, such as a fitted picture, or has no part in the pixels.
-_NOT_SETTINGS = {"_declaration", "picture", "_copies", "open_settings"}
+_NOT_SETTINGS = {"_declaration", "picture", "_copies", "open_settings", "aim"}
+_OPTIONAL = {"classes", "objective"}
 
 
 class _Declaration(NamedTuple):
@@ -24,8 +26,25 @@ class _Declaration(NamedTuple):
 def declare(attack: Built, builder: str, /, **settings: object) -> Built:
     """Note on `attack` that `builder` made it from these settings, defaults included."""
     plain = {key: _plain(value) for key, value in settings.items()}
+    # Stored journals were keyed without these, so they count only where they are set.
+    plain = {
+        key: value for key, value in plain.items() if value is not None or key not in _OPTIONAL
+    }
     vars(attack)["_declaration"] = _Declaration({"builder": builder, **plain}, _snapshot(attack))
     return attack
+
+
+def aimed_copy(attack: Built, aim: Aim, /, **changes: object) -> Built:
+    """Give what `Attack.aimed` returns: a shallow copy with `aim` and these other attributes.
+
+    It keeps the declared settings, since the journal's key holds the aim apart from them.
+    """
+    aimed = copy.copy(attack)
+    vars(aimed).update(changes, aim=aim)
+    if declared_settings(attack) is not None:
+        declaration = vars(attack)["_declaration"]
+        vars(aimed)["_declaration"] = declaration._replace(snapshot=_snapshot(aimed))
+    return aimed
 
 
 def declared_settings(attack: Attack) -> dict[str, object] | None:
@@ -51,10 +70,9 @@ def journal_settings(attack: Attack) -> object:
     An attack that was made by hand has none, and stands for itself. It is then hashed by its
     attributes, and so is run again after mart has renamed one.
     """
-    if type(attack) is Cascade:  # a subclass has code of its own
-        first = attack.members[0]
-        if attack.threat is first.threat and attack.depth_threat is first.depth_threat:
-            return {"cascade": [journal_settings(member) for member in attack.members]}
+    members = getattr(attack, "defining_members", None)  # of a `Cascade`
+    if members:
+        return {"cascade": [journal_settings(member) for member in members]}
     return declared_settings(attack) or attack
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mart.attacks.probe.result import ProbeResult
 from mart.boxes import ignores_some, learnable_target, outside_boxes
+from mart.metrics.diagnosis import DEFAULT_THRESHOLD
 from mart.pixels import from_levels, to_levels
 from mart.types import Target
 
@@ -26,6 +27,7 @@ class Scene:
         known: A cache for what threat models and searches work out once for this image.
         probe_result: None if the detector has not been probed.
         is_random: Whether the detector is.
+        threshold: The score from which a detection counts, for an attack that was aimed at one.
     """
 
     image: Tensor
@@ -33,6 +35,7 @@ class Scene:
     known: dict[Hashable, Any] = field(default_factory=dict, repr=False)
     probe_result: ProbeResult | None = None
     is_random: bool = False
+    threshold: float = DEFAULT_THRESHOLD
 
     @cached_property
     def levels(self) -> Tensor:

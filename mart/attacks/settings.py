@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
+from mart.attacks.aim import Classes, as_class_list
 from mart.attacks.methods.gradient import GradientAttack
 from mart.attacks.objectives.base import Objective
 from mart.attacks.objectives.classic import OBJECTIVES, TrainingLoss
+from mart.attacks.objectives.hide import Hide
 from mart.attacks.steppers import STEPPERS, Stepper
 from mart.attacks.threats.balls import L2Ball, LinfBall
 from mart.attacks.threats.base import ThreatModel
@@ -24,6 +26,7 @@ class SearchSettings(TypedDict, total=False):
     """What every gradient attack can be told; `GradientAttack` explains them.
 
     `objective` is a name, a list of loss terms or an `Objective`. `stepper` is a name or a class.
+    `classes` are those that `objective="hide"` aims at.
     """
 
     steps: int
@@ -32,6 +35,7 @@ class SearchSettings(TypedDict, total=False):
     draws: int | None
     gradient: str | None
     objective: ObjectiveSetting
+    classes: Classes
     stepper: StepperSetting
     random_start: bool
     labels: str
@@ -64,6 +68,7 @@ SEARCH_DEFAULTS: SearchSettings = {
     "draws": None,
     "gradient": None,
     "objective": "loss",
+    "classes": None,
     "stepper": "sign",
     "random_start": True,
     "labels": "truth",
@@ -81,7 +86,7 @@ def gradient_attack(threat: ThreatModel, search: SearchSettings) -> GradientAtta
     return GradientAttack(
         threat=threat,
         depth_threat=_depth_ball(search["depth_eps_m"], threat),
-        objective=as_objective(search["objective"]),
+        objective=as_objective(search["objective"], search["classes"]),
         stepper=as_stepper(search["stepper"]),
         steps=search["steps"],
         step_size=as_step_size(search["step_size"]),
@@ -128,7 +133,14 @@ def _levels(key: str, levels: float, *, smallest: float) -> float:
     return levels / 255
 
 
-def as_objective(setting: ObjectiveSetting) -> Objective:
+def as_objective(setting: ObjectiveSetting, classes: Classes = None) -> Objective:
+    if classes is not None:
+        if setting != "hide":
+            raise UserError(
+                f"classes={classes} only works with objective=hide, and this attack has "
+                f"objective={setting}. Set objective=hide, or leave classes out."
+            )
+        return Hide(classes=as_class_list(classes))
     if callable(setting):
         return setting
     if isinstance(setting, Sequence) and not isinstance(setting, str):

@@ -10,7 +10,9 @@ from typing import Self, TypeVar
 from msgspec.structs import replace
 from torch import Tensor
 
+from mart.attacks.aim import Aim
 from mart.attacks.base import Attack, AttackStats, Needs
+from mart.attacks.declared import aimed_copy
 from mart.attacks.methods.gradient import GradientAttack
 from mart.attacks.methods.square import Square
 from mart.attacks.probe.result import ProbeResult
@@ -45,6 +47,15 @@ class Cascade(Attack):
         self.depth_threat = members[0].depth_threat
 
     @property
+    def defining_members(self) -> list[Attack]:
+        """The members, if they say all that there is to this attack, and else none."""
+        first = self.members[0]
+        has_their_threat = self.threat is first.threat and self.depth_threat is first.depth_threat
+        if type(self) is Cascade and has_their_threat:  # a subclass has code of its own
+            return self.members
+        return []
+
+    @property
     def needs(self) -> Needs:
         needs = [member.needs for member in self.members]
         return Needs(
@@ -52,6 +63,7 @@ class Cascade(Attack):
             probe=any(each.probe for each in needs),
             gradients=sum(each.gradients for each in needs),
             image_copies=max(each.image_copies for each in needs),
+            threshold=any(each.threshold for each in needs),
         )
 
     def describe(self) -> AttackDescription:
@@ -69,6 +81,16 @@ class Cascade(Attack):
             gradient=_least([each.gradient for each in own]),
             logit_scale=_least([each.logit_scale for each in own]),
         )
+
+    def aimed(self, aim: Aim) -> Self:
+        members = [member.aimed(aim) for member in self.members]
+        if all(new is old for new, old in zip(members, self.members, strict=True)):
+            return self
+        return aimed_copy(self, aim, members=members)
+
+    def require_objects(self, boxes: Tensor, labels: Tensor, where: str) -> None:
+        for member in self.members:
+            member.require_objects(boxes, labels, where)
 
     def adapted(self, probe_result: ProbeResult) -> Self:
         members = [member.adapted(probe_result) for member in self.members]

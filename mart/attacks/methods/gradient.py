@@ -8,14 +8,18 @@ Examples".
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Self
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from mart.attacks.aim import Aim
 from mart.attacks.base import AttackStats, Needs
+from mart.attacks.declared import aimed_copy
 from mart.attacks.objectives.base import Objective
 from mart.attacks.objectives.classic import TrainingLoss
+from mart.attacks.objectives.hide import Hide
 from mart.attacks.probe.bpda import GradientSource
 from mart.attacks.probe.following import FollowsGradients
 from mart.attacks.scene import Scene
@@ -42,7 +46,7 @@ class GradientAttack(FollowsGradients):
             and from `steps`.
         restarts: The number of runs, of which the best one counts.
         random_start: For the first run. The later ones always start at random.
-        labels: Attack the `truth`, or the confident clean `detections`.
+        labels: Attack the `truth`, or the clean `detections` that reach the threshold.
         keep: Which iterate is the result. `objective` is the one with the highest value, and
             `last` the last one. `damage` is the one whose 8-bit image harms the detections most.
             It is measured every `check_every` steps, and ends the attack once the image is
@@ -76,7 +80,19 @@ class GradientAttack(FollowsGradients):
         if not self.steps and not compares_runs:
             return Needs()
         gradients = self.steps * self.restarts * (self.draws or 1)
-        return Needs([self.objective], probe=True, gradients=gradients, image_copies=self._copies())
+        return Needs(
+            [self.objective],
+            probe=True,
+            gradients=gradients,
+            image_copies=self._copies(),
+            threshold=self.labels == "detections" or isinstance(self.objective, Hide),
+        )
+
+    def aimed(self, aim: Aim) -> Self:
+        attack = super().aimed(aim)
+        if attack is self and self.labels == "detections":
+            return aimed_copy(self, aim)
+        return attack
 
     def describe(self) -> AttackDescription:
         return replace(

@@ -21,6 +21,7 @@ from mart.attacks.objectives.base import (
     paired_iou,
     total_loss,
 )
+from mart.attacks.objectives.hide import Hide
 from mart.attacks.objectives.smooth_ap import Erode, Flood, Outrank
 from mart.errors import UserError, require_int
 from mart.metrics.matches import MATCH_IOU
@@ -95,6 +96,7 @@ class Mislabel(SharedObjective):
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "loss": TrainingLoss,
+    "hide": Hide,
     "vanish": Vanish,
     "fabricate": Fabricate,
     "mislabel": Mislabel,

@@ -5,16 +5,22 @@ EOT (expectation over transformation) and BPDA are the remedies of Athalye et al
 """
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
+from msgspec import structs
+
+from mart.attacks.aim import Aim
 from mart.attacks.base import Attack
+from mart.attacks.declared import aimed_copy
 from mart.attacks.objectives.base import Objective
 from mart.attacks.objectives.classic import TrainingLoss
+from mart.attacks.objectives.hide import Hide
 from mart.attacks.objectives.smooth_ap import Erode
 from mart.attacks.probe.bpda import GradientSource
 from mart.attacks.probe.result import RANDOM_DRAWS, ProbeResult
 from mart.errors import require_choice, require_int
+from mart.storage.results import AttackDescription
 from mart.types import Detector
 
 
@@ -44,6 +50,19 @@ class FollowsGradients(Attack):
             given = str(self.gradient).lower()
             self.gradient = require_choice("gradient", given, ("true", "unmasked"))
 
+    def describe(self) -> AttackDescription:
+        description = super().describe()
+        if self.aim is None or not isinstance(self.objective, Hide):
+            return description
+        labels = list(self.objective.labels)
+        return structs.replace(description, classes=self.aim.names_of(labels), labels=labels)
+
+    def aimed(self, aim: Aim) -> Self:
+        if not isinstance(self.objective, Hide):
+            return self
+        objective = replace(self.objective.aimed(aim), logit_scale=self.logit_scale)
+        return aimed_copy(self, aim, objective=objective)
+
     def adapted(self, probe_result: ProbeResult) -> Self:
         changes: dict[str, object] = {}
         if self.draws is None and probe_result.random:
@@ -55,6 +74,8 @@ class FollowsGradients(Attack):
             if isinstance(self.objective, TrainingLoss):
                 # The loss is flat where scores saturate, and is made inside the detector.
                 changes["objective"] = Erode()
+            elif isinstance(self.objective, Hide):
+                changes["objective"] = replace(self.objective, logit_scale=probe_result.logit_scale)
         if not changes or not self.needs.objectives:
             return self
         attack = copy.copy(self)

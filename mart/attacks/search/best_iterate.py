@@ -13,7 +13,7 @@ from mart.attacks.search.damage import measure_damage
 from mart.attacks.search.requests import DetectionRequest, Point, Search
 from mart.attacks.threats.base import ThreatModel
 from mart.boxes import learnable_target
-from mart.metrics.diagnosis import CONFIDENT
+from mart.metrics.diagnosis import DEFAULT_THRESHOLD, reaches
 from mart.runtime.randomness import Draws, derive_seed
 from mart.types import Detections, Target
 
@@ -124,18 +124,18 @@ class BestIterate:
 
 
 def target_of(scene: Scene, labels: str) -> Search[Target]:
-    """Give what an attack aims at: the `truth`, or the confident clean `detections`."""
+    """Give what an attack aims at: the `truth`, or the clean `detections` that count."""
     if labels == "truth":
         return scene.target
     if "detections" not in scene.known:
         found = yield DetectionRequest(scene.image)
-        scene.known["detections"] = learnable_target(as_truth(found), scene.image)
+        scene.known["detections"] = learnable_target(as_truth(found, scene.threshold), scene.image)
     target: Target = scene.known["detections"]
     return target
 
 
-def as_truth(detections: Detections) -> Target:
-    """Give the confident detections, in the form of a target."""
-    confident = detections["scores"] >= CONFIDENT
+def as_truth(detections: Detections, threshold: float = DEFAULT_THRESHOLD) -> Target:
+    """Give the detections that reach the threshold, in the form of a target."""
+    confident = reaches(detections["scores"], threshold)
     boxes = detections["boxes"].reshape(-1, 4)[confident].float()
     return {"boxes": boxes, "labels": detections["labels"][confident].long()}

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import torch
 from torchvision.ops import box_iou
 
-from mart.metrics.diagnosis import CONFIDENT
 from mart.metrics.matches import UNMATCHED, match_image
 from mart.types import Detections, Target
 
 # A false detection in one image pushes down the true ones of all the others, by a little.
 _FALSE_WEIGHT = 0.1
 NEGLIGIBLE = 0.02
+# Average precision has no threshold, so this doesn't follow the test's.
+_CONFIDENT = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Damage:
     @property
     def defeated(self) -> bool:
         """Next to nothing true is left, and there is a confident false detection per object."""
-        return self.surviving <= self.negligible and self.false >= CONFIDENT
+        return self.surviving <= self.negligible and self.false >= _CONFIDENT
 
 
 def measure_damage(
@@ -60,6 +61,6 @@ def measure_damage(
     objects = max(len(true_labels), 1)
     return Damage(
         surviving=((scores * precision)[is_true] * iou).sum().item() / objects,
-        false=scores[~is_true & counts & (scores >= CONFIDENT)].sum().item() / objects,
+        false=scores[~is_true & counts & (scores >= _CONFIDENT)].sum().item() / objects,
         negligible=negligible,
     )
