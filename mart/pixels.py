@@ -88,3 +88,11 @@ def sampled_at(picture: Tensor, grid: Tensor, padding_mode: str = "zeros") -> Te
     pictures, grids = picture[None], grid[None].to(picture.device)
     with repeatable_kernels():
         return F.grid_sample(pictures, grids, padding_mode=padding_mode, align_corners=False)[0]
+
+
+def resized(picture: Tensor, height: int, width: int) -> Tensor:
+    """Resize one picture (C, H, W) with antialiasing. One of that size already stays as it is."""
+    if picture.shape[1:] == (height, width):
+        return picture
+    with repeatable_kernels():
+        return F.interpolate(picture[None], (height, width), mode="bilinear", antialias=True)[0]

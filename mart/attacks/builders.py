@@ -35,6 +35,8 @@ from mart.types import Detector
 _FITTING_STEPS = 500
 _FITTING_OBJECTIVE = "outrank"
 _FITTING_STEPPER = "annealed"
+# It rises when the same settings give other pixels, so that no older journal or fit is reused.
+_PATCH_REVISION = 1
 
 
 def pgd(
@@ -194,7 +196,8 @@ def universal_patch(
     fitting = {"steps": steps, "step_size": step_size, "objective": objective, "stepper": stepper}
     fitting |= {"draws": draws, "gradient": gradient}
     place = {"placement": placement, "size": size, "resolution": resolution}
-    return _loaded(declare(attack, "universal_patch", **place, **view, **fitting), file)
+    declare(attack, "universal_patch", revision=_PATCH_REVISION, **place, **view, **fitting)
+    return _loaded(attack, file)
 
 
 def universal_perturbation(

@@ -182,7 +182,7 @@ class UniversalAttack(FollowsGradients, FittedAttack):
 
     def load(self, path: Path) -> None:
         """Take the picture from an image file, in place of a fit."""
-        self.picture = _read_picture(path)
+        self.picture = read_picture(path)
 
     def _fitted_picture(self) -> Tensor:
         if self.picture is None:
@@ -234,7 +234,7 @@ class UniversalPatch(UniversalAttack):
         return paste(lit.clamp(0, 1), scene.colours, places)
 
     def show(self, picture: Tensor, scene: Scene) -> Tensor:
-        return self.threat.quantize(picture, scene)
+        return self.threat.photographed(picture, scene)
 
 
 @dataclass(kw_only=True)
@@ -254,7 +254,7 @@ class UniversalPerturbation(UniversalAttack):
         return self.threat.quantize(self._tiled(picture, scene), scene)
 
     def load(self, path: Path) -> None:
-        picture = _read_picture(path).float()
+        picture = read_picture(path).float()
         change = picture[:3] - _ZERO_LEVEL
         if len(picture) > 3:  # what is transparent changes nothing
             change = (change * picture[3] / _OPAQUE).round()
@@ -276,7 +276,7 @@ class UniversalPerturbation(UniversalAttack):
         return (scene.colours + tiles[:, :height, :width] - _ZERO).clamp(0, 1) - scene.colours
 
 
-def _read_picture(path: Path) -> Tensor:
+def read_picture(path: Path) -> Tensor:
     """Give uint8 (3, h, w) as a viewer shows it, or (4, h, w) if it is partly transparent."""
     try:
         with Image.open(path) as file:
