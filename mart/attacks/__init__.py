@@ -26,6 +26,7 @@ from mart.attacks.methods.cascade import Cascade
 from mart.attacks.methods.corruptions import corruptions
 from mart.attacks.methods.gradient import GradientAttack
 from mart.attacks.methods.standard.attack import standard
+from mart.attacks.methods.standard_patch.attack import standard_patch
 from mart.attacks.methods.universal import UniversalAttack
 from mart.attacks.objectives.base import Objective, SharedObjective
 from mart.attacks.objectives.classic import Fabricate, Mislabel, TrainingLoss, Vanish
@@ -80,6 +81,7 @@ __all__ = [
     "random_patch",
     "square",
     "standard",
+    "standard_patch",
     "transfer",
     "universal_patch",
     "universal_perturbation",

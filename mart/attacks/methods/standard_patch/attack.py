@@ -1,0 +1,120 @@
+"""`standard_patch`: can one sticker hide the objects of some classes, at the user's threshold?"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from mart.attacks.aim import Aim, Classes, as_class_list
+from mart.attacks.base import Attack, Needs
+from mart.attacks.declared import aimed_copy, declare
+from mart.attacks.fitting import FitContext, FittedAttack, State
+from mart.attacks.methods.standard_patch.fit import fit_picture
+from mart.attacks.methods.standard_patch.views import STANDARD_PATCH_VERSION, ShownPatch
+from mart.attacks.methods.universal import read_picture
+from mart.attacks.objectives.hide import Hide
+from mart.attacks.threats.stickers import Stickers
+from mart.errors import UserError, require_int, require_number
+from mart.pixels import encode_png
+
+_DEFAULT_GRADIENTS = 1000
+_LEAST_SIDE = 3  # pixels
+
+
+def standard_patch(
+    classes: Classes = None,
+    size: float = 0.2,
+    max_gradients: int | None = None,
+    file: str | Path | None = None,
+    width_cm: float | None = None,
+) -> "StandardPatch":
+    """One patch for all objects of these classes, scored beside a grey and a random square.
+
+    Args:
+        classes: Names or labels; by default all.
+        size: The patch's side, as a share of the diagonal of the object's box.
+        max_gradients: Those of the whole fit, each of one image; by default 1,000.
+        file: A picture to test in place of a fit. It needs no gradient of the detector.
+        width_cm: The patch's side in `print.pdf`. No figure depends on it.
+    """
+    listed = as_class_list(classes) or None
+    if not require_number("size", size, maximum=1):
+        raise UserError("size=0 is no patch. It is a share of the box's diagonal, such as 0.2.")
+    if max_gradients is not None:
+        require_int("max_gradients", max_gradients, minimum=1)
+    if width_cm is not None and not require_number("width_cm", width_cm):
+        raise UserError("width_cm=0 can't be printed. Give the patch's side in centimetres.")
+    attack = StandardPatch(
+        threat=Stickers(size=size),
+        picture=None if file is None else read_picture(Path(file)),
+        classes=listed,
+        max_gradients=max_gradients or _DEFAULT_GRADIENTS,
+        width_cm=width_cm,
+    )
+    return declare(
+        attack,
+        "standard_patch",
+        classes=listed,
+        size=size,
+        max_gradients=max_gradients,
+        version=STANDARD_PATCH_VERSION,
+    )
+
+
+@dataclass(kw_only=True)
+class StandardPatch(ShownPatch, FittedAttack):
+    """A `ShownPatch` that fits its own picture, and brings its controls."""
+
+    classes: Classes
+    max_gradients: int
+
+    @property
+    def needs(self) -> Needs:
+        if self.is_fitted:
+            return Needs()
+        return Needs(objectives=[self._objective()], probe=True, threshold=True)
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.picture is not None
+
+    def aimed(self, aim: Aim) -> Self:
+        return aimed_copy(
+            self, aim, threat=replace(self.threat, labels=aim.labels_of(self.classes))
+        )
+
+    def controls(self) -> dict[str, Attack]:
+        return {"grey": self._variant("grey", None), "random": self._variant("random", None)}
+
+    def require_objects(self, boxes: Tensor, labels: Tensor, where: str) -> None:
+        sides = self.threat.sides(boxes[self.threat.bears(labels)].float())
+        if not len(sides):
+            of_classes = f" of classes={self.classes}" if self.classes else ""
+            raise UserError(f"There is no object{of_classes} in {where} to put the patch on.")
+        side = sides.median().item()
+        if side < _LEAST_SIDE:
+            raise UserError(
+                f"With size={self.threat.size:g}, the patch is {side:.1f} px wide on the median "
+                f"object of {where}. Under {_LEAST_SIDE} px it can't show a picture. Raise size "
+                f"above {self.threat.size * _LEAST_SIDE / side:.2f}, or choose larger classes."
+            )
+
+    def fit_on(self, context: FitContext) -> None:
+        objective = replace(self._objective(), logit_scale=context.probe_result.logit_scale)
+        self.picture = fit_picture(context, self.threat, objective, self.max_gradients)
+        self.gradients = self.max_gradients
+
+    def state_dict(self) -> State:
+        return {"picture": self._fitted_picture(), "gradients": torch.tensor(self.gradients)}
+
+    def load_state_dict(self, state: State) -> None:
+        self.picture, self.gradients = state["picture"], int(state["gradients"])
+
+    def artifacts(self) -> dict[str, Callable[[], bytes]]:
+        return {"picture.png": lambda: encode_png(self._fitted_picture())}
+
+    def _objective(self) -> Hide:
+        return Hide(self.threat.labels, self.aim.threshold if self.aim else None)
