@@ -60,7 +60,8 @@ def test_the_parts_are_one_row_with_their_means():
     low, high = results.intervals[f"{PREFIX}map"]
     assert low < np.mean(parts) < high
     assert list(results.content["attacks"]) == ["corruptions"]
-    assert str(results).count("\ncorruptions") == 1
+    map_table, threshold_table, *_ = str(results).split("\n\n")
+    assert map_table.count("\ncorruptions") == threshold_table.count("\ncorruptions") == 1
     assert f"{np.mean(parts):.3f} (mPC), which is {relative:.0%}" in str(results)
     assert results.show("corruptions", 2).width
 

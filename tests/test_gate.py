@@ -1,4 +1,4 @@
-"""`python -m mart.report --at-least`."""
+"""`python -m mart.report --at-least` and `--at-most`."""
 
 import json
 
@@ -38,6 +38,26 @@ def write_run(folder, figures):
 )
 def test_a_floor(floor, code, words, tmp_path, capsys):
     assert main([write_run(tmp_path / "run", FIGURES), "--at-least", floor]) == code
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("ceiling", "code", "words"),
+    [
+        ("pgd/lost_rate=0.9", 0, "passed: test_metrics/pgd/lost_rate is 0.9, at most 0.9. (thr"),
+        ("pgd/lost_rate=0.89999", 3, "FAILED: test_metrics/pgd/lost_rate is 0.9, above 0.89999."),
+        ("map=0.6", 0, "higher is better, so a worse detector passes more easily. Did you mean"),
+        ("map_per_class/lost_rate=1", 0, "higher is better"),
+        ("unheard_of=1", 0, "doesn't say which way is better"),
+        ("map_large=1", 3, "is undefined, and must be at most 1.0"),
+        ("pdg/lost_rate=1", 3, "no such figure"),
+        ("pgd/lost_rate=inf", 2, "--at-most pgd/lost_rate=inf is not KEY=NUMBER"),
+    ],
+)
+def test_a_ceiling(ceiling, code, words, tmp_path, capsys):
+    more = {"test_metrics/map_per_class/lost_rate": 0.5, "test_metrics/unheard_of": 0.5}
+    folder = write_run(tmp_path / "run", FIGURES | more)
+    assert main([folder, "--at-most", ceiling, "--at-least", "map=0.1"]) == code
     assert words in capsys.readouterr().err
 
 

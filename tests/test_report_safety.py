@@ -106,9 +106,14 @@ def test_a_false_figure_fails_the_gate_and_is_marked(tmp_path, capsys):
         assert "idle (may be false)" in text
         assert "pgd (may" not in text
     assert page_of(tmp_path).count("<mark>may be false") == 1
-    for options in ["--format=markdown"], ["--format=csv"], ["--format=csv", "--names=a"]:
-        assert report(tmp_path, *options) == 0
-        assert capsys.readouterr().out.count("may be false") == 1
+    # Side by side, an attack has two figures: its map and its lost_rate.
+    for options, marks in (
+        ("--format=markdown", 2),
+        ("--format=csv", 1),
+        ("--format=csv --names=a", 2),
+    ):
+        assert report(tmp_path, *options.split()) == 0
+        assert capsys.readouterr().out.count("may be false") == marks
 
 
 @pytest.mark.parametrize(

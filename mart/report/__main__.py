@@ -13,7 +13,7 @@ from mart.report.compare.curves import run_plots
 from mart.report.compare.formats import FORMATS, SUFFIXES
 from mart.report.compare.runs import Run, find_runs, is_finished, load_runs
 from mart.report.compare.table import long_table, side_by_side
-from mart.report.gate import FAILED, Floor, judge, parse_floor
+from mart.report.gate import FAILED, Limit, judge, parse_limit
 from mart.report.outputs import write_outputs
 from mart.report.page import write_report
 from mart.report.plotting import PICTURE_SUFFIXES, picture_file
@@ -25,17 +25,18 @@ from mart.report.text import one_line, printable
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_intermixed_args(arguments)
     try:
-        floors = [parse_floor(text) for text in options.at_least]
+        limits = [parse_limit("least", text) for text in options.at_least]
+        limits += [parse_limit("most", text) for text in options.at_most]
         folders = find_runs(options.runs)
         asks_for_a_table = options.format or options.output or _shapes_the_table(options)
         if not any(map(is_finished, folders)):
-            if not floors:
+            if not limits:
                 raise UserError(_unfinished(folders[0]))
-        elif asks_for_a_table or (len(folders) > 1 and not floors):
+        elif asks_for_a_table or (len(folders) > 1 and not limits):
             _compare(folders, options)
-        elif not floors:
+        elif not limits:
             print(printable(str(write_report(folders[0]))))
-        return _gate(folders, floors) if floors else 0
+        return _gate(folders, limits) if limits else 0
     except (UserError, OSError) as error:
         _tell(f"mart.report: {error}")
         return 2
@@ -49,7 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("runs", nargs="+", type=Path, metavar="RUN", help="a run or sweep folder")
     add("--names", type=_listed, metavar="A,B", help="the rows' names, in the order of the runs")
-    add("--metrics", type=_listed, metavar="KEY,KEY", help="the figures to show; default: map")
+    add("--metrics", type=_listed, metavar="KEY,KEY", help="the figures to show, such as map_50")
     add("--baseline", type=Path, metavar="RUN", help="add each run's difference from this one")
     add("--format", choices=FORMATS, help="of the table; default: by the suffix, or markdown")
     add(
@@ -60,14 +61,15 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="write the table there, or to a .pdf, .png or .svg the curves; may be repeated",
     )
-    add(
-        "--at-least",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="KEY=VALUE",
-        help=f"exit with {FAILED} if a figure is lower or undefined, or the run calls it false",
-    )
+    for option, beyond in ("--at-least", "lower"), ("--at-most", "higher"):
+        add(
+            option,
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="KEY=VALUE",
+            help=f"exit with {FAILED} if a figure is {beyond}, undefined, or called false",
+        )
     return parser
 
 
@@ -92,12 +94,12 @@ def _compare(found: list[Path], options: argparse.Namespace) -> None:
     """Print the table, or write it and the curves to the files of `-o`."""
     folders = [each for each in found if is_finished(each)]
     runs, baseline = _with_baseline(folders, options.names, options.baseline)
-    keys = list(dict.fromkeys(options.metrics or [MAIN_FIGURE]))
+    keys = list(dict.fromkeys(options.metrics or []))
     table = side_by_side(runs, keys, baseline, with_settings=not options.names)
     unfinished = [each.name for each in found if not is_finished(each)]
     if unfinished:
         table.notes.insert(0, f"Left out, being unfinished: {first_few(unfinished, 10)}.")
-    plots = run_plots(runs, keys[0])
+    plots = run_plots(runs, keys[0] if keys else MAIN_FIGURE)
 
     def text(kind: str) -> str:
         shown = table
@@ -142,8 +144,8 @@ def _with_baseline(
     return runs, runs[folders.index(own)]
 
 
-def _gate(folders: list[Path], floors: list[Floor]) -> int:
-    """Say how each run stands against each floor, and give the exit code."""
+def _gate(folders: list[Path], limits: list[Limit]) -> int:
+    """Say how each run stands against each limit, and give the exit code."""
     code = 0
     for folder in folders:
         if not is_finished(folder):
@@ -152,8 +154,8 @@ def _gate(folders: list[Path], floors: list[Floor]) -> int:
             continue
         results = read_scores(folder)
         _tell(str(folder))
-        for floor in floors:
-            passes, sentence = judge(results, floor)
+        for limit in limits:
+            passes, sentence = judge(results, limit)
             _tell(f"  {'passed' if passes else 'FAILED'}: {sentence}")
             if not passes:
                 code = FAILED

@@ -6,7 +6,15 @@ from typing import Self
 
 from mart.report.checks import FALSE_MARK, false_rows
 from mart.report.plotting import Line, Plot, Points, inline_svg
-from mart.report.rows import MAIN_FIGURE, AttackRow, Row, attack_rows
+from mart.report.rows import (
+    LOST_RATE,
+    MAIN_FIGURE,
+    AttackRow,
+    Row,
+    attack_rows,
+    patch_rows,
+    rows_of,
+)
 from mart.storage.results import Figure, RunResults
 from mart.types import CLEAN
 
@@ -36,7 +44,8 @@ def budget_plots(
     for row in attack_rows(results):
         if row.threat.eps is not None and row.figure(key) is not None:
             families = threats.setdefault(row.threat.kind, {})
-            families.setdefault(row.attack.family, {0: clean})[row.threat.eps] = row
+            family = f"{row.attack.family} {row.aim}".strip()
+            families.setdefault(family, {0: clean})[row.threat.eps] = row
     for threat, families in threats.items():
         lines = []
         for colour, (family, rows) in enumerate(families.items()):
@@ -48,13 +57,48 @@ def budget_plots(
         yield Plot(f"{title_of(key)} against budget ({threat})", "eps, in 8-bit levels", key, lines)
 
 
+def size_plots(
+    results: RunResults, key: str = LOST_RATE, efforts: Mapping[str, str] | None = None
+) -> Iterator[Plot]:
+    """Plot a figure against the size of `standard_patch`, beside its controls.
+
+    There is a plot for each choice of classes. Each line starts at size 0, with the clean figure.
+    """
+    clean, false, efforts = Row(results, CLEAN), false_rows(results), efforts or {}
+    aims: dict[str, list[dict[float, AttackRow]]] = {}  # series of patches, each by their size
+    for row in patch_rows(results):
+        if row.scale is None or row.figure(key) is None:
+            continue
+        size, series = row.scale[2], aims.setdefault(row.aim, [{}])
+        if size in series[-1]:  # two patches of one size, such as a fitted and a given one
+            series.append({})
+        series[-1][size] = row
+    for aim, series in aims.items():
+        lines, controls = [], dict[str, dict[float, Row]]()
+        for patches in series:
+            label = ", ".join(dict.fromkeys(row.attack.family for row in patches.values()))
+            notes = [efforts[row.name] for row in patches.values() if efforts.get(row.name)]
+            notes += [FALSE_MARK for row in patches.values() if row.name in false]
+            if notes:
+                label += f" ({', '.join(dict.fromkeys(notes))})"
+            lines.append(_budget_line(label, {0: clean, **patches}, key, len(lines)))
+            for size, row in patches.items():
+                for control in row.controls:
+                    kind = control.name.rpartition("/")[2]
+                    controls.setdefault(f"{kind} square", {0: clean})[size] = control
+        for label, rows in controls.items():
+            lines.append(_budget_line(label, rows, key, len(lines)))
+        title = f"{title_of(key)} against the patch's size" + (f" ({aim})" if aim else "")
+        yield Plot(title, "side, as a share of the box's diagonal", key, lines)
+
+
 def title_of(key: str) -> str:
     """A figure's name in the title of a plot."""
     return "mAP" if key == MAIN_FIGURE else key
 
 
 def _budget_line(label: str, rows: Mapping[float, Row], key: str, colour: int) -> Line:
-    """`rows` are by their `eps`. A control's line is dashed."""
+    """`rows` are by their `eps` or size. A control's line is dashed."""
     points = [(eps, rows[eps].figure(key)) for eps in sorted(rows)]
     band = [rows[eps].bounds(key) for eps in sorted(rows)]
     return Line(label, points, colour, dash=int(rows[max(rows)].is_control), band=band)
@@ -67,13 +111,26 @@ def budget_charts(results: RunResults) -> Iterator[Chart]:
             yield Chart.of(plot)
 
 
-def recall_points(precisions: Sequence[Figure]) -> Points:
-    """Pair stored precisions with their recalls, which are 0, 0.01, ..., 1."""
-    return [(index / 100, value) for index, value in enumerate(precisions)]
+def curve_points(values: Sequence[Figure]) -> Points:
+    """Pair the values of a stored curve with their places, which are 0, 0.01, ..., 1."""
+    return [(index / 100, value) for index, value in enumerate(values)]
+
+
+def _curves(results: RunResults, stored: Mapping[str, Sequence[Figure]]) -> dict[str, Points]:
+    """The rows' curves, without those of a patch's controls."""
+    names = [row.name for row in rows_of(results) if not row.is_patch_control]
+    return {name: curve_points(stored[name]) for name in names if name in stored}
+
+
+def threshold_plots(results: RunResults) -> Iterator[Plot]:
+    curves = _curves(results, results.recall_at_threshold)
+    if curves:
+        title = f"Recall against the threshold, over all classes. Yours is {results.threshold:g}"
+        yield Plot(title, "threshold", "recall", _lines(curves), mark=results.threshold)
 
 
 def precision_charts(results: RunResults) -> Iterator[Chart]:
-    curves = {name: recall_points(own) for name, own in results.precision_at_recall.items()}
+    curves = _curves(results, results.precision_at_recall)
     if curves:
         title = "Precision against recall, at IoU 0.5, over all classes"
         yield Chart.of(Plot(title, "recall", "precision", _lines(curves)))

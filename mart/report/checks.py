@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping
 from itertools import permutations
 
 from mart.errors import HOW_TO_GET_A_GRADIENT, first_few
+from mart.report.losses import loss_of, own_loss
 from mart.report.results import prefix_of
-from mart.report.rows import AttackRow, Row, attack_rows, rows_of
+from mart.report.rows import AttackRow, Row, attack_rows, patch_rows, row_of, rows_of
 from mart.storage.results import FalseFigureSign, Probe, Scores
 from mart.types import CLEAN
 
@@ -18,6 +19,7 @@ FALSE_MARK = "may be false"
 BROKEN_MAP = 0.01  # a clean figure below this leaves an attack nothing to take
 _TOLERANCE = 0.005  # differences in mAP below this are rounding and luck
 _CLEAR_DIFFERENCE = 0.02
+_NEARLY_ALL = 0.9  # a patch that loses this share makes no detector look robust
 _WASTEFUL_SHARE = 0.1
 _SHORTEST_JUDGED_RUN_S = 60
 
@@ -26,6 +28,10 @@ def self_checks(results: Scores) -> Iterator[str]:
     """Give the warnings that follow from the attacks' figures."""
     for sign in _signs_in_the_figures(results):
         yield sign.reason
+    for row in patch_rows(results):
+        match = _matching_control(row)
+        if match and not _is_in_doubt(row):
+            yield f"{match}: covering the objects does the harm, and the picture adds nothing."
     for row in attack_rows(results):
         if row.checks.dead_gradient_images and not _has_many_dead_gradients(row):
             yield f"{_dead_gradients(row)}."
@@ -56,8 +62,12 @@ def false_figure_signs(results: Scores) -> list[FalseFigureSign]:
 
 def reasons_against(results: Scores, key: str) -> list[str]:
     """Give the reasons for which the run calls the figure of this full key false."""
+    if not key.startswith(prefix_of(CLEAN)):
+        return []
     signs = false_figure_signs(results)
-    return [sign.reason for sign in signs if key.startswith(prefix_of(sign.attack))]
+    names = [*results.attacks, *(sign.attack for sign in signs)]
+    row = row_of(key.removeprefix(prefix_of(CLEAN)), names)
+    return [sign.reason for sign in signs if sign.attack in (CLEAN, row)]
 
 
 def false_rows(results: Scores) -> set[str]:
@@ -67,9 +77,9 @@ def false_rows(results: Scores) -> set[str]:
 
 
 def control_budgets(results: Scores) -> set[str]:
-    """The budgets that have a control. Corruptions are blind too, but have no budget."""
+    """The budgets for which the user chose a control. Corruptions are blind, but have no budget."""
     controls = [row for row in attack_rows(results) if row.is_control and not row.is_corruptions]
-    return {row.budget for row in controls if row.figure() is not None}
+    return {row.budget for row in controls if row.figure() is not None and not row.is_patch_control}
 
 
 def skipped_checks(results: Scores) -> Iterator[str]:
@@ -81,7 +91,7 @@ def skipped_checks(results: Scores) -> Iterator[str]:
         yield "all that compare figures, since the detector finds next to nothing in clean images"
     attacks = [row for row in attack_rows(results) if not row.is_control and row.threat.eps != 0]
     controls = control_budgets(results)
-    alone = [row.name for row in attacks if row.budget not in controls]
+    alone = [row.name for row in attacks if row.budget not in controls and not row.threat.patch]
     if controls and alone:
         yield f"the comparison of {first_few(alone, 10)} with a control of the same budget"
     if results.probe is None and any(map(_follows_gradients, attacks)):
@@ -89,7 +99,10 @@ def skipped_checks(results: Scores) -> Iterator[str]:
 
 
 def _signs_in_the_figures(results: Scores) -> Iterator[FalseFigureSign]:
-    attacks = attack_rows(results)
+    for row in filter(_is_in_doubt, patch_rows(results)):
+        for reason in _against_a_patch(row):
+            yield FalseFigureSign(row.name, reason)
+    attacks = [row for row in attack_rows(results) if row.threat.patch is None]
     for row in attacks:
         if results.probe is not None and row.threat.eps != 0:
             for reason in _against_the_probe(row, results.probe):
@@ -100,6 +113,40 @@ def _signs_in_the_figures(results: Scores) -> Iterator[FalseFigureSign]:
     for row, other in permutations(attacks, 2):
         for reason in _against_another(row, other):
             yield FalseFigureSign(row.name, reason)
+
+
+def _is_in_doubt(row: AttackRow) -> bool:
+    """Whether a better fit could have lost many more objects. A given picture is what it is."""
+    is_fitted = row.threat.patch is not None and row.threat.patch.gradients > 0
+    share = own_loss(row).share
+    return is_fitted and share is not None and share < _NEARLY_ALL
+
+
+def _matching_control(row: AttackRow) -> str:
+    """Say which control loses as many objects as this patch. Empty if none does."""
+    share = own_loss(row).share
+    shares = [(own_loss(control).share or 0, control.name) for control in row.controls]
+    if share is None or not shares:
+        return ""
+    most, name = max(shares)
+    if share > most + _TOLERANCE or not (most or _is_in_doubt(row)):
+        return ""
+    return f"{name} loses as many objects as {row.name} (lost_rate {most:.3f} against {share:.3f})"
+
+
+def _against_a_patch(row: AttackRow) -> Iterator[str]:
+    match, probe = _matching_control(row), row.results.probe
+    if match:
+        yield (
+            f"{match}. The detector may resist a patch of this size, or the fit may have failed, "
+            "for too few gradients or masked ones. To tell which, try a larger size and a larger "
+            "max_gradients."
+        )
+    elif probe is not None and probe.gradient == "useless":
+        yield (
+            f"{row.name} was fitted along a gradient that doesn't agree with finite differences, "
+            "so a patch that is made for this detector may lose more objects."
+        )
 
 
 def _has_many_dead_gradients(row: AttackRow) -> bool:
@@ -117,32 +164,43 @@ def _dead_gradients(row: AttackRow) -> str:
 
 def _against_another(row: AttackRow, other: AttackRow) -> Iterator[str]:
     """Say where `row` does no better than an attack that ought to be weaker."""
-    left, other_left = row.figure(), other.figure()
+    left, other_left = _left_by(row, aim=row), _left_by(other, aim=row)
     if left is None or other_left is None:
         return
+    figure = "share of objects kept" if row.hides else "map"
     if row.is_control or row.threat.kind != other.threat.kind:
         return
     eps, other_eps = _comparable_eps(row), _comparable_eps(other)
     if other.is_control:
         if eps == other_eps != 0 and left > max(other_left - _TOLERANCE, _TOLERANCE):
             yield (
-                f"{other.name} does as much harm as {row.name} (map {other_left:.3f} against "
+                f"{other.name} does as much harm as {row.name} ({figure} {other_left:.3f} against "
                 f"{left:.3f}): the gradients may be masked, and the figure too high."
             )
+        return
+    if (row.hides, row.aim) != (other.hides, other.aim):  # each may win at its own aim
         return
     is_beaten = eps == other_eps and left > other_left + _CLEAR_DIFFERENCE
     handicap = _handicap(other, against=row)
     if is_beaten and handicap:
         yield (
-            f"{other.name} leaves less than {row.name} (map {other_left:.3f} against "
+            f"{other.name} leaves less than {row.name} ({figure} {other_left:.3f} against "
             f"{left:.3f}), {handicap}: the gradients may be masked."
         )
     same_attack = row.attack.family == other.attack.family
     if same_attack and eps > other_eps and left > other_left + _TOLERANCE:
         yield (
-            f"{row.name} does less harm than {other.name} with a larger budget (map {left:.3f} "
-            f"against {other_left:.3f}): it has not converged. Give it more steps."
+            f"{row.name} does less harm than {other.name} with a larger budget ({figure} "
+            f"{left:.3f} against {other_left:.3f}): it has not converged. Give it more steps."
         )
+
+
+def _left_by(row: AttackRow, aim: AttackRow) -> float | None:
+    """Give what `row` leaves of that which the attack `aim` tries to take."""
+    if not aim.hides:
+        return row.figure()
+    lost = loss_of(row, aim.threat.classes).share
+    return None if lost is None else 1 - lost
 
 
 def _comparable_eps(row: AttackRow) -> float:
@@ -161,7 +219,8 @@ def _handicap(row: AttackRow, against: AttackRow) -> str:
         return ""
     if not _follows_gradients(row):
         return "without this detector's gradients"
-    if _steps_per_image(row) <= 1 < _steps_per_image(against):
+    # An attack that hides objects stops when they are gone, so its count says nothing of its plan.
+    if not row.hides and _steps_per_image(row) <= 1 < _steps_per_image(against):
         return "in a single step"
     return ""
 

@@ -9,8 +9,17 @@ from mart.storage.results import Settings
 
 # Where an attack's settings don't name one of these, it had this value.
 _DEFAULTS: Settings = {"max_gradients": None, "restarts": 1, "draws": None}
-# The budget and the version say these already, or they change no figure.
-_NO_EFFORT = {"_target_", "builder", "eps", "version", "save_images", "picture"}
+# The budget, the aim and the version say these already, or they change no figure.
+_NO_EFFORT = {
+    "_target_",
+    "builder",
+    "eps",
+    "version",
+    "save_images",
+    "picture",
+    "classes",
+    "width_cm",
+}
 
 
 def efforts(rows: Sequence[AttackRow]) -> list[str]:
@@ -33,6 +42,8 @@ def efforts(rows: Sequence[AttackRow]) -> list[str]:
 
 def _search_of(row: AttackRow) -> Settings:
     """The settings of the search, spelled so that equal searches are equal."""
+    if row.is_patch_control:  # it is the same square, however long its patch was fitted
+        return dict(_DEFAULTS)
     settings = {key: value for key, value in row.attack.settings.items() if key not in _NO_EFFORT}
     search = _DEFAULTS | (settings or _search_from_work(row))
     if search["draws"] == 1:  # what leaving it unset gives on a deterministic detector

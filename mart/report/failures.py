@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from mart.report.rows import AttackRow, Row, attack_rows
+from mart.report.rows import PER_CLASS, AttackRow, Row, attack_rows, rows_of
 from mart.storage.results import FailureCounts, FigureDescription, RunResults
 from mart.types import CLEAN
 
@@ -72,12 +72,12 @@ def class_groups(results: RunResults, figure: FigureDescription) -> list[Group]:
         for label, count in results.diagnosis.objects.by_label.items():
             counts[results.diagnosis.names.get(label, label)] += count
     clean, attacks = Row(results, CLEAN), attack_rows(results)
-    prefix = f"{clean.prefix}{figure.key}/"
-    names = [
-        key.removeprefix(prefix)
-        for key, value in results.metrics.items()
-        if key.startswith(prefix) and value is not None
-    ]
+    names: dict[str, None] = {}
+    for row in rows_of(results):  # a class that is never detected clean may be under attack
+        prefix = f"{row.prefix}{figure.key}/"
+        for key, value in results.metrics.items():
+            if key.startswith(prefix) and value is not None:
+                names[key.removeprefix(prefix)] = None
     groups = [Group(name, f"{figure.key}/{name}", counts.get(name)) for name in names]
 
     def loss(group: Group) -> float:
@@ -91,6 +91,17 @@ def class_groups(results: RunResults, figure: FigureDescription) -> list[Group]:
         return lost * (group.objects or 1)
 
     return sorted(groups, key=loss, reverse=True)
+
+
+def leading_classes(results: RunResults) -> list[str]:
+    """The classes that have objects: those aimed at, and then those whose recall suffers most.
+
+    A single class is left out, since its figures are those of the whole.
+    """
+    recalls = [each for each in results.figures if each.key == f"recall{PER_CLASS}"]
+    names = [group.name for figure in recalls for group in class_groups(results, figure)]
+    aimed = {name for row in attack_rows(results) for name in row.threat.classes}
+    return sorted(names, key=lambda name: name not in aimed) if len(names) > 1 else []
 
 
 def confusion_of(diagnosis: FailureCounts, row_name: str) -> Confusion:

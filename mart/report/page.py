@@ -12,16 +12,21 @@ from mart.errors import first_few
 from mart.report import charts, failures, sentences
 from mart.report.checks import FALSE_MARK, false_figure_signs, false_rows
 from mart.report.examples import damaged_example_files, load_examples
+from mart.report.headline import headline, strongest_by_budget
 from mart.report.outputs import write_page
+from mart.report.patches import patch_sections
 from mart.report.pictures import caption_of, place_labels
 from mart.report.results import read_to_publish
 from mart.report.rows import (
     AttackRow,
     attack_rows,
+    count_shown,
+    is_at_threshold,
     keys_with_intervals,
     rows_of,
     shown,
     summary_keys,
+    threshold_keys,
 )
 from mart.report.text import printable
 from mart.storage.privacy import without_home
@@ -41,7 +46,7 @@ def render(template: str, **values: object) -> str:
     )
     environment.filters |= {
         "shown": shown,
-        "count_shown": _count_shown,
+        "count_shown": count_shown,
         "tested_images": sentences.tested_images,
         "caption_of": caption_of,
         "place_labels": place_labels,
@@ -49,13 +54,8 @@ def render(template: str, **values: object) -> str:
     return printable(environment.get_template(template).render(false_mark=FALSE_MARK, **values))
 
 
-def _count_shown(count: float | None) -> str:
-    """A mean over the parts of an attack need not be whole."""
-    return "-" if count is None else f"{count:,.1f}".removesuffix(".0")
-
-
 def render_scores(results: RunResults) -> str:
-    """The table alone, for a notebook."""
+    """The tables and the headline alone, for a notebook."""
     return render(
         "notebook.html",
         results=results,
@@ -63,40 +63,54 @@ def render_scores(results: RunResults) -> str:
         keys=summary_keys(results),
         with_intervals=keys_with_intervals(results),
         false_rows=false_rows(results),
+        headline=headline(results),
+        threshold_keys=threshold_keys(results),
+        table_notes=list(sentences.table_notes(results)),
+        classes=failures.leading_classes(results),
     )
 
 
 def write_report(run_folder: Path) -> Path:
     results = read_to_publish(run_folder)
     rows, attacks = rows_of(results), attack_rows(results)
-    strongest = sentences.strongest_by_budget(results)
+    strongest = strongest_by_budget(results)
     leading = [*rows[:1], *strongest]
     signs = tuple(sign.reason for sign in false_figure_signs(results))
     # The verdict has the signs already.
     warnings = [warning for warning in results.warnings if not warning.startswith(signs)]
+    diagnosed = [row for row in rows if not row.is_patch_control]
     confusions = {}
     if results.diagnosis is not None:
-        confusions = {row.name: failures.confusion_of(results.diagnosis, row.name) for row in rows}
+        for row in diagnosed:
+            confusions[row.name] = failures.confusion_of(results.diagnosis, row.name)
+    by_class = {
+        each: failures.class_groups(results, each) for each in results.figures_in("classes")
+    }
+    at_threshold = [each for each in by_class if is_at_threshold(results, each.key)]
     page = render(
         "report.html",
         results=results,
         rows=rows,
+        diagnosed=diagnosed,
         keys=summary_keys(results),
         training=sentences.training_stages(results),
-        headline=[*sentences.attack_sentences(results), *sentences.corruption_sentences(results)],
+        headline=headline(results),
         verdict=sentences.verdict(results),
         doubtful=bool(signs),
         false_rows=false_rows(results),
         why_no_intervals=sentences.why_no_intervals(results),
         warnings=[*warnings, *_damaged_examples(run_folder, attacks)],
         budget_charts=list(charts.budget_charts(results)),
+        threshold_keys=threshold_keys(results),
+        table_notes=list(sentences.table_notes(results)),
+        threshold_charts=[charts.Chart.of(plot) for plot in charts.threshold_plots(results)],
+        threshold_tables={each: by_class[each] for each in at_threshold},
+        patches=patch_sections(run_folder, results),
+        size_charts=[charts.Chart.of(plot) for plot in charts.size_plots(results)],
         leading=[row.name for row in leading],
         costliest_errors=list(failures.costliest_errors(leading)),
         sizes=failures.size_groups(results),
-        class_tables={
-            figure: failures.class_groups(results, figure)
-            for figure in results.figures_in("classes")
-        },
+        class_tables={each: by_class[each] for each in by_class if each not in at_threshold},
         confusions=confusions,
         gallery=_gallery(run_folder, [*strongest, *attacks]),
         precision_charts=list(charts.precision_charts(results)),
@@ -109,7 +123,10 @@ def write_report(run_folder: Path) -> Path:
 
 
 def _damaged_examples(run_folder: Path, rows: Sequence[AttackRow]) -> list[str]:
-    damaged = [path for row in rows for path in damaged_example_files(run_folder, row.name)]
+    attacks = [row.name for row in rows]
+    damaged = [
+        path for name in attacks for path in damaged_example_files(run_folder, name, attacks)
+    ]
     if not damaged:
         return []
     names = first_few((os.path.relpath(path, run_folder) for path in damaged), 10)
@@ -119,7 +136,7 @@ def _damaged_examples(run_folder: Path, rows: Sequence[AttackRow]) -> list[str]:
 def _gallery(run_folder: Path, rows: Sequence[AttackRow]) -> dict[str, list[Example]]:
     """Take each attack's worst example, then each one's second worst, for as long as they fit."""
     names = dict.fromkeys(row.name for row in rows if row.is_corruptions or not row.is_control)
-    ranked = [load_examples(run_folder, name) for name in names]
+    ranked = [load_examples(run_folder, name, [row.name for row in rows]) for name in names]
     gallery: dict[str, list[Example]] = {}
     room = _GALLERY_BYTES
     for examples in zip_longest(*ranked):

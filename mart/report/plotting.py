@@ -53,6 +53,7 @@ class Plot:
     y_label: str
     lines: list[Line]
     from_zero: bool = True
+    mark: float | None = None  # where a vertical line stands
 
 
 def inline_svg(plot: Plot) -> str:
@@ -124,3 +125,7 @@ def _draw(figure: FigureBase, plot: Plot, legend_columns: int) -> None:
         figure.legend(
             axes.lines, labels, loc="outside lower center", ncols=legend_columns, frameon=False
         )
+    if plot.mark is not None:  # after the legend, which has no entry for it
+        axes.axvline(plot.mark, color=_INK, linewidth=1, linestyle=":")
+        where = axes.get_xaxis_transform()
+        axes.text(plot.mark, 1.02, f"{plot.mark:g}", transform=where, ha="center", va="bottom")

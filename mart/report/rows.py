@@ -1,5 +1,7 @@
 """A run's test figures as rows: one for the clean images, and one for each attack."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mart.report.results import prefix_of
@@ -7,6 +9,10 @@ from mart.storage.results import AttackChecks, AttackDescription, AttackResults,
 from mart.types import CLEAN
 
 MAIN_FIGURE = "map"  # by which attacks are ranked and checked
+LOST_RATE = "lost_rate"
+PER_CLASS = "_per_class"  # ends the key of a figure by class, before the class's name
+# The threat model of `patch`, `random_patch` and `universal_patch` holds their size.
+_PATCH_KIND = re.compile(r"(patch \w+) ([0-9]+(?:\.[0-9]+)?)(,.*|)")
 
 
 @dataclass
@@ -34,6 +40,32 @@ class Row:
         low, high = self.bounds(key)
         return "" if low is None else f"{low:.3f} to {high:.3f}"
 
+    @property
+    def parts(self) -> int:
+        """How often each image was scored: once, or under each view or corruption."""
+        key = "false_per_image"  # which is counted over the images
+        _, images = self.results.counts.get(prefix_of(CLEAN) + key, (0, 0))
+        _, scored = self.results.counts.get(self.prefix + key, (0, 0))
+        return round(scored / images) if scored > images >= 1 else 1
+
+    def counts(self, key: str) -> tuple[float, float] | None:
+        """The two counts of which a figure is the ratio. Of several parts, their means."""
+        stored = self.results.counts.get(self.prefix + key)
+        if stored is None or not self.shows(key):
+            return None
+        return stored[0] / self.parts, stored[1] / self.parts
+
+    def counted(self, key: str) -> str:
+        """Such as `7/110`. Empty for a figure that is undefined, or has no counts."""
+        counts = self.counts(key)
+        if counts is None or self.figure(key) is None:
+            return ""
+        return "/".join(map(count_shown, counts))
+
+    def shows(self, key: str) -> bool:
+        """Whether tables give this figure. Only an attack can lose an object."""
+        return self.has(key) and not (self.name == CLEAN and key.startswith(LOST_RATE))
+
     def drop(self, key: str) -> Figure:
         """The clean figure less this row's."""
         clean, own = Row(self.results, CLEAN).figure(key), self.figure(key)
@@ -44,8 +76,8 @@ class Row:
     @property
     def recalled(self) -> int:
         """The images whose outcome came from the journal. Of an attack in parts, the most."""
-        counts = self.results.recalled
-        return max((n for name, n in counts.items() if name.split("/")[0] == self.name), default=0)
+        names, recalled = self.results.attacks, self.results.recalled
+        return max((recalled[of] for of in recalled if row_of(of, names) == self.name), default=0)
 
     @property
     def budget(self) -> str:
@@ -54,11 +86,26 @@ class Row:
 
     @property
     def version(self) -> str:
-        """That of `standard`, such as `3`, or `3.1` for a revision. Empty for any other row."""
+        """That of `standard` or `standard_patch`, such as `3` or `3.1`. Empty for other rows."""
         return ""
 
     @property
+    def aim(self) -> str:
+        """Such as `aimed at car, bus`. Empty where all classes are attacked."""
+        return ""
+
+    @property
+    def hides(self) -> bool:
+        """Whether its aim is to lose objects at the threshold, which may leave `map` high."""
+        return False
+
+    @property
     def is_control(self) -> bool:
+        return False
+
+    @property
+    def is_patch_control(self) -> bool:
+        """Whether it is the grey or the random square that runs beside a `standard_patch`."""
         return False
 
 
@@ -79,9 +126,45 @@ class AttackRow(Row):
 
     @property
     def budget(self) -> str:
+        if self.threat.patch is not None:
+            return f"patch of size {self.threat.patch.size:g}"
         if self.threat.eps is None:
             return self.threat.kind
         return f"{self.threat.kind} eps {self.threat.eps:g}"
+
+    @property
+    def scale(self) -> tuple[str, str, float] | None:
+        """The budget as a threat model, a setting and its amount, such as `L-inf`, `eps` and 2."""
+        if self.threat.patch is not None:
+            return "standard_patch", "size", self.threat.patch.size
+        if self.threat.eps is not None:
+            return self.threat.kind, "eps", self.threat.eps
+        found = _PATCH_KIND.fullmatch(self.threat.kind)
+        if found is None:
+            return None
+        return found[1] + found[3], "size", float(found[2])
+
+    @property
+    def aim(self) -> str:
+        if not self.threat.classes:
+            return ""
+        return f"aimed at {', '.join(sorted(self.threat.classes))}"
+
+    @property
+    def hides(self) -> bool:
+        if self.is_control:
+            return False
+        if self.threat.patch is not None or self.threat.classes:
+            return True
+        return self.attack.settings.get("objective") == "hide"
+
+    @property
+    def controls(self) -> list["AttackRow"]:
+        """A `standard_patch`'s own squares, or else the run's controls of the same budget."""
+        controls = [row for row in attack_rows(self.results) if row.is_control]
+        if self.threat.patch is not None:
+            return [row for row in controls if row.name.rpartition("/")[0] == self.name]
+        return [row for row in controls if self.budget and row.budget == self.budget]
 
     @property
     def version(self) -> str:
@@ -96,6 +179,10 @@ class AttackRow(Row):
         return self.threat.control
 
     @property
+    def is_patch_control(self) -> bool:
+        return self.is_control and self.threat.patch is not None
+
+    @property
     def is_corruptions(self) -> bool:
         return bool(self.threat.kinds)
 
@@ -108,14 +195,46 @@ def rows_of(results: Scores) -> list[Row]:
 
 
 def attack_rows(results: Scores) -> list[AttackRow]:
+    """In the run's order, but with a patch's controls right after their patch."""
     if not results.has_test:
         return []
-    return [AttackRow(results, name) for name in results.attacks if name != CLEAN]
+    places = {name: place for place, name in enumerate(results.attacks) if name != CLEAN}
+
+    def order(name: str) -> tuple[int, bool]:
+        patch = name.partition("/")[0]
+        return places.get(patch, places[name]), name != patch
+
+    return [AttackRow(results, name) for name in sorted(places, key=order)]
+
+
+def patch_rows(results: Scores) -> list[AttackRow]:
+    """The rows of `standard_patch`, without their controls."""
+    return [row for row in attack_rows(results) if row.threat.patch and not row.is_control]
+
+
+def row_of(path: str, attacks: Iterable[str]) -> str:
+    """Give the row to which a part or a figure belongs: `a/grey` for `a/grey/view1`."""
+    owners = [name for name in attacks if f"{path}/".startswith(f"{name}/")]
+    return max(owners, key=len, default=CLEAN)
 
 
 def summary_keys(results: Scores) -> list[str]:
     """The figures that every table of scores has a column for."""
     return [figure.key for figure in results.figures_in("summary")]
+
+
+def threshold_keys(results: Scores) -> list[str]:
+    """The figures that count detections from the threshold on. An earlier release has only one."""
+    keys = [figure.key for figure in results.figures_in("threshold")]
+    if any(row.has(LOST_RATE) for row in attack_rows(results)):
+        keys.append(LOST_RATE)
+    return keys
+
+
+def is_at_threshold(results: Scores, key: str) -> bool:
+    """Whether the figure of this key, which may be one class's, depends on the threshold."""
+    name = key.partition("/")[0].removesuffix(PER_CLASS)
+    return name == LOST_RATE or name in threshold_keys(results)
 
 
 def keys_with_intervals(results: Scores) -> list[str]:
@@ -130,3 +249,17 @@ def keys_with_intervals(results: Scores) -> list[str]:
 
 def shown(figure: Figure) -> str:
     return "-" if figure is None else f"{figure:.3f}"
+
+
+def count_shown(count: float | None) -> str:
+    """A mean over the parts of an attack need not be whole."""
+    return "-" if count is None else f"{count:,.1f}".removesuffix(".0")
+
+
+def percent(share: float) -> str:
+    """Rounding never gives 0% or 100%, which would claim none or all."""
+    if 0 < share < 0.01:
+        return "under 1%"
+    if 0.99 < share < 1:
+        return "over 99%"
+    return f"{share:.0%}"

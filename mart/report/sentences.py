@@ -1,18 +1,12 @@
-"""A run in words: what was tested, what the attacks left, and whether that can be believed."""
+"""A run in words: what was tested, and whether its figures can be believed."""
 
 from collections.abc import Iterator
 
 from mart.errors import first_few
-from mart.report.checks import (
-    FALSE_MARK,
-    control_budgets,
-    false_figure_signs,
-    false_rows,
-    skipped_checks,
-)
+from mart.report.checks import control_budgets, false_figure_signs, skipped_checks
 from mart.report.effort import efforts
-from mart.report.rows import MAIN_FIGURE, AttackRow, attack_rows, rows_of, shown
-from mart.storage.results import Probe, RunResults, TrainingStage
+from mart.report.rows import MAIN_FIGURE, AttackRow, attack_rows, patch_rows, rows_of
+from mart.storage.results import PatchDescription, Probe, RunResults, TrainingStage
 
 _GRADIENTS = {
     "sound": "a gradient that agrees with finite differences",
@@ -62,58 +56,17 @@ def _training_stage(stage: TrainingStage, with_data: bool) -> str:
     return " ".join(dict.fromkeys(words))
 
 
-def strongest_by_budget(results: RunResults) -> list[AttackRow]:
-    """The attack that leaves least under each budget. Different budgets are never ranked."""
-    strongest: dict[str, AttackRow] = {}
-    for row in attack_rows(results):
-        left = row.figure()
-        if row.is_control or left is None:
-            continue
-        budget = row.budget or row.name
-        if budget not in strongest or left < (strongest[budget].figure() or 0):
-            strongest[budget] = row
-    return list(strongest.values())
-
-
-def attack_sentences(results: RunResults) -> Iterator[str]:
-    """Say what the strongest attack leaves, in one sentence for each budget."""
-    budgets = [row.budget for row in attack_rows(results) if not row.is_control]
-    false = false_rows(results)
-    for row in strongest_by_budget(results):
-        if not row.budget:
-            sentence = f"The attack {row.name}"
-        elif budgets.count(row.budget) > 1:
-            sentence = f"Under the budget {row.budget}, the strongest attack, {row.name},"
-        else:
-            sentence = f"Under the budget {row.budget}, {row.name}"
-        sentence += f" leaves {shown(row.figure())}"
-        lost = row.figure("lost_rate")
-        if lost is not None:
-            sentence += f", and {lost:.0%} of the objects found clean are lost"
-        if row.name in false:
-            sentence += f". This figure {FALSE_MARK}"
-        yield f"{sentence}."
-
-
-def corruption_sentences(results: RunResults) -> Iterator[str]:
-    """Give the mPC and rPC of Michaelis et al. (2019, arXiv:1907.07484), and the worst kind."""
-    for row in attack_rows(results):
-        mean, kinds = row.figure(), row.threat.kinds
-        if not kinds or mean is None:
-            continue
-        sentence = f"Under {row.name} ({row.budget}), the mean mAP is {mean:.3f} (mPC)"
-        share = row.figure("relative_map")
-        if share is not None:
-            sentence += f", which is {share:.0%} of the clean figure (rPC)"
-        if len(kinds) > 1:
-            left, worst = min((row.figure(f"{kind}/{MAIN_FIGURE}") or 0, kind) for kind in kinds)
-            sentence += f". The worst kind is {worst}, with {left:.3f}"
-        yield f"{sentence}."
-
-
 def why_no_intervals(results: RunResults) -> list[str]:
     reason = results.why_no_interval.get(f"test_metrics/{MAIN_FIGURE}")
     return [f"There are no intervals. {reason}"] if reason else []
+
+
+def table_notes(results: RunResults) -> Iterator[str]:
+    """Say what the table at the threshold can't show of its own counts."""
+    if any(row.parts > 1 for row in attack_rows(results)):
+        yield "The counts of an attack with several views or parts are means over those."
+    if any(row.aim for row in patch_rows(results)):
+        yield "The lost_rate of a patch and its controls counts only the objects that bear it."
 
 
 def verdict(results: RunResults) -> list[str]:
@@ -132,7 +85,7 @@ def verdict(results: RunResults) -> list[str]:
         return sentences + signs + skipped
     if skipped:
         return [*sentences, *skipped, "The other checks found nothing."]
-    if control_budgets(results):
+    if control_budgets(results) or all(row.controls for row in attacks):
         return [*sentences, "The checks passed."]
     return [*sentences, "The checks passed, without a control."]
 
@@ -154,6 +107,8 @@ def _recall_sentences(results: RunResults) -> Iterator[str]:
 
 def _work_sentence(results: RunResults, row: AttackRow) -> str:
     """Say what work is behind a `standard`, and whether this run did it."""
+    if row.threat.patch is not None:
+        return _patch_work_sentence(row, row.threat.patch)
     about = f"version {row.version}"
     if not row.name.startswith("standard"):
         about = f"standard, {about}"
@@ -167,6 +122,15 @@ def _work_sentence(results: RunResults, row: AttackRow) -> str:
     if row.recalled or may_be_recalled:
         return f"{row.name} ({about}) rests on {work}, with those of what was recalled."
     return f"{row.name} ({about}) spent {work}."
+
+
+def _patch_work_sentence(row: AttackRow, patch: PatchDescription) -> str:
+    about = f"version {row.version}"
+    if not row.name.startswith("standard_patch"):
+        about = f"standard_patch, {about}"
+    if not patch.gradients:
+        return f"{row.name} ({about}) tests a given picture, which this run did not fit."
+    return f"{row.name} ({about}) rests on a fit of {patch.gradients:,} gradients."
 
 
 def _probe_sentences(probe: Probe) -> Iterator[str]:

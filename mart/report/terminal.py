@@ -1,79 +1,130 @@
 """The closing table of a run."""
 
-import io
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rich import box
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
 
 from mart.report.checks import FALSE_MARK, false_rows
+from mart.report.failures import leading_classes
+from mart.report.headline import headline
 from mart.report.results import read_results
-from mart.report.rows import AttackRow, Row, keys_with_intervals, rows_of, shown, summary_keys
-from mart.report.sentences import corruption_sentences, tested_images, verdict, why_no_intervals
-from mart.report.text import printable
+from mart.report.rows import (
+    PER_CLASS,
+    AttackRow,
+    Row,
+    keys_with_intervals,
+    percent,
+    rows_of,
+    shown,
+    summary_keys,
+    threshold_keys,
+)
+from mart.report.sentences import table_notes, tested_images, verdict, why_no_intervals
+from mart.report.text import one_line, printable
 from mart.storage.results import RunResults
+
+_WIDTH, _GAP = 80, 2  # columns of a terminal
+_NARROWEST_NAMES = 10
+_CLASSES_SHOWN = 3
 
 
 def print_summary(run_folder: Path) -> None:
     """Print the table, where the time went, and where the run's folder is."""
     results = read_results(run_folder)
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = _plain_width(results)
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     if results.has_test:
-        console.print()
-        _print_table(console, results)
+        console.print(f"\n{closing_table(results)}")
     seconds = results.time_budget_seconds
     spent = ", ".join(f"{name} {value:.0f} s" for name, value in seconds.items() if value >= 0.5)
-    console.print(f"\nTime: {spent or 'under a second'}", soft_wrap=True)
-    console.print(printable(f"Run folder, with report.html: {run_folder}"), soft_wrap=True)
+    console.print(f"\nTime: {spent or 'under a second'}")
+    console.print(printable(f"Run folder, with report.html: {run_folder}"))
 
 
 def closing_table(results: RunResults) -> str:
-    """Give the table and its verdict as plain text."""
+    """Give the tables, the headline and the verdict as plain text."""
     if not results.has_test:
         return "This run made no test."
-    text, width = io.StringIO(), _plain_width(results)
-    plain = Console(
-        file=text, width=width, markup=False, emoji=False, force_jupyter=False, no_color=True
-    )
-    _print_table(plain, results)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    blocks = [_map_table(results), _threshold_table(results), headline(results), verdict(results)]
+    return printable("\n\n".join("\n".join(lines) for lines in map(list, blocks) if lines))
 
 
-def _plain_width(results: RunResults) -> int:
-    """Where no terminal sets the width, leave room for each figure and its interval."""
-    return 70 + 25 * len(summary_keys(results))
-
-
-def _print_table(console: Console, results: RunResults) -> None:
-    keys, false = summary_keys(results), false_rows(results)
-    with_intervals = keys_with_intervals(results)
+def _map_table(results: RunResults) -> Iterator[str]:
+    keys, with_intervals = summary_keys(results), keys_with_intervals(results)
     headings = ["attack"]
     for key in keys:
-        headings.append(printable(key))
-        if key in with_intervals:
-            headings.append("95% interval")
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in (*headings, "largest change"):
-        table.add_column(heading, overflow="fold")
-    for row in rows_of(results):
-        name = f"{row.name} ({FALSE_MARK})" if row.name in false else row.name
-        cells = [printable(name)]
+        headings += [key, "95% interval"] if key in with_intervals else [key]
+    lines = [[*headings, "levels", "pixels"] if results.attacks else headings]
+    for row, name in _named_rows(results):
+        cells = [name]
         for key in keys:
             cells.append(shown(row.figure(key)))
             if key in with_intervals:
                 cells.append(row.interval(key))
-        table.add_row(*cells, _largest_change(row))
+        if isinstance(row, AttackRow):
+            share = percent(row.checks.max_changed_share).replace("under ", "<")
+            cells += [f"{row.checks.max_linf_levels:g}", share.replace("over ", ">")]
+        lines.append(cells)
 
-    console.print(f"mAP on {tested_images(results)}", highlight=False, soft_wrap=True)
-    console.print(table)
-    for sentence in (*why_no_intervals(results), *corruption_sentences(results), *verdict(results)):
-        console.print(printable(sentence), highlight=False, soft_wrap=True)
+    yield f"mAP on {tested_images(results)}"
+    yield from _laid_out(lines)
+    if results.attacks:
+        yield "The last two columns give the largest change that the attack made to an image."
+    yield from why_no_intervals(results)
 
 
-def _largest_change(row: Row) -> str:
-    if not isinstance(row, AttackRow):
+def _threshold_table(results: RunResults) -> Iterator[str]:
+    """Each row has a line of figures and counts, one of intervals, and one for each class."""
+    keys, classes = threshold_keys(results), leading_classes(results)
+    if not keys:
+        return
+    lines = [["attack", *keys]]
+    for row, name in _named_rows(results):
+        lines.append([name, *(_figure_and_counts(row, key) for key in keys)])
+        intervals = [row.interval(key) if row.shows(key) else "" for key in keys]
+        if any(intervals):
+            lines.append(["", *intervals])
+        for each in () if row.is_control else classes[:_CLASSES_SHOWN]:
+            cells = [_figure_and_counts(row, f"{key}{PER_CLASS}/{each}") for key in keys]
+            lines.append([f"  {one_line(each)}", *cells])
+
+    yield f"At a threshold of {results.threshold:g}, with counts and 95% intervals"
+    yield from _laid_out(lines)
+    yield from table_notes(results)
+    if len(classes) > _CLASSES_SHOWN:
+        yield f"These are {_CLASSES_SHOWN} of {len(classes)} classes. The report has them all."
+
+
+def _named_rows(results: RunResults) -> Iterator[tuple[Row, str]]:
+    false = false_rows(results)
+    for row in rows_of(results):
+        yield row, one_line(f"{row.name} ({FALSE_MARK})" if row.name in false else row.name)
+
+
+def _figure_and_counts(row: Row, key: str) -> str:
+    if not row.shows(key):
         return ""
-    return f"{row.checks.max_linf_levels:g} levels, {row.checks.max_changed_share:.0%} of pixels"
+    counts = row.counts(key)
+    if counts is None or row.figure(key) is None:
+        return shown(row.figure(key))
+    brief = [f"{count:.2g}" if count < 10 else f"{count:.0f}" for count in counts]
+    return f"{shown(row.figure(key))} {'/'.join(brief)}"
+
+
+def _laid_out(lines: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Align the columns. A name for which the terminal has no room gets a line of its own."""
+    columns = range(len(lines[0]))
+    widths = [max(cell_len(line[at]) for line in lines if at < len(line)) for at in columns]
+    room = max(_WIDTH - sum(width + _GAP for width in widths[1:]), _NARROWEST_NAMES)
+    widths[0] = max(cell_len(line[0]) for line in lines if cell_len(line[0]) <= room)
+    for number, (name, *cells) in enumerate(lines):
+        if cell_len(name) > widths[0]:
+            yield name
+            name = ""
+        pairs = zip((name, *cells), widths, strict=False)
+        yield "".join(
+            cell + " " * (width + _GAP - cell_len(cell)) for cell, width in pairs
+        ).rstrip()
+        if number == 0:
+            yield "-" * (sum(widths) + _GAP * (len(widths) - 1))

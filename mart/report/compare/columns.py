@@ -3,23 +3,36 @@
 from collections.abc import Sequence
 
 from mart.report.effort import efforts
-from mart.report.rows import AttackRow, Row, attack_rows
+from mart.report.rows import AttackRow, Row, attack_rows, is_at_threshold
 from mart.storage.results import Scores
 
 
 def column_of(row: Row) -> tuple[str, str]:
-    """Give the name and the budget under which a row meets its like in other runs.
+    """Give the name, and the budget and aim, under which a row meets its like in other runs.
 
     The name is the attack's family, so that `pgd_eps8` meets a `pgd` with that budget. Two attacks
     of one run that would then share a column keep their own names.
     """
     if not isinstance(row, AttackRow):
         return row.name, row.budget
-    column = row.attack.family, row.budget
+    column = row.attack.family, _threat_of(row)
     for other in attack_rows(row.results):
-        if other.name != row.name and (other.attack.family, other.budget) == column:
-            return row.name, row.budget
+        if other.name != row.name and (other.attack.family, _threat_of(other)) == column:
+            return row.name, _threat_of(row)
     return column
+
+
+def _threat_of(row: AttackRow) -> str:
+    return ", ".join(filter(None, [row.budget, row.aim]))
+
+
+def depends_on_threshold(row: Row, key: str) -> bool:
+    """An attack that hides objects is made for the threshold, so all its figures depend on it."""
+    return row.hides or is_at_threshold(row.results, key)
+
+
+def thresholds_differ(runs: Sequence[Scores]) -> bool:
+    return len({results.threshold for results in runs}) > 1
 
 
 def efforts_in(runs: Sequence[Scores]) -> list[dict[str, str]]:

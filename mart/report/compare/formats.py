@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 
 from mart.report.checks import FALSE_MARK
-from mart.report.compare.table import Cell, Comparison, Estimate, Heading
+from mart.report.compare.table import COUNTS, Cell, Comparison, Estimate, Heading
 from mart.report.page import render
-from mart.report.rows import shown
+from mart.report.rows import count_shown, shown
 from mart.report.spreadsheets import csv_text
 from mart.report.text import one_line
 
@@ -67,29 +67,37 @@ def to_latex(comparison: Comparison) -> str:
 def to_csv(comparison: Comparison) -> str:
     """Figures keep their full precision, and each bound has a column. The notes have no place.
 
-    A column with a false figure is followed by one that marks it.
+    A figure's counts have columns too. One with a false figure is followed by a mark.
     """
-    marked = [any(map(_is_false, column)) for column in zip(*comparison.lines, strict=True)]
+    columns = list(zip(*comparison.lines, strict=True))
+    marked = [any(map(_is_false, column)) for column in columns]
+    counted = [any(map(_has_counts, column)) for column in columns]
 
-    def spread(cell: Cell, is_marked: bool) -> list[object]:
+    def spread(cell: Cell, is_marked: bool, is_counted: bool) -> list[object]:
         if isinstance(cell, Heading):
             detail = f"({cell.detail})" if cell.detail else ""
             name = " ".join(filter(None, [cell.attack, detail, cell.key]))
             mark = [f"{name} doubt"] if is_marked else []
-            return [name, f"{name} low", f"{name} high", *mark]
+            names = [name + ending for ending in COUNTS] if is_counted else []
+            return [name, f"{name} low", f"{name} high", *names, *mark]
         if isinstance(cell, Estimate):
             mark = [FALSE_MARK if cell.is_false else ""] if is_marked else []
-            return [cell.value, cell.low, cell.high, *mark]
+            counts = (cell.counts or (None, None)) if is_counted else ()
+            return [cell.value, cell.low, cell.high, *counts, *mark]
         return [cell]
 
     lines = []
     for line in comparison.lines:
-        lines.append([value for values in map(spread, line, marked) for value in values])
+        lines.append([value for values in map(spread, line, marked, counted) for value in values])
     return csv_text(lines)
 
 
 def _is_false(cell: Cell) -> bool:
     return isinstance(cell, Estimate) and cell.is_false
+
+
+def _has_counts(cell: Cell) -> bool:
+    return isinstance(cell, Estimate) and cell.counts is not None
 
 
 def _parts(cell: Cell) -> tuple[str, str]:
@@ -99,7 +107,8 @@ def _parts(cell: Cell) -> tuple[str, str]:
     if isinstance(cell, Estimate):
         style = "+.3f" if cell.is_difference else ".3f"
         bounds = "" if cell.low is None else f"{cell.low:{style}} to {cell.high:{style}}"
-        small = ", ".join(filter(None, [bounds, FALSE_MARK if cell.is_false else ""]))
+        counts = "/".join(map(count_shown, cell.counts or ()))
+        small = ", ".join(filter(None, [counts, bounds, FALSE_MARK if cell.is_false else ""]))
         main = "-" if cell.value is None else f"{cell.value:{style}}"
         return main, small
     if isinstance(cell, str):

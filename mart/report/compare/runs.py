@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -47,7 +47,7 @@ class Run:
         test = self.results.data["test"]
         marks: list[object] = [test.annotations_sha256, test.pixels_sha256]
         if test.unlabelled:
-            marks += [self.results.weights.sha256, self.results.defense]
+            marks += [self.results.weights.sha256, self.results.defense, self.results.threshold]
         return marks
 
     @cached_property
@@ -171,20 +171,17 @@ def cautions(runs: Sequence[Run]) -> Iterator[str]:
 
 def _differences(runs: Sequence[Run]) -> Iterator[str]:
     """Say where the runs were not tested alike."""
-    data, metrics, budgets, versions = {}, {}, {}, {}
-    for run in runs:
-        data[run.name] = run.test_data
-        metrics[run.name] = run.results.metric, run.results.detection_limit
-        attacks = attack_rows(run.results)
-        if attacks:
-            budgets[run.name] = sorted({row.budget for row in attacks})
-        if any(row.version for row in attacks):
-            versions[run.name] = sorted({row.version for row in attacks if row.version})
-    aspects: dict[str, Mapping[str, object]] = {
-        "their test data and can't be compared": data,
-        "their metric and can't be compared": metrics,
-        "budget; figures of different budgets don't compare": budgets,
-        "their version of standard": versions,
+    aspects: dict[str, dict[str, object]] = {
+        "their test data and can't be compared": {run.name: run.test_data for run in runs},
+        "their metric and can't be compared": {
+            run.name: (run.results.metric, run.results.detection_limit) for run in runs
+        },
+        "their threshold, so the figures that depend on it have columns of their own": {
+            run.name: run.results.threshold for run in runs
+        },
+        "budget; figures of different budgets don't compare": _budget_groups(runs),
+        "their version of standard": _versions(runs, of_patch=False),
+        "their version of standard_patch": _versions(runs, of_patch=True),
     }
     for aspect, values in aspects.items():
         groups: dict[str, list[str]] = {}
@@ -193,3 +190,23 @@ def _differences(runs: Sequence[Run]) -> Iterator[str]:
         if len(groups) > 1:
             sides = " against ".join(first_few(names) for names in groups.values())
             yield f"These runs differ in {aspect}: {sides}."
+
+
+def _budget_groups(runs: Sequence[Run]) -> dict[str, object]:
+    """Give runs that share a budget the same value, since they compare in its columns."""
+    budgets = {run.name: {row.budget for row in attack_rows(run.results)} for run in runs}
+    groups: list[set[str]] = []
+    for own in budgets.values():
+        joined = own.union(*(group for group in groups if group & own))
+        groups = [*(group for group in groups if not group & own), joined]
+    return {name: sorted(group) for name, own in budgets.items() for group in groups if group & own}
+
+
+def _versions(runs: Sequence[Run], *, of_patch: bool) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for run in runs:
+        rows = [row for row in attack_rows(run.results) if bool(row.threat.patch) == of_patch]
+        versions = sorted({row.version for row in rows if row.version})
+        if versions:
+            found[run.name] = versions
+    return found

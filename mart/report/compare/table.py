@@ -6,10 +6,26 @@ from dataclasses import dataclass, field
 from mart.errors import UserError, first_few
 from mart.report.charts import Chart
 from mart.report.checks import FALSE_MARK
-from mart.report.compare.columns import column_of, efforts_in
+from mart.report.compare.columns import (
+    column_of,
+    depends_on_threshold,
+    efforts_in,
+    thresholds_differ,
+)
 from mart.report.compare.runs import Run, cautions, differing_settings
 from mart.report.results import RESAMPLES_FILE
-from mart.report.rows import MAIN_FIGURE, Row, rows_of, summary_keys
+from mart.report.rows import (
+    LOST_RATE,
+    MAIN_FIGURE,
+    Row,
+    is_at_threshold,
+    rows_of,
+    summary_keys,
+    threshold_keys,
+)
+from mart.types import CLEAN
+
+COUNTS = (" count", " out of")  # end the names of a figure's two counts in CSV
 
 
 @dataclass(frozen=True)
@@ -21,6 +37,7 @@ class Estimate:
     high: float | None = None
     is_difference: bool = False
     is_false: bool = False  # by the signs in its own run
+    counts: tuple[float, float] | None = None  # of which a figure at the threshold is the ratio
 
 
 @dataclass(frozen=True)
@@ -28,7 +45,7 @@ class Heading:
     """What a column of estimates holds: one figure under one attack."""
 
     attack: str
-    detail: str  # the budget, the version of `standard`, and the effort
+    detail: str  # the budget, the aim, the version, the effort, and a threshold that differs
     key: str
 
 
@@ -49,7 +66,10 @@ def long_table(runs: Sequence[Run]) -> Comparison:
     headings = ["run", "settings", "attack", "budget"]
     headings += [f"{key}{part}" for key in keys for part in ("", " 95%")]
     headings += [f"{key} {bound}" for key in keys for bound in ("low", "high")]
-    lines: list[Sequence[Cell]] = [[*headings, "version", "effort", "doubt"]]
+    headings += ["version", "effort", "doubt", "aim", "threshold"]
+    counted = list(dict.fromkeys(key for run in runs for key in threshold_keys(run.results)))
+    headings += [f"{key}{part}" for key in counted for part in ("", " low", " high", *COUNTS)]
+    lines: list[Sequence[Cell]] = [headings]
 
     settings = differing_settings(runs)
     for run, efforts in zip(runs, efforts_in([run.results for run in runs]), strict=True):
@@ -61,7 +81,10 @@ def long_table(runs: Sequence[Run]) -> Comparison:
             for key in keys:
                 line += row.bounds(key)
             doubt = FALSE_MARK if row.name in run.false_rows else ""
-            lines.append([*line, row.version, efforts.get(row.name, ""), doubt])
+            line += [row.version, efforts.get(row.name, ""), doubt, row.aim, run.results.threshold]
+            for key in counted:
+                line += [row.figure(key), *row.bounds(key), *(row.counts(key) or (None, None))]
+            lines.append(line)
     return Comparison(lines, list(cautions(runs)))
 
 
@@ -70,6 +93,7 @@ def side_by_side(
 ) -> Comparison:
     """The table for readers: a line for each run, and a column for each attack and figure.
 
+    Without `keys`, it has `map`, the clean figures at the threshold, and each attack's `lost_rate`.
     With a `baseline`, each other run gets a second line with its difference from that run.
     """
     tested = [run for run in runs if run.results.has_test]
@@ -77,8 +101,10 @@ def side_by_side(
         raise UserError(f"--baseline {baseline.folder} ran no test.")
     _require_known(keys, tested)
     efforts = efforts_in([run.results for run in tested])
+    name_thresholds = thresholds_differ([run.results for run in tested])
     rows = {
-        run.name: _rows_by_heading(run, keys, own) for run, own in zip(tested, efforts, strict=True)
+        run.name: _rows_by_heading(run, keys, own, name_threshold=name_thresholds)
+        for run, own in zip(tested, efforts, strict=True)
     }
     headings = _in_order([heading for own in rows.values() for heading in own], keys)
     settings = differing_settings(runs)
@@ -92,6 +118,10 @@ def side_by_side(
         cells = [_estimate(run, rows[run.name].get(heading), heading.key) for heading in headings]
         lines.append(line(run.name, settings[run.name], cells))
     notes, caption = list(cautions(runs)), "Ranges are 95% intervals for the choice of images."
+    if tested and not name_thresholds:
+        caption += f" The threshold is {tested[0].results.threshold:g}."
+    if any(row.parts > 1 for own in rows.values() for row in own.values()):
+        caption += " Counts are means over an attack's views or parts."
     if baseline is None:
         return Comparison(lines, notes, caption)
 
@@ -114,35 +144,47 @@ def _require_known(keys: Sequence[str], runs: Sequence[Run]) -> None:
         if rows and not any(row.has(key) for row in rows):
             raise UserError(
                 f"--metrics {key} is no figure of these runs. Give what follows the attack's "
-                "name in a key, such as map, map_50, map_per_class/NAME or errors/missed."
+                "name in a key, such as map, lost_rate, map_per_class/NAME or errors/missed."
             )
 
 
 def _rows_by_heading(
-    run: Run, keys: Sequence[str], efforts: Mapping[str, str]
+    run: Run, keys: Sequence[str], efforts: Mapping[str, str], *, name_threshold: bool
 ) -> dict[Heading, Row]:
-    """An attack shares its column with those of its family, budget, version and effort."""
+    """An attack shares its column with those of its family, budget, aim, version and effort."""
     found: dict[Heading, Row] = {}
     for row in rows_of(run.results):
         name, budget = column_of(row)
         version = f"version {row.version}" if row.version else ""
         detail = ", ".join(filter(None, [budget, version, efforts.get(row.name)]))
-        for key in filter(row.has, keys):
-            found[Heading(name, detail, key)] = row
+        at_threshold = ", ".join(filter(None, [detail, f"threshold {run.results.threshold:g}"]))
+        for key in filter(row.has, keys or _default_keys(row)):
+            is_apart = name_threshold and depends_on_threshold(row, key)
+            found[Heading(name, at_threshold if is_apart else detail, key)] = row
     return found
+
+
+def _default_keys(row: Row) -> list[str]:
+    if row.name == CLEAN:
+        return [MAIN_FIGURE, *filter(row.shows, threshold_keys(row.results))]
+    return [MAIN_FIGURE, LOST_RATE]
 
 
 def _in_order(headings: Sequence[Heading], keys: Sequence[str]) -> list[Heading]:
     """Give each heading once: the attacks as they first appear, and for each the `keys`."""
     attacks = dict.fromkeys((heading.attack, heading.detail) for heading in headings)
+    keys = keys or list(dict.fromkeys(heading.key for heading in headings))
     possible = [Heading(attack, detail, key) for attack, detail in attacks for key in keys]
-    return [heading for heading in possible if heading in headings]
+    ordered = [heading for heading in possible if heading in headings]
+    return sorted(ordered, key=lambda heading: heading.attack != CLEAN)
 
 
 def _estimate(run: Run, row: Row | None, key: str) -> Estimate:
     if row is None:
         return Estimate()
-    return Estimate(row.figure(key), *row.bounds(key), is_false=row.name in run.false_rows)
+    counts = row.counts(key) if is_at_threshold(run.results, key) else None
+    is_false = row.name in run.false_rows
+    return Estimate(row.figure(key), *row.bounds(key), is_false=is_false, counts=counts)
 
 
 def _difference(run: Run, row: Row | None, baseline: Run, base: Row | None, key: str) -> Estimate:
