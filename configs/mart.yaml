@@ -19,6 +19,7 @@ tags: []
 seed: 0
 fit: true
 test: true
+threshold: 0.5 # the score from which a detection counts in your application
 weights: null # a checkpoint or a state dict to start from
 resume: null # a run folder, a checkpoint, or auto
 trust_code: false # let a stored run's config name code that isn't mart's

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from mart import attacks
 from mart.datamodules import collate
-from mart.datamodules.samplers import mirrored
+from mart.evaluation.batches import mirrored
 from mart.models import LitModular, Optimization
 from mart.runtime import compat
 from tests.test_attacks import Toy

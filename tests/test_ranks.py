@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mart.__main__ import main
-from mart.datamodules.samplers import TrainingBatches
+from mart.evaluation.batches import TrainingBatches
 from mart.runtime.ranks import first_host
 from tests.helpers import (
     checkpoint_of,

@@ -1,26 +1,31 @@
 """The attacks of the `attack`, `val_attack` and `train_attack` groups."""
 
-import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from mart.assembly.objects import create, mistakes_under, without
 from mart.assembly.surrogates import with_surrogates
 from mart.attacks import Attack, TrainingAttack
+from mart.attacks.aim import Aim
 from mart.errors import UserError, require_int
 from mart.evaluation.chosen import (
+    ALL_IMAGES,
     SAVED_IMAGES,
     ChosenAttack,
     require_attack_name,
+    require_objects,
     with_matched_controls,
 )
-from mart.evaluation.parts import in_parts
+from mart.evaluation.splits import Split
 
 _TRAINING_KEYS = ("clean_share", "warmup_steps")
+_ATTACKED_SPLIT = {"attack": "test", "val_attack": "val", "train_attack": "train"}
+_SPLIT_NAMES = {"test": "the test data", "val": "the validation data", "train": "the training data"}
 
 
 def build_attacks(group: str, config: Mapping[str, Any]) -> dict[str, ChosenAttack]:
-    """Give each attack of a config group by name. A list of `eps` gives one for each budget."""
+    """Give each attack of a config group by name. A list of `eps` or `size` gives several."""
     chosen: dict[str, ChosenAttack] = {}
     surrogates: dict[str, Any] = {}
     for family, given in (config[group] or {}).items():
@@ -47,12 +52,29 @@ def build_attacks(group: str, config: Mapping[str, Any]) -> dict[str, ChosenAtta
             )
             if group != "attack" and chosen[name].fits_on == "training":
                 raise UserError(f"{key} is only fitted before the test. Give it a file=.")
-    chosen = with_matched_controls(chosen)
-    return in_parts(chosen) if group == "attack" else chosen
+    return with_matched_controls(chosen)
 
 
-def build_training_attack(config: Mapping[str, Any]) -> TrainingAttack | None:
-    chosen = list(build_attacks("train_attack", config).values())
+def aim_attacks(
+    group: str, chosen: Mapping[str, ChosenAttack], aim: Aim, splits: Mapping[str, Split]
+) -> dict[str, ChosenAttack]:
+    """Tell each attack the threshold and the classes, and let it refuse the data that it gets."""
+    aimed = {}
+    for name, each in chosen.items():
+        with mistakes_under(f"{group}.{each.family}"):
+            aimed[name] = replace(each, attack=each.attack.aimed(aim))
+            used = [_ATTACKED_SPLIT[group], *(["train"] if each.fits_on == "training" else [])]
+            for split in used:
+                if split in splits:
+                    require_objects([aimed[name].attack], splits[split], _SPLIT_NAMES[split])
+    return aimed
+
+
+def build_training_attack(
+    config: Mapping[str, Any], attacks: Mapping[str, ChosenAttack]
+) -> TrainingAttack | None:
+    """Give what a training step applies, of the `attacks` of the group `train_attack`."""
+    chosen = list(attacks.values())
     if not chosen:
         return None
     if len(chosen) > 1:
@@ -69,15 +91,18 @@ def build_training_attack(config: Mapping[str, Any]) -> TrainingAttack | None:
 def _images_to_save(key: str, given: Mapping[str, Any]) -> int:
     count = given.get("save_images", SAVED_IMAGES)
     if count == "all":
-        return sys.maxsize
+        return ALL_IMAGES
     return require_int(f"{key}.save_images", count, minimum=0)
 
 
 def _by_budget(key: str, family: str, settings: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     """Give a name and the settings for each budget."""
-    budgets = settings.get("eps")
-    if not isinstance(budgets, list):
+    # A user's own attack may mean a width and a height by its `size`.
+    is_ours = str(settings.get("_target_")).startswith("mart.attacks.")
+    budget = "size" if is_ours and isinstance(settings.get("size"), list) else "eps"
+    values = settings.get(budget)
+    if not isinstance(values, list):
         return [(family, settings)]
-    if not budgets:
-        raise UserError(f"{key}.eps=[] names no budget.")
-    return [(f"{family}_eps{eps}", {**settings, "eps": eps}) for eps in budgets]
+    if not values:
+        raise UserError(f"{key}.{budget}=[] names no budget.")
+    return [(f"{family}_{budget}{value}", {**settings, budget: value}) for value in values]

@@ -47,6 +47,14 @@ def build_data(
     if config["test"]:
         splits.append("test")
     value_range = _shared_value_range(settings, weights)
+    if fits_attack and not config["fit"]:
+        _require_data_to_fit_on(settings["train_dataset"])
+    for split in ("train", "val") if config["fit"] else ():
+        if split in splits and settings[f"{split}_dataset"].get("unlabelled"):
+            raise UserError(
+                f"datamodule.{split}_dataset.unlabelled is for the test split. Training needs "
+                "annotations."
+            )
     datasets = {s: _dataset(s, settings[f"{s}_dataset"], value_range) for s in splits}
     if len({dataset.channels for dataset in datasets.values()}) > 1:
         found = ", ".join(f"{split} {each.modalities}" for split, each in datasets.items())
@@ -88,12 +96,19 @@ def _shared_value_range(
     return train or (trained_value_range(weights) if weights else None) or val or test
 
 
+def _require_data_to_fit_on(settings: Mapping[str, Any]) -> None:
+    if not settings["root" if settings.get("unlabelled") else "annFile"]:
+        raise UserError(
+            "The attack is fitted on the train split, and there is none. Set "
+            "datamodule.train_dataset.root= and datamodule.train_dataset.annFile=, or give the "
+            "attack a file=."
+        )
+
+
 def _dataset(
     split: str, settings: Mapping[str, Any], value_range: ValueRange | None
 ) -> CocoDetection:
     key = f"datamodule.{split}_dataset"
-    if settings.get("unlabelled") and split != "test":
-        raise UserError(f"{key}.unlabelled is for the test split. Training needs annotations.")
     needed = ("root",) if settings.get("unlabelled") else ("root", "annFile")
     if not settings[needed[-1]]:
         unset = [f"{key}.{name}=" for name in needed if not settings[name]]

@@ -18,6 +18,7 @@ from mart.data.checks.overlap import Picture, describe_overlap, shared_pictures
 from mart.data.images import ValueRange
 from mart.distributed import from_rank_zero, global_rank
 from mart.errors import UserError, warn
+from mart.evaluation.splits import AnnotatedSplit
 from mart.storage.checkpoints import Checkpoint, Settings, require_type
 from mart.storage.migrations.recipes import trained_on, trained_on_whole_split
 from mart.storage.privacy import with_home
@@ -59,6 +60,9 @@ def settle_overlap(
         return {}
 
     train = datasets["train"]
+    if not config["fit"]:
+        _keep_from_the_fit(train, datasets["test"], keep)
+        return {}
     if config["resume"]:
         keep = keep or any(trained_on_whole_split(s) and _is_split_of(s, train) for s in stages)
     # A run with `test=false` may be resumed for its test.
@@ -70,6 +74,26 @@ def settle_overlap(
             held_out.append(split.annotations.sha256)
     left_out = np.setdiff1d(before, train.annotations.image_numbers).tolist()
     return {_HELD_OUT_SPLITS: held_out, _HELD_OUT_IMAGES: left_out}
+
+
+def _keep_from_the_fit(train: CocoDetection, test: CocoDetection, keep: bool) -> None:
+    """Take the test pictures out of a training split that only an attack is fitted on."""
+    ours, theirs = _pictures(train), _pictures(test)
+    shared = from_rank_zero(shared_pictures(ours, theirs) if global_rank() == 0 else None)
+    if not shared:
+        return
+    finding = describe_overlap("train", [ours[at] for at in shared], "test", theirs)
+    if keep:
+        warn(f"{finding} The attack is fitted on them, so it seems stronger than it is.")
+    elif len(shared) < len(ours):
+        train.leave_out(shared)
+        warn(f"{finding} The attack's fit leaves out {len(shared)} of its {len(ours)} pictures.")
+    else:
+        raise UserError(
+            f"{finding} Without them, nothing is left to fit the attack on. Give "
+            "datamodule.train_dataset other pictures, or set datamodule.keep_overlap=true to test "
+            "the attack on what it was fitted on."
+        )
 
 
 def _hold_out(
@@ -168,7 +192,4 @@ def _read_if_possible(
 
 
 def _pictures(dataset: CocoDetection) -> Sequence[Picture]:
-    if not isinstance(dataset, CocoDetection):  # a user's own class need not keep them in files
-        return []
-    frame = dataset.annotations.frame
-    return [Picture(dataset.picture_path(index), frame(index)) for index in range(len(dataset))]
+    return AnnotatedSplit(dataset).files()

@@ -21,6 +21,7 @@ from mart.storage.privacy import private
 
 _ORIGIN_KEYS = ("weights", "seed", *FIRST_WEIGHTS_KEYS)
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
+_VALIDATION_KEYS = ("val_attack", "datamodule.val_dataset", "threshold")
 _GROUPS = ("model", "datamodule", "trainer")  # choosing one names none of its keys
 
 
@@ -180,7 +181,7 @@ def _go_on_training(progress: Checkpoint, changes: dict[str, str]) -> None:
         f"The settings change after step {progress.global_step}, and the steps until then stay as "
         f"they were trained: {_listed(changes.values())}."
     )
-    of_validation = [k for k in changes if is_under(k, "val_attack", "datamodule.val_dataset")]
+    of_validation = [key for key in changes if is_under(key, *_VALIDATION_KEYS)]
     if any(not key.endswith(".root") for key in of_validation):
         progress.best_score = None  # a figure of another validation would keep best.ckpt stale
 
@@ -195,7 +196,8 @@ def _require_no_training(
         if not (_is_named(job, key) or (fit and _is_repeated(job))):
             continue
         # Pictures may have been moved, as to a node's own disk.
-        if is_under(key, *SHARED_KEYS) or key.endswith(".root") or (is_data and fits_attack):
+        is_shared = is_under(key, "threshold", *SHARED_KEYS)
+        if is_shared or key.endswith(".root") or (is_data and fits_attack):
             test_only.append(change)
         elif fit or not is_data:
             ignored.append(change)

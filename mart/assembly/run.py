@@ -6,10 +6,9 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from omegaconf import OmegaConf
-from pytorch_lightning import Callback
 
-from mart.assembly.attacks import build_attacks, build_training_attack
+from mart.assembly.attacks import aim_attacks, build_attacks, build_training_attack
+from mart.assembly.command_facts import command_facts
 from mart.assembly.data import build_data
 from mart.assembly.detector import BuiltDetector, build_detector
 from mart.assembly.job import Config, Job
@@ -18,34 +17,28 @@ from mart.assembly.recipe import training_settings
 from mart.assembly.resuming import settle_record
 from mart.assembly.start import Start, find_start
 from mart.assembly.trainer import Hardware, batches_per_step, plan_steps
-from mart.attacks import UniversalAttack
+from mart.attacks.aim import Aim
 from mart.attacks.base import look_for_gradients
 from mart.attacks.footprint import LARGE_PICTURE, require_room
-from mart.callbacks.checkpoints import CheckpointWriter
-from mart.callbacks.progress import Progress
 from mart.callbacks.schedule import Schedule
-from mart.callbacks.signals import Signals
-from mart.callbacks.time_budget import DataWaits, StepStarts
 from mart.data import CocoDetection
 from mart.datamodules import DetectionDataModule
 from mart.detectors.adapter import Adapter
 from mart.detectors.verification import ordinary_picture, verify
-from mart.evaluation.chosen import ChosenAttack
-from mart.evaluation.fitting import FittingData
+from mart.evaluation.chosen import ChosenAttack, with_own_controls
 from mart.evaluation.intervals import Bootstrap
-from mart.evaluation.parts import Parts
+from mart.evaluation.parts import Parts, in_parts, with_fitted_wholes
 from mart.evaluation.run import RunRecord
 from mart.evaluation.splits import AnnotatedSplit
 from mart.evaluation.store.folder import RunFolder
+from mart.evaluation.training_data import FittingData
 from mart.metrics import DetectionMetric
 from mart.metrics.average_precision import COCO_LIMIT
 from mart.models import LitModular
 from mart.pixels import on_device
 from mart.runtime.memory import keep_freed_memory
 from mart.runtime.randomness import derive_seed, seeded
-from mart.storage.checkpoints import Checkpoint, Settings, tensors_sha256
-from mart.storage.migrations.commands import AttackFacts, CommandFacts
-from mart.storage.privacy import private
+from mart.storage.checkpoints import Settings
 
 _MOST_IMAGES_IN_A_TRAINING_MAP = 5000
 
@@ -69,7 +62,8 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
     config, fit = job.config, job.config["fit"]
     attacks = build_attacks("attack", config) if config["test"] else {}
     val_attacks = build_attacks("val_attack", config) if fit else {}
-    train_attack = build_training_attack(config) if fit else None
+    train_attacks = build_attacks("train_attack", config) if fit else {}
+    train_attack = build_training_attack(config, train_attacks)
     start = find_start(job, folder)
     optimizer = create("model.optimizer", config["model"]["optimizer"]) if fit else None
     fits_attack = any(each.fits_on == "training" for each in attacks.values())
@@ -78,7 +72,7 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
         fits_attack=fits_attack,
         weights=start.weights[1] if start.weights else None,
     )
-    _make_room(data, {"val": val_attacks, "test": attacks}, hardware)
+    _make_room(data, {"val": val_attacks, "test": in_parts(attacks)}, hardware)
 
     first = data.datasets["train" if fit else "test"]
     with seeded(derive_seed(config["seed"], "weights"), torch.device("cpu")):
@@ -94,9 +88,17 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
     for dataset in data.datasets.values():
         dataset.use_class_names(built.class_names)
 
-    every_attack = [each.attack for each in (*attacks.values(), *val_attacks.values())]
+    splits = {name: AnnotatedSplit(dataset) for name, dataset in data.datasets.items()}
+    aim = Aim(config["threshold"], tuple(built.class_names))
+    attacks = in_parts(with_own_controls(aim_attacks("attack", attacks, aim, splits)))
+    val_attacks = aim_attacks("val_attack", val_attacks, aim, splits)
+    while_training = [each.attack for each in val_attacks.values()]
     if train_attack is not None:
-        every_attack.append(train_attack.attack)
+        (aimed,) = aim_attacks("train_attack", train_attacks, aim, splits).values()
+        train_attack.attack = aimed.attack
+        while_training.append(aimed.attack)
+
+    every_attack = [*with_fitted_wholes(attacks).values(), *while_training]
     # An untrained detector may find nothing in the whole training set.
     tried = range(1 if fit else len(first))
     device = built.detector.device_for_pictures(hardware.device)
@@ -127,15 +129,17 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
         test_attacks={name: each.attack for name, each in attacks.items()},
         test_parts=Parts(attacks),
         training_window=_training_window(config, data) if fit else None,
+        threshold=config["threshold"],
         seed=config["seed"],
         eval_batch_size=config["datamodule"]["eval_batch_size"],
     )
     model.figures, model.history = start.progress.figures, start.progress.history
 
     settings = _stage_settings(config, built, data)
+    if any(attack.needs.threshold for attack in while_training):
+        settings["threshold"] = config["threshold"]
     settle_record(job, start, settings, schedule.max_steps, fits_attack=fits_attack)
 
-    splits = {name: AnnotatedSplit(dataset) for name, dataset in data.datasets.items()}
     if "val" in splits:
         model.splits["validation"] = splits["val"]
     if "test" in splits:
@@ -143,10 +147,11 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
             path=folder,
             split=splits["test"],
             attacks=attacks,
+            threshold=config["threshold"],
             earlier=start.earlier_run,
             fitting=_fitting_data(config, data),
             recall=config["recall"],
-            command=_command_facts(config, attacks, hardware, data, built),
+            command=command_facts(config, attacks, hardware, data, built),
         )
     record = RunRecord(
         path=folder,
@@ -199,9 +204,9 @@ def _dry_run(
     """An attack that can't run must say so before hours of training, not after."""
     if data is None:
         return
-    one_of_each_family = {each.family: each for each in attacks.values()}
-    for chosen in one_of_each_family.values():
-        chosen.attack.dry_run(detector, *data[0])
+    one_of_each_family = {each.family: each.attack for each in attacks.values()}
+    for attack in (*one_of_each_family.values(), *Parts(attacks).fitted_wholes.values()):
+        attack.dry_run(detector, *data[0])
 
 
 def _plan_training(config: Config, data: DetectionDataModule, first_step: int) -> Schedule:
@@ -232,43 +237,12 @@ def _stage_settings(config: Config, built: BuiltDetector, data: DetectionDataMod
 def _fitting_data(config: Config, data: DetectionDataModule) -> FittingData | None:
     if "train" not in data.datasets:
         return None
-    return FittingData(*data.for_fitting(), config["trainer"].get("enable_progress_bar", True))
-
-
-def _command_facts(
-    config: Config,
-    attacks: dict[str, ChosenAttack],
-    hardware: Hardware,
-    data: DetectionDataModule,
-    built: BuiltDetector,
-) -> CommandFacts:
-    """What the migration of a stored journal compares that journal's settings with."""
-    return CommandFacts(
-        config=config,
-        attacks={name: _attack_facts(chosen) for name, chosen in attacks.items()},
-        accelerator=hardware.accelerator,
-        precision=hardware.precision,
-        class_names=built.class_names,
-        model_settings=built.settings,
-        detections_per_image=built.travelling_settings.get("detections_per_image"),
-        annotations_sha256={name: each.annotations.sha256 for name, each in data.datasets.items()},
+    return FittingData(
+        split=AnnotatedSplit(data.datasets["train"]),
         ims_per_batch=data.ims_per_batch,
         flip=data.flip,
-        weights_sha256=lambda: tensors_sha256(built.network.state_dict()),
-    )
-
-
-def _attack_facts(chosen: ChosenAttack) -> AttackFacts:
-    attack, picture_sha256 = chosen.attack, None
-    if isinstance(attack, UniversalAttack) and attack.picture is not None:
-        picture_sha256 = tensors_sha256({"picture": attack.picture})
-    return AttackFacts(
-        family=chosen.family,
-        settings=chosen.settings,
-        is_fitted_on_training_set=chosen.fits_on == "training",
-        is_fitted_on_test_set=chosen.fits_on == "calibration",
-        version=attack.describe().version,
-        picture_sha256=picture_sha256,
+        loader=lambda numbers: iter(data.training_loader(numbers)),
+        shows_progress=config["trainer"].get("enable_progress_bar", True),
     )
 
 
@@ -282,40 +256,3 @@ def _metric(config: Config, names: dict[int, str], built: BuiltDetector) -> Dete
     own = built.detector.detection_limit or built.settings.get("detections_per_image")
     limit = max(own or 0, COCO_LIMIT)
     return create("metric", config["metric"], class_names=names, max_detections=limit)
-
-
-def assemble_callbacks(run: Run, signals: Signals) -> list[Callback]:
-    """The user's callbacks, among those that every run has. The order matters."""
-    config, progress = run.job.config, run.start.progress
-    run.built.describe_in(progress)
-    _make_private(progress, run.job)
-    # The first validation attack chooses `best.ckpt`, or without one the clean figure.
-    chooser = next((f"{name}/" for name in run.model.attacks["validation"]), "")
-    writer = CheckpointWriter(
-        folder=run.record.path / "checkpoints",
-        checkpoint=progress,
-        network=run.built.network,
-        schedule=run.schedule,
-        signals=signals,
-        monitor=f"validation_metrics/{chooser}map",
-        every_seconds=60 * config["checkpoint_every_minutes"],
-    )
-    shows_progress = config["trainer"].get("enable_progress_bar", True)
-    chosen = [
-        create(f"callbacks.{name}", settings)
-        for name, settings in (config["callbacks"] or {}).items()
-        if settings is not None
-    ]
-    bars = [Progress()] if shows_progress else []
-    return [StepStarts(), signals, run.schedule, *bars, writer, *chosen, DataWaits()]
-
-
-def _make_private(checkpoint: Checkpoint, job: Job) -> None:
-    """Give the checkpoint its config, and keep private paths out of it, since people mail it.
-
-    `settle_record` has done the same for its origin and its recipe.
-    """
-    stored = OmegaConf.to_container(OmegaConf.create(job.hydra_files["config.yaml"]))
-    checkpoint.config = OmegaConf.to_yaml(private(stored, job.variables))
-    checkpoint.model_settings = private(checkpoint.model_settings, job.variables)
-    checkpoint.blueprint = private(checkpoint.blueprint, {})

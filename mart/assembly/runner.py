@@ -7,17 +7,19 @@ from pathlib import Path
 import msgspec
 from pytorch_lightning import Trainer
 
+from mart.assembly.callbacks import assemble_callbacks
 from mart.assembly.job import Config, Job
 from mart.assembly.loggers import open_loggers
 from mart.assembly.objects import mistakes_under
 from mart.assembly.recipe import closed_at
-from mart.assembly.run import Run, assemble_callbacks, assemble_run
+from mart.assembly.run import Run, assemble_run
 from mart.assembly.run_folder import require_free_folder, take_folder
 from mart.assembly.trainer import build_trainer, choose_hardware, process_group
 from mart.callbacks.checkpoints import CheckpointWriter
 from mart.callbacks.signals import Signals
 from mart.distributed import from_rank_zero, gather_to_all, global_rank
 from mart.errors import MartWarning, UserError, first_few, require_int, require_number, warn
+from mart.evaluation.chosen import require_threshold
 from mart.evaluation.intervals import Bootstrap
 from mart.evaluation.summary import Training, write_results
 from mart.report.page import write_report
@@ -147,6 +149,7 @@ def _check_settings(config: Config) -> None:
             raise UserError(f"{key}={config[key]} must be true or false.")
     if not (config["fit"] or config["test"]):
         raise UserError("fit=false with test=false leaves nothing to do.")
+    config["threshold"] = require_threshold(config["threshold"])
     require_int("seed", config["seed"], minimum=0)
     require_number("checkpoint_every_minutes", config["checkpoint_every_minutes"])
     require_int("trainer.log_every_n_steps", config["trainer"]["log_every_n_steps"], minimum=1)

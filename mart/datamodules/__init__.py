@@ -1,5 +1,6 @@
-"""Splits, samplers and loaders."""
+"""Splits and their loaders."""
 
-from mart.datamodules.detection import DetectionDataModule, collate
+from mart.datamodules.detection import DetectionDataModule
+from mart.evaluation.batches import collate
 
 __all__ = ["DetectionDataModule", "collate"]

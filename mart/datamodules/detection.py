@@ -1,9 +1,10 @@
 """The loaders of a run's three splits."""
 
+import math
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import psutil
@@ -13,19 +14,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mart.data import CocoDetection
-from mart.datamodules.samplers import TrainingBatches, TrainingImages, evaluation_batches
 from mart.distributed import global_rank, world_size
 from mart.errors import require_int
+from mart.evaluation.batches import TrainingBatches, TrainingImages, collate
 from mart.evaluation.splits import AnnotatedSplit
-from mart.types import Batch, Target
+from mart.types import Target
 
 Loader: TypeAlias = DataLoader[tuple[Tensor, Target]]
 _MOST_WORKERS = 8
-
-
-def collate(samples: Sequence[tuple[Tensor, Target]]) -> Batch:
-    """Keep images of different sizes in a list."""
-    return [image for image, _ in samples], [target for _, target in samples]
 
 
 class DetectionDataModule(LightningDataModule):
@@ -75,13 +71,6 @@ class DetectionDataModule(LightningDataModule):
         sizes = [each.annotations.image_sizes for each in self.datasets.values()]
         return all(each.all() and (each == each[0]).all() for each in sizes)
 
-    def for_fitting(self) -> tuple[Callable[[int], Iterator[Batch]], list[Any]]:
-        """Give a source of a number of training batches, and values that change when they do."""
-        train = self.datasets["train"]
-        identity = [train.annotations.truth_sha256(), len(train), self.ims_per_batch, self.flip]
-        identity.append(self.held_out.get("datamodule.held_out.images"))
-        return lambda count: iter(self.training_loader(range(count))), identity
-
     def train_dataloader(self) -> Loader:
         return self.training_loader(self.batch_numbers, global_rank(), world_size())
 
@@ -122,6 +111,15 @@ class DetectionDataModule(LightningDataModule):
             worker_init_fn=_leave_signals_to_the_parent,
             generator=torch.Generator(),  # or starting a loader would draw from the global one
         )
+
+
+def evaluation_batches(images: int, rank: int, ranks: int) -> list[list[int]]:
+    """Give this rank's batches of one index each, so that every image is scored exactly once.
+
+    An empty batch at the end gives all ranks the same number of batches.
+    """
+    indices = range(rank, math.ceil(images / ranks) * ranks, ranks)
+    return [[index] if index < images else [] for index in indices]
 
 
 def _spare_cores() -> int:

@@ -1,40 +1,33 @@
 """`mart.evaluate`: the whole engine behind one call."""
 
 import copy
-import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from mart.attacks import Attack
 from mart.attacks.base import look_for_gradients
-from mart.attacks.declared import declared_settings
 from mart.attacks.footprint import require_room
-from mart.attacks.methods.transfer import Transfer
-from mart.detectors import Defended, as_detector
+from mart.detectors import as_detector
 from mart.detectors.adapter import Adapter
 from mart.detectors.adapters.float32 import in_float32
 from mart.distributed import is_distributed
 from mart.errors import UserError, require_int, warn
-from mart.evaluation.chosen import (
-    SAVED_IMAGES,
-    ChosenAttack,
-    require_attack_name,
-    with_matched_controls,
-)
+from mart.evaluation.chosen import SAVED_IMAGES, ChosenAttack, require_threshold
 from mart.evaluation.evaluator import Evaluator
+from mart.evaluation.given_attacks import as_tested, choose
 from mart.evaluation.given_data import split_for
+from mart.evaluation.given_detector import Transform, asked_device, defended, placed
+from mart.evaluation.given_fit_data import training_split_for
 from mart.evaluation.guesses.naming import try_guesses
 from mart.evaluation.intervals import Bootstrap
-from mart.evaluation.parts import Parts, in_parts
+from mart.evaluation.parts import Parts, with_fitted_wholes
 from mart.evaluation.results import Results
 from mart.evaluation.run import RunRecord
 from mart.evaluation.scoreboard import Scoreboard
@@ -42,21 +35,20 @@ from mart.evaluation.splits import AnnotatedSplit, Split
 from mart.evaluation.store.folder import RunFolder
 from mart.evaluation.store.run_files import holds_a_command
 from mart.evaluation.summary import Training, write_results
+from mart.evaluation.training_data import FittingData
 from mart.metrics import MeanAveragePrecision
 from mart.metrics.average_precision import COCO_LIMIT
+from mart.metrics.bootstrap import require_resamples
+from mart.metrics.diagnosis import DEFAULT_THRESHOLD
 from mart.pixels import on_device, require_image
 from mart.report.page import write_report
 from mart.runtime.console import progress_bar, recorded_warnings, say
 from mart.runtime.determinism import repeatable_kernels
-from mart.runtime.devices import at_precision, precision_on, require_working
+from mart.runtime.devices import at_precision, precision_on
 from mart.runtime.freezing import own_turn, require_own_process
 from mart.runtime.memory import explaining_lack_of_memory
 from mart.runtime.stopwatch import Stopwatch
 from mart.storage.files import locked_folder
-from mart.storage.fingerprints import named_settings
-from mart.storage.results import Settings
-
-Transform = Callable[[Tensor], Tensor]
 
 
 def evaluate(
@@ -64,12 +56,15 @@ def evaluate(
     data: Any,
     attacks: Mapping[str, Attack] | None = None,
     *,
+    fit_data: Any = None,
+    threshold: float = DEFAULT_THRESHOLD,
     class_names: Sequence[str | None] | None = None,
     defense: Transform | Sequence[Transform] | None = None,
     device: str | torch.device | None = None,
     precision: int | str = 32,
     batch_size: int | None = None,
     seed: int = 0,
+    resamples: int | None = None,
     output_dir: str | Path | None = None,
     recall: bool = True,
 ) -> Results:
@@ -81,18 +76,27 @@ def evaluate(
             generator. docs/python.md lists the other forms that are taken. If the data names its
             classes, they match the detector's by name; otherwise its labels are the detector's.
         attacks: By name, such as `{"standard": mart.attacks.standard(eps=2)}`.
+        fit_data: Other pictures in any form of `data`, on which patches and universal attacks are
+            fitted. It is read only if an attack needs that.
+        threshold: The score from which a detection counts in your application.
         class_names: The names of the model's labels 1, 2, ..., in place of its own.
         defense: A transform of the colours (3, H, W) in front of the model, or several in order.
         device: By default the model's.
         precision: 32, 16 or "bf16".
         batch_size: The images that share a pass: by default 1 on a CPU, and up to 8 on a GPU.
         seed: With each image's id, seeds every random draw.
+        resamples: Those of the bootstrap behind the intervals, by default 1,000. 0 turns them off.
         output_dir: Write a run folder there, and go on from its journal. Results that it
             already holds are moved to `earlier/` inside it.
         recall: With False, nothing is taken from the journal.
     """
     require_int("seed", seed, minimum=0)
-    chosen = _choose(attacks, SAVED_IMAGES if output_dir else 0)
+    bootstrap = Bootstrap()
+    if resamples is not None:
+        require_resamples("resamples", resamples)
+        bootstrap.resamples = resamples
+    threshold = require_threshold(threshold)
+    chosen = choose(attacks, SAVED_IMAGES if output_dir else 0, has_fit_data=fit_data is not None)
     if is_distributed():
         raise UserError("mart.evaluate runs in one process. For several, use the command line.")
     require_own_process()
@@ -105,14 +109,20 @@ def evaluate(
         # A copy, since it may yet be named.
         bare = copy.copy(in_float32(as_detector(model, class_names=class_names)))
         was_unnamed = bare.class_names is None
-        device = _asked_device(device)
+        device = asked_device(device)
         split, names = split_for(data, bare, device)
         for message in split.warnings:  # from when the data set was built
             warn(message)
-        detector, defenses = _defended(bare, defense)
+        training = None
+        if any(each.fits_on == "training" for each in chosen.values()):
+            training = training_split_for(fit_data, bare, split, device)
+        chosen = as_tested(chosen, threshold, split, training)
+        every_attack = with_fitted_wholes(chosen).values()
+
+        detector, defenses = defended(bare, defense)
         if bare.preprocessing_note:
             say(bare.preprocessing_note)
-        device = stack.enter_context(_placed(detector, device))
+        device = stack.enter_context(placed(detector, device))
         precision = precision_on(device.type, "precision", precision)
         _check_first_image(split, chosen, device)
         with at_precision(device, precision):
@@ -122,12 +132,19 @@ def evaluate(
             else:
                 try_guesses(bare, split, order=was_unnamed, device=device)
             images = (on_device(split[index][0], device) for index in range(len(split)))
-            look_for_gradients([each.attack for each in chosen.values()], detector, images)
-        for each in chosen.values():
-            each.attack.require_suitable(detector)
+            look_for_gradients(every_attack, detector, images)
+        for attack in every_attack:
+            attack.require_suitable(detector)
 
         path = stack.enter_context(_output_folder(output_dir))
-        folder = RunFolder(path=path, split=split, attacks=chosen, recall=recall)
+        folder = RunFolder(
+            path=path,
+            split=split,
+            attacks=chosen,
+            threshold=threshold,
+            recall=recall,
+            fitting=None if training is None else FittingData(split=training),
+        )
         record = RunRecord(
             path=path,
             test=folder,
@@ -137,18 +154,19 @@ def evaluate(
             device=device,
             precision=precision,
             seed=seed,
-            bootstrap=Bootstrap(),
+            bootstrap=bootstrap,
             command="mart.evaluate",
             model={"name": type(bare.network).__name__},
             defense=defenses,
             metric="mart.metrics.MeanAveragePrecision",
+            splits={} if training is None else {"train": training},
         )
         record.require_free_folder()
         record.take_folder()
 
         limit = max(detector.detection_limit or 0, COCO_LIMIT)
         metric = partial(MeanAveragePrecision, class_names=names, max_detections=limit)
-        board = Scoreboard("test", chosen, metric, folder.parts)
+        board = Scoreboard("test", chosen, metric, folder.parts, threshold=threshold)
         with at_precision(device, precision):
             evaluator = _score(detector, folder, board, device, seed, batch_size, stopwatch)
             figures = evaluator.finish()
@@ -206,93 +224,13 @@ def _score(
             stopwatch=stopwatch,
             on_step=show_step,
         )
+        bar.reset()  # or the time of a fit would count into the time that remains
         for index in range(len(split)):
             with stopwatch.during("data"):
                 image, target = split[index]
             more_coming = index + 1 < len(split)
             bar.update(len(evaluator.process(([image], [target]), more_coming=more_coming)))
     return evaluator
-
-
-def _choose(attacks: Mapping[str, Attack] | None, save_images: int) -> dict[str, ChosenAttack]:
-    """Check the caller's attacks, and give each row or part of the results its own."""
-    example = 'attacks={"pgd": mart.attacks.pgd(eps=2)}'
-    if not isinstance(attacks, Mapping | None):
-        raise UserError(f"attacks must give each attack a name, as in {example}.")
-    chosen = {}
-    for name, attack in (attacks or {}).items():
-        require_attack_name(repr(name), name)
-        if not isinstance(attack, Attack):
-            raise UserError(f"attacks[{name!r}] is no attack. Call its builder, as in {example}.")
-        if isinstance(attack, Transfer) and callable(attack.surrogate):
-            attack = replace(attack, surrogate=in_float32(as_detector(attack.surrogate)))
-        chosen[name] = ChosenAttack(
-            attack=attack,
-            family=re.sub(r"(?<=.)_eps[\d.]+$", "", name),
-            settings=_plain_settings(attack),
-            save_images=min(save_images, 1) if attack.parts() else save_images,
-        )
-        if chosen[name].fits_on == "training":
-            raise UserError(
-                f"attacks[{name!r}] has no picture yet. Give it a file=, or first call its fit() "
-                "on other images than those it is scored on."
-            )
-    return in_parts(with_matched_controls(chosen))
-
-
-def _plain_settings(attack: Attack) -> Settings:
-    """What its builder was given, as far as `results.json` can hold it."""
-    eps = attack.describe().eps
-    settings = declared_settings(attack) or ({} if eps is None else {"eps": eps})
-    return {key: value for key, value in settings.items() if isinstance(value, int | float | str)}
-
-
-def _defended(
-    detector: Adapter, defense: Transform | Sequence[Transform] | None
-) -> tuple[Adapter, Settings]:
-    """Give the detector behind the transforms, and all of its defences by name."""
-    transforms: Sequence[Transform] = []
-    if isinstance(defense, Sequence):
-        transforms = defense
-    elif defense is not None:
-        transforms = [defense]
-    for transform in reversed(transforms):
-        if not callable(transform) or isinstance(transform, type):
-            raise UserError(f"defense={transform!r} is no transform, such as detectors.Jpeg(75).")
-        detector = Defended(detector, transform)
-    settings: Settings = {}
-    for layer in detector.modules():  # the model may have come with defences of its own
-        if isinstance(layer, Defended):
-            settings |= named_settings(layer.transform)
-    return detector, settings
-
-
-def _asked_device(asked: str | torch.device | None) -> torch.device | None:
-    if asked is None:
-        return None
-    try:
-        device = torch.device(asked)
-    except RuntimeError as error:
-        raise UserError(f"device={asked} is unknown. Give cpu, cuda or cuda:N.") from error
-    require_working(device, instead='device="cpu"')
-    return torch.empty(0, device=device).device  # with its index
-
-
-@contextmanager
-def _placed(detector: Adapter, asked: torch.device | None) -> Iterator[torch.device]:
-    """Keep the detector on the device that is asked for, and afterwards put it back."""
-    own = detector.device
-    if asked is None:
-        require_working(own, instead='device="cpu"')
-    device = asked or own
-    if device == own:
-        yield device
-        return
-    try:
-        detector.to(device)
-        yield device
-    finally:
-        detector.to(own)
 
 
 @contextmanager

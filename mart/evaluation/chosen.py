@@ -1,8 +1,10 @@
 """An attack as a test knows it: under a name, with what is recorded and saved of it."""
 
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 from mart.attacks import Attack
@@ -10,10 +12,12 @@ from mart.attacks.builders import with_budget
 from mart.attacks.fitting import FitData, FittedAttack
 from mart.attacks.methods.controls import budgets_to_match, name_endings
 from mart.errors import UserError
+from mart.evaluation.splits import Split
 from mart.metrics.figures import is_figure_name
 from mart.types import CLEAN
 
 SAVED_IMAGES = 16
+ALL_IMAGES = sys.maxsize
 _ATTACK_NAME = re.compile(r"\w[\w-]*(\.\d+)?")  # a word, which may end in a budget such as 0.5
 
 
@@ -24,11 +28,13 @@ class Part:
     Attributes:
         row: The name of the whole attack, `corruptions`.
         group: The parts that have a mean of their own, `corruptions/fog`.
+        is_view: Whether it is one view of a patch, which means nothing without the others.
     """
 
     row: str
     group: str | None
     whole: Attack
+    is_view: bool = False
 
 
 @dataclass(kw_only=True)
@@ -39,6 +45,7 @@ class ChosenAttack:
         family: The name that all its budgets share.
         settings: As the user gave them, for `results.json`.
         save_images: How many of its attacked images are saved.
+        control_of: For a control that comes with an attack, the name of that attack.
     """
 
     attack: Attack
@@ -46,13 +53,29 @@ class ChosenAttack:
     settings: dict[str, Any]
     save_images: int
     part: Part | None = None
+    control_of: str | None = None
 
     @property
     def fits_on(self) -> FitData | None:
         """The data that the engine must fit it on, or None if it is ready as it is."""
-        if isinstance(self.attack, FittedAttack) and not self.attack.is_fitted:
-            return self.attack.fits_on
-        return None
+        return data_to_fit_on(self.attack)
+
+
+def data_to_fit_on(attack: Attack) -> FitData | None:
+    if isinstance(attack, FittedAttack) and not attack.is_fitted:
+        return attack.fits_on
+    return None
+
+
+def with_own_controls(chosen: Mapping[str, ChosenAttack]) -> dict[str, ChosenAttack]:
+    """Put the controls that come with an attack after it, as rows such as `sticker/grey`."""
+    rows = {}
+    for name, each in chosen.items():
+        rows[name] = each
+        for key, control in each.attack.controls().items():
+            family = f"{each.family}/{key}"
+            rows[f"{name}/{key}"] = replace(each, attack=control, family=family, control_of=name)
+    return rows
 
 
 def with_matched_controls(chosen: Mapping[str, ChosenAttack]) -> dict[str, ChosenAttack]:
@@ -75,6 +98,28 @@ def with_matched_controls(chosen: Mapping[str, ChosenAttack]) -> dict[str, Chose
                 settings=each.settings | budget,
             )
     return matched
+
+
+def require_objects(attacks: Collection[Attack], split: Split, where: str) -> None:
+    """Let each attack refuse a split. The objects of an unlabelled one are not known yet."""
+    if not attacks or split.unlabelled:
+        return
+    objects = split.objects()
+    for attack in attacks:
+        attack.require_objects(objects.boxes, objects.labels, where)
+
+
+def require_threshold(threshold: object) -> float:
+    if isinstance(threshold, Real) and not isinstance(threshold, bool):
+        score = float(threshold)
+        if 0 <= score <= 1:
+            return score
+        if 1 < score <= 100:
+            raise UserError(
+                f"threshold={threshold} must be a score from 0 to 1. For {score:g}%, give "
+                f"threshold={score / 100:g}."
+            )
+    raise UserError(f"threshold={threshold!r} must be one score from 0 to 1, such as 0.35.")
 
 
 def require_attack_name(key: str, name: object) -> None:

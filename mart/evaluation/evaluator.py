@@ -1,6 +1,7 @@
 """Score images clean and under each attack."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from mart.attacks import Attack
 from mart.attacks.fitting import FittedAttack
 from mart.attacks.footprint import require_room
 from mart.attacks.search.batching import Batcher
-from mart.attacks.search.best_iterate import as_truth
 from mart.attacks.search.requests import DetectionRequest, Search
 from mart.detectors.verification import ordinary_picture, verify
 from mart.distributed import global_rank, world_size
@@ -20,12 +20,13 @@ from mart.evaluation.scoreboard import ImageResult, Outcome, Scoreboard
 from mart.evaluation.splits import Split
 from mart.evaluation.store.folder import RunFolder
 from mart.evaluation.store.journal import Journal
+from mart.evaluation.training_data import TrainingSamples
+from mart.evaluation.unlabelled import labelled
 from mart.pixels import on_device, require_image
 from mart.runtime.randomness import Draws, derive_seed, image_number
 from mart.runtime.stopwatch import Stopwatch
-from mart.types import CLEAN, RULE_KEYS, Batch, Detector, Figures, Target
-
-_TRUTH_KEYS = ("bbox", "area", "iscrowd", *RULE_KEYS)
+from mart.storage.results import AttackDescription
+from mart.types import CLEAN, Batch, Detector, Figures, Target
 
 
 class Evaluator:
@@ -65,15 +66,18 @@ class Evaluator:
         self._folder = folder
         self._split = folder.split if folder else split
         self._parts = scoreboard.parts
+        self._threshold = scoreboard.threshold
         self._stopwatch = stopwatch or Stopwatch()
         self._batcher = Batcher[Any](detector, device, batch_size, self._stopwatch)
         self._position = global_rank()  # in the split, of this rank's next image
         self._attacks = dict(attacks)
         self._journal: Journal | None = None
 
-        self._check_detector()
+        wholes = self._parts.fitted_wholes
+        given = [*attacks.values(), *wholes.values()]
+        self._check_detector(given)
         calibration = None
-        if self._split and any(map(needs_calibration, attacks.values())):
+        if self._split and any(map(needs_calibration, given)):
             calibration = CalibrationImages(detector, self._split, self._batcher, self._load)
         with self._stopwatch.during("attack"):
             self._probe_result = calibration.probe_result if calibration else None
@@ -81,10 +85,14 @@ class Evaluator:
             with self._stopwatch.during("saving"):
                 self._journal = folder.open(detector, seed, device, calibration, self._redo)
         with self._stopwatch.during("attack"):
-            self._attacks = {name: self._prepared(name, calibration) for name in attacks}
+            fitted = {row: self._prepared(row, each, calibration) for row, each in wholes.items()}
+            for row, whole in fitted.items():
+                self._attacks |= {f"{row}/{path}": part for path, part in whole.parts().items()}
+            for name, attack in self._attacks.items():
+                self._attacks[name] = self._prepared(name, attack, calibration)
 
         scoreboard.probe_result = self._probe_result
-        scoreboard.descriptions = {name: each.describe() for name, each in self._attacks.items()}
+        scoreboard.descriptions = self._describe(fitted)
 
     @property
     def batch_size(self) -> int:
@@ -113,19 +121,27 @@ class Evaluator:
                 self._folder.close(self._scoreboard, self._attack_again)
         return figures
 
-    def _check_detector(self) -> None:
+    def _describe(self, fitted: Mapping[str, Attack]) -> dict[str, AttackDescription]:
+        """Describe each attack as it runs, and each row of parts. A view stands for its row."""
+        described = {name: attack.describe() for name, attack in self._attacks.items()}
+        for row, whole in {**self._parts.wholes, **fitted}.items():
+            described[row] = whole.describe()
+        for row, names in self._parts.by_row(self._attacks).items():
+            described |= {name: described[row] for name in names if self._parts.is_view(name)}
+        return described
+
+    def _check_detector(self, attacks: Iterable[Attack]) -> None:
         """Refuse a detector whose figures would be wrong, before any long work."""
         if self._folder is not None:
             verify(self._detector, ordinary_picture(self._folder.split))
-        for attack in self._attacks.values():
+        for attack in attacks:
             attack.require_suitable(self._detector)
         if self._folder is not None:
             with self._stopwatch.during("model"):
                 require_pixel_boxes(self._detector, self._folder.split, self._batcher, self._device)
 
-    def _prepared(self, name: str, calibration: CalibrationImages | None) -> Attack:
+    def _prepared(self, name: str, attack: Attack, calibration: CalibrationImages | None) -> Attack:
         """Give an attack as it runs in this test: adapted to the probe's result, and fitted."""
-        attack = self._attacks[name]
         if calibration is not None:
             attack = attack.adapted(calibration.probe_result)
         if not isinstance(attack, FittedAttack):
@@ -137,16 +153,29 @@ class Evaluator:
                 detector=self._detector,
                 device=self._device,
                 seed=self._seed,
+                batch_size=self.batch_size,
                 probe_result=calibration.probe_result,
                 on_step=self._on_step,
                 calibration_set=calibration,
                 checkpoints=files.checkpoints if files else None,
-                training=self._folder.fitting if self._folder else None,
+                training=self._training_set,
             )
             attack = fit_attack(attack, context, files)
         if files is not None and global_rank() == 0:
             files.write_artifacts(attack.artifacts())
         return attack
+
+    @cached_property
+    def _training_set(self) -> TrainingSamples | None:
+        if self._folder is None or self._folder.fitting is None:
+            return None
+        return TrainingSamples(
+            self._folder.fitting,
+            self._detector,
+            self._device,
+            seed=self._seed,
+            threshold=self._threshold,
+        )
 
     def _load(self, index: int) -> Search[tuple[Tensor, Target]]:
         """Give an image of the split on the device, with the truth that it is scored on."""
@@ -156,7 +185,7 @@ class Evaluator:
         require_image(image)
         if self._split.unlabelled:
             clean = yield from self._outcome(CLEAN, image, target)
-            target = _labelled(target, clean)
+            target = labelled(target, clean.detections, self._threshold)
         return image, target
 
     def _score(self, given: Tensor, target: Target) -> Search[ImageResult]:
@@ -178,7 +207,7 @@ class Evaluator:
             if name in self._parts:  # so many pictures would fill the memory
                 outcomes[name].attacked = None
             if name == CLEAN and self._split is not None and self._split.unlabelled:
-                target = _labelled(target, outcomes[CLEAN])
+                target = labelled(target, outcomes[CLEAN].detections, self._threshold)
             with self._stopwatch.during("metrics"):
                 self._scoreboard.add(name, target, outcomes[name])
         result = ImageResult(image, target, outcomes)
@@ -224,10 +253,3 @@ class Evaluator:
         with self._stopwatch.during("attack"):
             outcome: Outcome = self._batcher.run([self._outcome(name, image, target)])[0]
         return outcome
-
-
-def _labelled(target: Target, clean: Outcome) -> Target:
-    """Let the confident clean detections stand in for the truth."""
-    rest: Any = {key: value for key, value in target.items() if key not in _TRUTH_KEYS}
-    labelled: Target = rest | as_truth(clean.detections)
-    return labelled

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mart.attacks.base import Attack
-from mart.attacks.fitting import CalibrationSet, Checkpoints, FittedAttack, Result
+from mart.attacks.fitting import Advance, CalibrationSet, Checkpoints, FittedAttack, Result
 from mart.attacks.probe.probing import LONGER_STEP, PROBED_IMAGES, agreed, probe
 from mart.attacks.probe.result import ProbeResult
 from mart.attacks.scene import Scene
@@ -23,6 +23,7 @@ from mart.distributed import from_rank_zero, gather_to_all, global_rank, world_s
 from mart.errors import UserError
 from mart.evaluation.splits import Split
 from mart.evaluation.store.fit_files import FitFiles
+from mart.evaluation.training_data import TrainingSamples
 from mart.runtime.console import progress_bar
 from mart.runtime.randomness import image_number
 from mart.storage.checkpoints import tensors_sha256
@@ -30,20 +31,6 @@ from mart.storage.fingerprints import short_hash
 from mart.types import Batch, Detector, Target
 
 _CALIBRATION_IMAGES = 24
-
-
-@dataclass
-class FittingData:
-    """The training images that attacks are fitted on.
-
-    Attributes:
-        batches: Gives that many batches.
-        identity: Plain values that change when the batches do, for the journal's key.
-    """
-
-    batches: Callable[[int], Iterator[Batch]]
-    identity: object
-    shows_progress: bool = True
 
 
 class CalibrationImages:
@@ -83,7 +70,7 @@ class CalibrationImages:
             return learnable_target(target, image)["labels"].tolist()
 
         if not self._split.unlabelled:
-            return torch.bincount(self._split.object_labels()).tolist()
+            return torch.bincount(self._split.objects().labels).tolist()
         labels = torch.tensor([label for own in self.map(labels_of) for label in own]).long()
         return (labels.bincount() * len(self._split) // len(self._indices)).tolist()
 
@@ -146,24 +133,29 @@ class EngineContext:
     detector: Detector
     device: torch.device
     seed: int
+    batch_size: int
     probe_result: ProbeResult
     on_step: Callable[[], None] | None
     calibration_set: CalibrationSet
     checkpoints: Checkpoints | None
-    training: FittingData | None
+    training: TrainingSamples | None
 
-    def training_batches(self, count: int) -> Iterator[Batch]:
+    @property
+    def training_set(self) -> TrainingSamples:
         if self.training is None:
             raise UserError(f"{self.name} must be fitted on training images, and there are none.")
-        return self.training.batches(count)
+        return self.training
+
+    def training_batches(self, count: int) -> Iterator[Batch]:
+        return self.training_set.batches(count)
 
     @contextmanager
-    def progress(self, steps: int) -> Iterator[Callable[[], None]]:
-        shown = self.training is None or self.training.shows_progress
-        with progress_bar(f"Fitting {self.name}", steps, "step", shown=shown) as bar:
+    def progress(self, total: int, done: int = 0, unit: str = "step") -> Iterator[Advance]:
+        shown = self.training is None or self.training.data.shows_progress
+        with progress_bar(f"Fitting {self.name}", total, unit, shown=shown, initial=done) as bar:
 
-            def advance() -> None:
-                bar.update()
+            def advance(count: int = 1) -> None:
+                bar.update(count)
 
             yield advance
 
@@ -185,11 +177,22 @@ def fit_attack(given: FittedAttack, context: EngineContext, files: FitFiles | No
         if not attack.is_fitted:
             attack.fit_on(context)
     else:
-        # One rank fits, so that the state doesn't depend on how many there are.
-        if is_first_rank and not attack.is_fitted:
-            attack.fit_on(context)
+        _fit_on_first_rank(attack, context)
         attack.load_state_dict(from_rank_zero(attack.state_dict() if is_first_rank else None))
 
     if files and is_first_rank:
         files.write_state(attack.state_dict())
     return attack
+
+
+def _fit_on_first_rank(attack: FittedAttack, context: EngineContext) -> None:
+    """One rank fits, so that the state doesn't depend on how many there are. The others wait."""
+    if global_rank() == 0 and not attack.is_fitted:
+        try:
+            attack.fit_on(context)
+        except UserError as error:
+            from_rank_zero(str(error))  # so that they end with it too, and not on a lost connection
+            raise
+    refusal = from_rank_zero(None)
+    if refusal is not None:
+        raise UserError(refusal)

@@ -1,7 +1,7 @@
 """An attack that is scored in parts, such as `corruptions/fog/3`, and reported as their mean.
 
 The engine runs, journals and saves each part as an attack of its own. In the results, the parts of
-one attack share a row.
+one attack share a row. The views of a patch, such as `sticker/view1`, are parts too.
 """
 
 import math
@@ -12,7 +12,9 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mart.evaluation.chosen import ChosenAttack, Part
+from mart.attacks.base import Attack
+from mart.attacks.fitting import FittedAttack
+from mart.evaluation.chosen import ALL_IMAGES, ChosenAttack, Part
 from mart.metrics.figures import summary_keys
 from mart.metrics.records import Array
 from mart.types import CLEAN, Figures
@@ -27,11 +29,27 @@ def in_parts(attacks: Mapping[str, ChosenAttack]) -> dict[str, ChosenAttack]:
         parts = chosen.attack.parts()
         if not parts:
             split[name] = chosen
+        is_view = has_views(chosen.attack)
+        save_images = chosen.save_images
         for path, attack in parts.items():
             kind = path.rpartition("/")[0]
-            part = Part(row=name, group=f"{name}/{kind}" if kind else None, whole=chosen.attack)
-            split[f"{name}/{path}"] = replace(chosen, attack=attack, part=part)
+            group = f"{name}/{kind}" if kind else None
+            part = Part(row=name, group=group, whole=chosen.attack, is_view=is_view)
+            own = replace(chosen, attack=attack, part=part, save_images=save_images)
+            split[f"{name}/{path}"] = own
+            if is_view and save_images != ALL_IMAGES:
+                save_images = 0  # the first view shows what all look like
     return split
+
+
+def with_fitted_wholes(attacks: Mapping[str, ChosenAttack]) -> dict[str, Attack]:
+    """Give all that a test runs: its attacks and parts, and what is fitted for those parts."""
+    return {**Parts(attacks).fitted_wholes, **{name: each.attack for name, each in attacks.items()}}
+
+
+def has_views(attack: Attack) -> bool:
+    """Whether its parts are views of one patch."""
+    return bool(attack.parts()) and attack.describe().patch is not None
 
 
 class Parts:
@@ -42,6 +60,22 @@ class Parts:
 
     def __contains__(self, name: object) -> bool:
         return name in self._parts
+
+    def is_view(self, name: str) -> bool:
+        return name in self and self._parts[name].is_view
+
+    def whole_of(self, name: str) -> Attack:
+        return self._parts[name].whole
+
+    @property
+    def wholes(self) -> dict[str, Attack]:
+        """By row, the attacks that have parts, as they were given."""
+        return {part.row: part.whole for part in self._parts.values()}
+
+    @property
+    def fitted_wholes(self) -> dict[str, FittedAttack]:
+        """By row, the attacks that are fitted once for all their parts."""
+        return {row: each for row, each in self.wholes.items() if isinstance(each, FittedAttack)}
 
     def by_row(self, names: Iterable[str]) -> dict[str, list[str]]:
         """Sort the names under their rows. One that is no part has a row to itself."""
@@ -64,14 +98,18 @@ class Parts:
         return rows
 
     def pooled_figures(self, figures: Mapping[str, Figures]) -> dict[str, Figures]:
-        """Give each row all figures, and each part and each group of parts the summary ones."""
+        """Give each row all figures, and each part and each group of parts the summary ones.
+
+        A view of a patch gets none of its own.
+        """
+        parts = {name: part for name, part in self._parts.items() if not part.is_view}
         rows = self.pooled(figures, _mean_figures)
         clean_map = figures[CLEAN].get("map")
-        for row in {part.row for part in self._parts.values()}:
+        for row in {part.row for part in parts.values()}:
             rows[row]["relative_map"] = rows[row]["map"] / clean_map if clean_map else math.nan
 
         members: dict[str, list[Figures]] = {}
-        for name, part in self._parts.items():
+        for name, part in parts.items():
             summary = {key: figures[name][key] for key in summary_keys() if key in figures[name]}
             if part.group is not None:
                 members.setdefault(part.group, []).append(summary)

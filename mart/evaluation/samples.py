@@ -25,7 +25,7 @@ from mart.evaluation.forms.torchvision_sets import (
     is_wrapped,
     stored,
 )
-from mart.evaluation.splits import CocoCategory, Split
+from mart.evaluation.splits import CocoCategory, Objects, Split, objects_of
 from mart.metrics.records import Records
 from mart.pixels import require_image
 from mart.runtime.console import progress_bar
@@ -34,6 +34,7 @@ from mart.storage.results import SplitDescription
 from mart.types import LVIS_KEYS, RULE_KEYS, Target
 
 ALPHA_ADVICE = 'If it is alpha, drop it with .convert("RGB") before ToTensor.'
+_NO_OBJECT_FLAGS = {"iscrowd", "difficult"}
 _MANY_SAMPLES = 1000  # from which reading them shows its progress
 
 
@@ -53,6 +54,7 @@ class Samples(Split):
         self._parts: dict[int, Part] = {}  # by the `id` of their data set
         self._ids: list[int | str | None] = []  # as each sample gives it
         self._truths: dict[int, tuple[int, bytes]] = {}  # by index: the boxes' count and hash
+        self._surveyed: list[Truth] = []  # without masks and the like, which may be large
         self._lvis_lists: dict[int, dict[str, list[int]]] = {}
         self._survey()
         self._require_same_truth()
@@ -103,6 +105,9 @@ class Samples(Split):
         described = repr([known[key].tolist() for key in keys]).encode()
         self._truths[index] = len(target["labels"]), hashlib.sha256(described).digest()
         return image[: self.channels], target
+
+    def objects(self) -> Objects:
+        return objects_of(self._as_target(each, at) for at, each in enumerate(self._surveyed))
 
     def file_name(self, index: int) -> str:
         return f"{index:06}.png"
@@ -170,6 +175,8 @@ class Samples(Split):
                 dataset, _ = self._container.origin(index)
                 part = self._parts.setdefault(id(dataset), Part(dataset))
                 part.labels[index] = truth.labels
+                flags = {key: truth.rest[key] for key in truth.rest.keys() & _NO_OBJECT_FLAGS}
+                self._surveyed.append(Truth(truth.boxes, truth.labels, flags))
                 part.was_shifted |= truth.was_shifted
                 if file is not None:
                     part.names_in_files[index] = file.names

@@ -5,8 +5,9 @@ back from those to the data's own file names and ids, under which a run folder s
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -14,7 +15,12 @@ from torch import Tensor
 
 from mart.boxes import is_object
 from mart.data import CocoDetection
+from mart.data.checks.overlap import Picture
 from mart.metrics.records import Records
+from mart.pixels import on_device, to_levels
+from mart.storage.checkpoints import tensors_sha256
+from mart.storage.files import file_sha256
+from mart.storage.fingerprints import short_hash
 from mart.storage.results import SplitDescription
 from mart.types import Target
 
@@ -31,6 +37,21 @@ class CocoResult(TypedDict):
     category_id: int | str
     bbox: list[float]
     score: float
+
+
+class Objects(NamedTuple):
+    """The objects of all images in their order, without the crowds and the difficult ones."""
+
+    boxes: Tensor  # (M, 4) as xyxy
+    labels: Tensor  # (M,)
+    counts: list[int]  # by image
+
+
+class Digest(NamedTuple):
+    """Two hashes of one image."""
+
+    colours: str  # as 8-bit levels, and so the same in whichever form the data gives them
+    sample: str  # with its depth, and every tensor of its target
 
 
 class Split(ABC):
@@ -68,10 +89,21 @@ class Split(ABC):
     def describe(self) -> SplitDescription:
         """As `results.json` has it under `data`."""
 
-    def object_labels(self) -> Tensor:
-        """The labels of all objects, without the crowds and the difficult ones."""
-        targets = (self[index][1] for index in range(len(self)))
-        return torch.cat([target["labels"][is_object(target)] for target in targets])
+    def objects(self) -> Objects:
+        return objects_of(self[index][1] for index in range(len(self)))
+
+    def files(self) -> list[Picture]:
+        """Where each picture is stored; empty if that is not known."""
+        return []
+
+    @cached_property
+    def digests(self) -> list[Digest]:
+        """Those of each image. It takes a pass over the data."""
+        return [_digest(*self[index]) for index in range(len(self))]
+
+    def content_hash(self) -> str:
+        """A hash that changes when a picture or its truth does."""
+        return short_hash([each.sample for each in self.digests])
 
     def lvis_lists(self, index: int) -> Mapping[str, Sequence[int | str]]:
         """What LVIS adds to an image's record, in the data's own category ids."""
@@ -113,9 +145,11 @@ class AnnotatedSplit(Split):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Target]:
         # 8-bit images are smaller, but a subclass may give other pictures than those stored.
-        if type(self.dataset).__getitem__ is CocoDetection.__getitem__:
-            return self.dataset.stored(index)
-        return self.dataset[index]
+        return self.dataset.stored(index) if self.is_as_stored else self.dataset[index]
+
+    @property
+    def is_as_stored(self) -> bool:
+        return type(self.dataset).__getitem__ is CocoDetection.__getitem__
 
     def file_name(self, index: int) -> str:
         return str(self._source.file_names[index])
@@ -131,9 +165,29 @@ class AnnotatedSplit(Split):
         by_label = self.dataset.categories_by_label
         return {label: {"id": each.id, "name": each.name} for label, each in by_label.items()}
 
-    def object_labels(self) -> Tensor:
+    def objects(self) -> Objects:
         is_counted = ~self._source.crowds & ~self._source.difficult
-        return torch.from_numpy(self.dataset.box_labels()[is_counted])
+        bbox = torch.from_numpy(self._source.boxes[is_counted])
+        counted_before = np.concatenate([[0], np.cumsum(is_counted)])
+        return Objects(
+            boxes=torch.cat([bbox[:, :2], bbox[:, :2] + bbox[:, 2:]], dim=1).float(),
+            labels=torch.from_numpy(self.dataset.box_labels()[is_counted]),
+            counts=np.diff(counted_before[self._source.first_box]).tolist(),
+        )
+
+    def files(self) -> list[Picture]:
+        if not isinstance(self.dataset, CocoDetection):  # a user's own class need not have any
+            return []
+        path, frame = self.dataset.picture_path, self._source.frame
+        return [Picture(path(index), frame(index)) for index in range(len(self))]
+
+    def content_hash(self) -> str:
+        if not self.is_as_stored or self.channels > 3:
+            return super().content_hash()
+        # Hashing the files of a large set is far quicker than decoding them.
+        files = [(file_sha256(path), frame) for path, frame in self.files()]
+        labels = tensors_sha256({"labels": torch.from_numpy(self.dataset.box_labels())})
+        return short_hash([files, self.dataset.value_range, self._source.truth_sha256(), labels])
 
     def lvis_lists(self, index: int) -> Mapping[str, Sequence[int | str]]:
         lists = self._source.lvis_lists[index] if self._source.lvis_lists else {}
@@ -155,3 +209,21 @@ class AnnotatedSplit(Split):
             synthetic=self.synthetic,
             unlabelled=self.unlabelled,
         )
+
+
+def objects_of(targets: Iterable[Target]) -> Objects:
+    boxes, labels = [], []
+    for target in targets:
+        is_counted = is_object(target)
+        boxes.append(target["boxes"].reshape(-1, 4)[is_counted].float())
+        labels.append(target["labels"][is_counted])
+    return Objects(torch.cat(boxes), torch.cat(labels), [len(own) for own in labels])
+
+
+def _digest(stored: Tensor, target: Target) -> Digest:
+    image = on_device(stored, torch.device("cpu"))
+    truth = {key: value for key, value in target.items() if isinstance(value, Tensor)}
+    return Digest(
+        colours=tensors_sha256({"colours": to_levels(image[:3])}),
+        sample=tensors_sha256({"image": image, **truth}),
+    )

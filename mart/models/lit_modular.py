@@ -18,6 +18,7 @@ from mart.evaluation.scoreboard import ImageResult, Scoreboard
 from mart.evaluation.splits import Split
 from mart.evaluation.store.folder import RunFolder
 from mart.metrics import DetectionMetric, MeanAveragePrecision
+from mart.metrics.diagnosis import DEFAULT_THRESHOLD
 from mart.models.divergence import DivergenceGuard
 from mart.models.flops import FlopCounts
 from mart.models.loss_scale import LossScale
@@ -42,6 +43,7 @@ class LitModular(LightningModule):
         metric: Makes a new metric, for each stage and attack.
         test_parts: Which of `test_attacks` are parts of one attack, and so are reported as a mean.
         training_window: The steps that each training mAP covers; None for no training mAP.
+        threshold: The score from which a detection counts.
         seed: Seeds each training step with its number, and each attack with its image's id.
         eval_batch_size: The images that share a pass in validation and test: by default 1 on a
             CPU, and elsewhere as many as fit, up to 8.
@@ -65,6 +67,7 @@ class LitModular(LightningModule):
         test_attacks: Mapping[str, Attack] | None = None,
         test_parts: Parts | None = None,
         training_window: int | None = 100,
+        threshold: float = DEFAULT_THRESHOLD,
         seed: int = 0,
         eval_batch_size: int | None = None,
     ) -> None:
@@ -75,8 +78,12 @@ class LitModular(LightningModule):
         self.attacks = {"validation": dict(val_attacks or {}), "test": dict(test_attacks or {})}
         self.scoreboards = {
             "training": Scoreboard("training", (), metric),
-            "validation": Scoreboard("validation", self.attacks["validation"], metric),
-            "test": Scoreboard("test", self.attacks["test"], metric, test_parts),
+            "validation": Scoreboard(
+                "validation", self.attacks["validation"], metric, threshold=threshold
+            ),
+            "test": Scoreboard(
+                "test", self.attacks["test"], metric, test_parts, threshold=threshold
+            ),
         }
         self.training_window = training_window
         self.seed = seed

@@ -172,12 +172,14 @@ class Recall:
     Attributes:
         folders: The journal of each attack and of `clean`, relative to a run folder.
         command: None for a test that is started from Python.
+        unknown_to_first_release: The names for which no journal of that release can be right.
     """
 
     run: Path
     folders: Mapping[str, Path]
     test: CurrentTest
     command: CommandSettings | None = None
+    unknown_to_first_release: set[str] = field(default_factory=set)
 
     def prepare(self, *, resumed: Path | None, anew: bool) -> None:
         """Leave in the run's folder what this test can use, from wherever it is, and no more.
@@ -209,6 +211,8 @@ class Recall:
         folder = source / self.folders[name]
         if journals.is_reusable(folder):
             return _Stored(folder, list(journals.read_entries(folder)))
+        if name in self.unknown_to_first_release:
+            return None
         migrated = migrate_journal(source, name, self.test, self.command)
         if migrated is None:
             return None

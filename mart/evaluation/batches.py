@@ -1,11 +1,10 @@
-"""Which images each rank gets, and which of them are mirrored.
+"""Which images a training batch has, and which of them are mirrored.
 
 Both follow from the batch's number alone. So a resumed training needs no state of a sampler, and
-goes on with the very batches that it would have had.
+goes on with the very batches that it would have had. Universal attacks are fitted on them too.
 """
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from torch.utils.data import Dataset
 from mart.data import CocoDetection
 from mart.evaluation.splits import Split
 from mart.runtime.randomness import derive_seed
-from mart.types import Target
+from mart.types import Batch, Target
 
 
 class ImageUse(NamedTuple):
@@ -64,15 +63,6 @@ def _shuffled(images: int, seed: int, epoch: int) -> torch.Tensor:
     return torch.randperm(images, generator=generator)
 
 
-def evaluation_batches(images: int, rank: int, ranks: int) -> list[list[int]]:
-    """Give this rank's batches of one index each, so that every image is scored exactly once.
-
-    An empty batch at the end gives all ranks the same number of batches.
-    """
-    indices = range(rank, math.ceil(images / ranks) * ranks, ranks)
-    return [[index] if index < images else [] for index in indices]
-
-
 class TrainingImages(Dataset[tuple[Tensor, Target]]):
     """A data set that is indexed by `ImageUse`, and mirrors an image where that says so."""
 
@@ -86,13 +76,21 @@ class TrainingImages(Dataset[tuple[Tensor, Target]]):
         return mirrored(image, target) if use.flip else (image, target)
 
 
+def collate(samples: Sequence[tuple[Tensor, Target]]) -> Batch:
+    """Keep images of different sizes in a list."""
+    return [image for image, _ in samples], [target for _, target in samples]
+
+
 def mirrored(image: Tensor, target: Target) -> tuple[Tensor, Target]:
     """Flip an image from left to right, with everything in its target that has a place."""
     width = image.shape[-1]
-    boxes, bbox = target["boxes"].clone(), target["bbox"].clone()
+    boxes = target["boxes"].clone()
     boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
-    bbox[:, 0] = width - bbox[:, 0] - bbox[:, 2]
-    target = {**target, "boxes": boxes, "bbox": bbox}
+    target = {**target, "boxes": boxes}
+    if "bbox" in target:
+        bbox = target["bbox"].clone()
+        bbox[:, 0] = width - bbox[:, 0] - bbox[:, 2]
+        target["bbox"] = bbox
     if "perturbable_mask" in target:
         target["perturbable_mask"] = target["perturbable_mask"].flip(-1)
     if "patch_corners" in target:
