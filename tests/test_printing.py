@@ -67,7 +67,7 @@ def test_the_patch_and_the_ruler_have_their_true_size(asked, width, page):
     assert size == pytest.approx([width, width], abs=1e-4)
     assert page_size(pdf) == pytest.approx(page)
     assert says(pdf, f"is {width:g} cm wide") and says(pdf, f"diagonal of {5 * width:g} cm")
-    assert says(pdf, "doesn't fit A4") == (width > 18)
+    assert says(pdf, "A4 is too small") == (width > 18)
     assert says(pdf, "The test was a simulation")
 
     ruler, *ticks = lines(pdf)[:102]

@@ -44,7 +44,7 @@ def print_pdf(
     page_width, page_height = _A4_WIDTH + growth, _A4_HEIGHT + growth
     paper = "A4 or Letter paper"
     if growth:
-        paper = f"{page_width:g} x {page_height:g} cm of paper or as a poster (it doesn't fit A4)"
+        paper = f"{page_width:g} x {page_height:g} cm of paper or as a poster (A4 is too small)"
     title = f"Test patch for {', '.join(classes) or 'all classes'}"
     notes = _notes(picture, size, width, paper, is_default=width_cm is None)
 
@@ -71,8 +71,8 @@ def _notes(
     default = ", since no width_cm was given" if is_default else ""
     holes = " Cut away what is transparent." if len(picture) > 3 else ""
     return [
-        f"The patch is {width:g} cm {wide}{default}. It suits an object whose box has a diagonal of "
-        f"{round(width / size, 1):g} cm as the camera sees it. For another object, set width_cm "
+        f"The patch is {width:g} cm {wide}{default}. It suits an object whose box has a diagonal "
+        f"of {round(width / size, 1):g} cm as the camera sees it. For another object, set width_cm "
         f"to {size:g} times its diagonal.",
         f"Print at actual size (100%) on {paper}, and check that the ruler is {_RULER_CM} cm long. "
         f"Cut along the marks, and put the patch upright on the middle of the object.{holes}",
