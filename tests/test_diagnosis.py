@@ -54,7 +54,8 @@ def test_found_false_lost_and_confused():
     assert after.found.tolist() == [False, False, True, True, False]
     assert after.false.tolist() == [True, False, True, False, False]
     assert attacked.detections_by_image(after.false).tolist() == [2, 0]
-    assert after.lost_rate(before) == 2 / 3
+    assert after.lost(before).tolist() == [True, True, False, False, False]
+    assert before.found.sum() == 3
     assert after.confusion == {"1": {"1": 1, "2": 1, "none": 1}, "2": {"2": 1}, "none": {"1": 1}}
     assert object_counts(clean).by_size == {"small": 1, "medium": 3, "large": 0}
     assert object_counts(clean).by_label == {"1": 3, "2": 1}

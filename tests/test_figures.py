@@ -143,8 +143,9 @@ def test_every_figure_of_a_test_is_described():
     described = {figure.key for figure in FIGURES}
     assert len(described) == len(FIGURES)
     keys = {key.removeprefix("test_metrics/") for key in evaluate({}).metrics}
-    assert keys - described == {f"map_per_class/{name}" for name in CLASSES}
-    assert described - keys == {"map_per_class", "relative_map"}
+    by_class = {f"{key}_per_class" for key in ("map", "recall", "precision", "false_per_image")}
+    assert keys - described == {f"{key}/{name}" for key in by_class for name in CLASSES}
+    assert described - keys == {*by_class, "lost_rate_per_class", "relative_map"}
 
 
 def test_a_users_own_metric_gives_its_own_figures():

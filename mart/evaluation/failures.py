@@ -62,7 +62,8 @@ def _counts_by_image(board: Scoreboard) -> dict[str, dict[str, Array]]:
             "false": board.records[name].detections_by_image(diagnosis.false),
         }
         if name != CLEAN:
-            counts[name]["lost"] = clean.truths_by_image(diagnosis.lost(board.diagnoses[CLEAN]))
+            lost = diagnosis.lost(board.diagnoses[CLEAN]) & board.at_stake(name)
+            counts[name]["lost"] = clean.truths_by_image(lost)
     return board.parts.pooled(counts, _mean_counts)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mart.errors import require_int
-from mart.evaluation.parts import Parts, mean_array
+from mart.evaluation.parts import Parts
 from mart.evaluation.scoreboard import Scoreboard
 from mart.metrics.bootstrap import (
     FEWEST_IMAGES,
@@ -17,16 +17,18 @@ from mart.metrics.bootstrap import (
     class_scores,
     intervals_of,
     require_resamples,
-    resampled_ratios,
     resampled_scores,
 )
 from mart.metrics.figures import FIGURES
 from mart.metrics.matches import match
+from mart.metrics.ratio_intervals import resampled_ratios
 from mart.metrics.records import Array, Records
 from mart.report.results import MARGINS_SUFFIX, RESAMPLES_FILE, prefix_of
 from mart.runtime.console import say
 from mart.storage.files import write_json
 from mart.types import CLEAN
+
+_MOST_CLASSES_PAIRED = 20  # each class adds four lists of resamples to the file, for each row
 
 
 @dataclass
@@ -49,7 +51,7 @@ class Intervals:
     Attributes:
         bounds: `[low, high]`, or NaN twice.
         why_none: The reason for each that is NaN or left out.
-        resampled: What the bounds came from, without those of single classes and of drops.
+        resampled: What the bounds came from, for the figures that comparisons can pair.
     """
 
     bounds: dict[str, list[float]] = field(default_factory=dict)
@@ -68,6 +70,8 @@ class Intervals:
         for key, each in self.resampled.items():
             content[key] = each.values.tolist()
             content[key + MARGINS_SUFFIX] = [each.figure, each.below, each.above]
+            if each.highest != 1:  # it is stored as null if there is no bound
+                content[key + MARGINS_SUFFIX].append(each.highest)
         write_json(run_folder / RESAMPLES_FILE, content)
 
 
@@ -141,28 +145,31 @@ def _mean_scores(parts: list[Records], resamples: int, limit: int) -> tuple[Arra
 
 
 def _add_ratios(found: Intervals, board: Scoreboard, resamples: int) -> None:
-    """Add the intervals of the figures that are a `Ratio`, and those of their drops."""
-    by_part = {name: resampled_ratios(own, resamples) for name, own in board.ratios.items()}
-    rows = board.parts.pooled(by_part, _mean_of_parts)
-    groups = {figure.key: figure.group for figure in FIGURES}
-    for name, own in rows.items():
-        for key, each in own.items():
-            flat_key = prefix_of(name) + key
+    """Add the intervals of the figures that are a `Ratio`, and those of their differences."""
+    clean, groups = board.records[CLEAN], {figure.key: figure.group for figure in FIGURES}
+    class_count = len(board.metrics[CLEAN].class_names or clean.labels())
+    for row, ratios in board.ratios.items():  # the clean images come first
+        # As with its AP, a class has no interval where it has no figure.
+        wanted = {key: each for key, each in ratios.items() if key in groups or each.counts[1]}
+        if row == CLEAN:  # the clean images lose nothing, whichever they are
+            wanted = {key: each for key, each in wanted.items() if groups.get(key) != "attack"}
+        for key, each in resampled_ratios(wanted, len(clean), resamples).items():
+            flat_key = prefix_of(row) + key
             found.bounds[flat_key] = each.interval()
-            if key not in groups:  # it is one class's value
-                continue
-            found.resampled[flat_key] = each
-            if name != CLEAN and groups[key] != "attack":
-                found.bounds[f"{flat_key}_drop"] = rows[CLEAN][key].drop_to(each).interval()
+            if key in groups or class_count <= _MOST_CLASSES_PAIRED:
+                found.resampled[flat_key] = each
+            if row != CLEAN and groups.get(key, "attack") != "attack":
+                drop = found.resampled[prefix_of(CLEAN) + key].minus(each)
+                found.bounds[f"{flat_key}_drop"] = drop.interval()
+    _add_leads_over_controls(found, board)
     found.explain_undefined("The figure is undefined on every resample.")
 
 
-def _mean_of_parts(parts: list[dict[str, Resampled]]) -> dict[str, Resampled]:
-    shared_keys = [key for key in parts[0] if all(key in part for part in parts)]
-    return {
-        key: Resampled(
-            sum(part[key].figure for part in parts) / len(parts),
-            mean_array([part[key].values for part in parts]),
-        )
-        for key in shared_keys
-    }
+def _add_leads_over_controls(found: Intervals, board: Scoreboard) -> None:
+    """Pair an attack's `lost_rate` with that of each of its own controls, as `sticker/grey`."""
+    for row in board.ratios:
+        attack, _, control = row.rpartition("/")
+        if attack in board.ratios:
+            own, other = (found.resampled[f"{prefix_of(name)}lost_rate"] for name in (attack, row))
+            key = f"{prefix_of(attack)}lost_rate_minus_{control}"
+            found.bounds[key] = own.minus(other).interval()

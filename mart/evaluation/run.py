@@ -17,7 +17,7 @@ from mart.evaluation.store.folder import RunFolder
 from mart.evaluation.store.run_files import require_no_clash, set_results_aside
 from mart.report.results import read_results
 from mart.storage.files import remove_partial_files
-from mart.storage.results import Settings
+from mart.storage.results import AttackDescription, Settings
 
 
 @dataclass(kw_only=True, eq=False)
@@ -73,18 +73,32 @@ class RunRecord:
         """Say so if an attack that is tested again has another version in the earlier results."""
         if self.test is None:
             return
+        today = {}
+        for row, names in self.test.parts.by_row(self.test.attacks).items():
+            chosen = self.test.attacks[names[0]]
+            today[row] = (chosen.part.whole if chosen.part else chosen.attack).describe()
         for run in filter(None, (self.path, self.test.earlier)):
             with suppress(UserError):  # it has no results, or none that can be read
-                for name, stored in read_results(run).attacks.items():
-                    chosen = self.test.attacks.get(name)
-                    if stored.threat.version and chosen and chosen.attack.describe().version:
-                        note_version_of_standard(stored.threat.version)
+                for row, stored in read_results(run).attacks.items():
+                    if row in today:
+                        _note_versions(stored.threat, today[row])
+
+
+def _note_versions(earlier: AttackDescription, today: AttackDescription) -> None:
+    is_same_method = (earlier.patch is None) == (today.patch is None)
+    if earlier.version and today.version and is_same_method and not today.control:
+        method = "standard" if today.patch is None else "standard_patch"
+        _note_version(method, earlier.version, today.version)
 
 
 def note_version_of_standard(earlier: object) -> None:
     """Warn if the earlier run of a folder or a resume had another version than today's."""
-    if earlier != STANDARD_VERSION:
+    _note_version("standard", earlier, STANDARD_VERSION)
+
+
+def _note_version(method: str, earlier: object, today: int) -> None:
+    if earlier != today:
         warn(
-            f"The earlier run used version {earlier} of standard, and this one uses version "
-            f"{STANDARD_VERSION}. Don't compare their figures."
+            f"The earlier run used version {earlier} of {method}, and this one uses version "
+            f"{today}. Don't compare their figures."
         )

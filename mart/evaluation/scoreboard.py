@@ -1,8 +1,9 @@
 """One stage's metrics: the clean images, and each attack beside them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
 from mart.attacks.probe.result import ProbeResult
@@ -13,8 +14,9 @@ from mart.metrics import DetectionMetric, flatten_metrics
 from mart.metrics.average_precision import COCO_LIMIT, MeanAveragePrecision, detection_limit_for
 from mart.metrics.diagnosis import DEFAULT_THRESHOLD, Diagnosis, diagnose
 from mart.metrics.figures import FIGURES
-from mart.metrics.figures.base import MatchedSet, Ratio, compute_figures
-from mart.metrics.records import Records
+from mart.metrics.figures.base import MatchedSet, compute_figures
+from mart.metrics.ratios import Ratio
+from mart.metrics.records import Array, Records
 from mart.runtime.randomness import image_number
 from mart.storage.attack_records import ImageChecks, ImageLog
 from mart.storage.results import AttackDescription
@@ -58,7 +60,8 @@ class Scoreboard:
         records: The detections and the truth.
         attack_logs: Each image's self-checks and progress. Training keeps none.
         diagnoses: In a test, which objects were found and which detections are false.
-        ratios: In a test, the figures that can be resampled from their counts, by key.
+        ratios: In a test, the figures that can be resampled from their counts, by row and key.
+            Those of an attack in parts have the sums of its parts' counts.
         probe_result, descriptions: What the probe found, and how each attack describes itself.
         detection_limit: The detections of a class that count in an image. It starts as the
             metric's own, and `close` raises it on rank 0 to what the scored images need.
@@ -119,13 +122,24 @@ class Scoreboard:
             if records is not None:
                 self.records[name] = records
             figures[name] = flatten_metrics(scores)
-            if self.stage == "test":
-                own = None if records is None else self._test_figures(name)
-                figures[name] |= from_rank_zero(own)
         if self.stage != "training":
             self._gather_logs()
+        of_rows: dict[str, Figures] = {}
+        if self.stage == "test":
+            of_names, of_rows = from_rank_zero(self._test_figures())
+            for name, own in of_names.items():
+                figures[name] |= own
         rows = self.parts.pooled_figures(figures)
+        for row, own in of_rows.items():
+            rows[row] |= own
         return flatten_metrics({**rows.pop(CLEAN), **rows}, f"{self.stage}_metrics")
+
+    def at_stake(self, name: str) -> Array:
+        """Give (M,) bool, the objects whose loss counts: those that bear the patch, or else all."""
+        clean, threat = self.records[CLEAN], self.descriptions.get(name)
+        if threat is None or threat.patch is None or not threat.labels:
+            return clean.is_object
+        return np.asarray(clean.is_object & np.isin(clean.truth_labels, threat.labels))
 
     def _gather_logs(self) -> None:
         """Give rank 0 all ranks' logs, in an order that doesn't depend on the ranks."""
@@ -152,18 +166,32 @@ class Scoreboard:
                 "detections. The figures are this detector's own: its limit caps its recall."
             )
 
-    def _test_figures(self, name: str) -> Figures:
-        """Compute the figures that only a test has. The clean images must come first."""
-        records = self.records[name]
-        self.diagnoses[name] = diagnose(records, self.detection_limit, self.threshold)
-        numbered = {label: str(label) for label in records.labels().tolist()}
-        matched = MatchedSet(
-            records,
-            self.detection_limit,
-            class_names=self.metrics[name].class_names or numbered,
-            diagnosis=self.diagnoses[name],
-            clean=self.diagnoses[CLEAN],
-        )
-        values = compute_figures(FIGURES, matched)
-        self.ratios[name] = {key: each for key, each in values.items() if isinstance(each, Ratio)}
-        return {key: float(value) for key, value in values.items()}
+    def _test_figures(self) -> tuple[dict[str, Figures], dict[str, Figures]]:
+        """Compute the figures that only a test has: all by name, and the ratios by row too."""
+        labels = {label for each in self.records.values() for label in each.labels().tolist()}
+        numbered = {label: str(label) for label in sorted(labels)}
+        figures, ratios = {}, {}
+        for name, records in self.records.items():  # the clean images come first
+            self.diagnoses[name] = diagnose(records, self.detection_limit, self.threshold)
+            matched = MatchedSet(
+                records,
+                self.detection_limit,
+                class_names=self.metrics[name].class_names or numbered,
+                diagnosis=self.diagnoses[name],
+                clean=self.diagnoses[CLEAN],
+                at_stake=self.at_stake(name),
+            )
+            values = compute_figures(FIGURES, matched)
+            figures[name] = _as_floats(values)
+            ratios[name] = {key: each for key, each in values.items() if isinstance(each, Ratio)}
+        self.ratios = self.parts.pooled(ratios, _summed)
+        return figures, {row: _as_floats(own) for row, own in self.ratios.items()}
+
+
+def _as_floats(values: Mapping[str, float | Ratio]) -> Figures:
+    return {key: float(value) for key, value in values.items()}
+
+
+def _summed(parts: list[dict[str, Ratio]]) -> dict[str, Ratio]:
+    shared_keys = [key for key in parts[0] if all(key in part for part in parts)]
+    return {key: parts[0][key].summed([part[key] for part in parts]) for key in shared_keys}

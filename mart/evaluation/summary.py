@@ -19,13 +19,14 @@ from mart.evaluation.failures import count_failures, write_image_table
 from mart.evaluation.intervals import board_intervals
 from mart.evaluation.parts import mean_array
 from mart.evaluation.run import RunRecord
+from mart.evaluation.score_floor import find_score_floor
 from mart.evaluation.scoreboard import Scoreboard
 from mart.evaluation.store.folder import RunFolder
 from mart.metrics.average_precision import COCO_LIMIT, map_and_map_50, precision_at_recalls
 from mart.metrics.figures import FIGURES
 from mart.metrics.records import Records
 from mart.report.checks import BROKEN_MAP, self_checks, time_warnings
-from mart.report.results import RESULTS_FILE
+from mart.report.results import RESULTS_FILE, prefix_of
 from mart.runtime.devices import device_name, rounding_settings
 from mart.runtime.stopwatch import Stopwatch
 from mart.storage.checkpoints import tensors_sha256
@@ -89,10 +90,12 @@ def write_results(
     with stopwatch.during("metrics"):
         intervals = board_intervals(board, run.bootstrap)
         curves = {name: precision_at_recalls(each, limit) for name, each in board.records.items()}
-        curves = board.parts.pooled(curves, lambda parts: mean_array(parts).tolist())
+        curves = board.parts.pooled(curves, _mean_curve)
+        recalls = {name: each.recalls for name, each in board.diagnoses.items()}
+        recalls = board.parts.pooled(recalls, _mean_curve)
 
     data = {name: split.describe() for name, split in run.splits.items()}
-    diagnosis = None
+    diagnosis = score_floor = None
     if folder is not None:
         data["test"] = folder.split.describe()
     if folder is not None and board.records:
@@ -101,6 +104,7 @@ def write_results(
         data["test"].scored_images = len(board.records[CLEAN])
         data["test"].pixels_sha256 = folder.pixels_sha256
         diagnosis = count_failures(folder, board)
+        score_floor = find_score_floor(run.detector, board.records.values(), board.threshold)
         _check_clean_figure(board.records[CLEAN], figures, unlabelled=folder.split.unlabelled)
 
     weights = WeightsDescription(
@@ -113,6 +117,11 @@ def write_results(
     results = RunResults(
         metrics=dict(figures),
         intervals={key: (low, high) for key, (low, high) in intervals.bounds.items()},
+        counts={
+            prefix_of(row) + key: (round(ratio.counts[0]), round(ratio.counts[1]))
+            for row, ratios in board.ratios.items()
+            for key, ratio in ratios.items()
+        },
         threshold=board.threshold,
         why_no_interval=intervals.why_none,
         figures=[
@@ -151,6 +160,8 @@ def write_results(
         detection_limit=limit,
         diagnosis=diagnosis,
         precision_at_recall={name: list(curve) for name, curve in curves.items()},
+        recall_at_threshold={name: list(curve) for name, curve in recalls.items()},
+        score_floor=score_floor,
         time_budget_seconds={activity: seconds.get(activity, 0.0) for activity in _ACTIVITIES},
     )
 
@@ -161,6 +172,10 @@ def write_results(
         if warning.false_figures_of is not None:
             results.false_figures.append(FalseFigureSign(warning.false_figures_of, str(warning)))
     _write_privately(run.path / RESULTS_FILE, results, run.variables)
+
+
+def _mean_curve(parts: list[list[float]]) -> list[float]:
+    return list(mean_array(parts).tolist())
 
 
 def _write_privately(path: Path, results: RunResults, variables: Mapping[str, str]) -> None:
@@ -190,10 +205,9 @@ def _describe_attacks(folder: RunFolder, board: Scoreboard) -> dict[str, AttackR
     described = {}
     for row, names in folder.parts.by_row(folder.attacks).items():
         chosen = folder.attacks[names[0]]
-        if chosen.part:
-            threat = chosen.part.whole.describe()
-        else:  # the board's description is of the attack as it ran, adapted to the probe
-            threat = board.descriptions.get(row) or chosen.attack.describe()
+        whole = chosen.part.whole if chosen.part else chosen.attack
+        # The board's description is of the attack as it ran: adapted to the probe, and fitted.
+        threat = board.descriptions.get(row) or whole.describe()
         logs = [log for name in names for log in board.attack_logs.get(name, [])]
         steps = [member.gradients for member in threat.members]
         described[row] = AttackResults(

@@ -15,7 +15,6 @@ from typing import Self
 import numpy as np
 
 from mart.errors import UserError, require_int
-from mart.metrics.figures.base import Ratio
 from mart.metrics.matches import Matches, match
 from mart.metrics.records import Array, Records
 from mart.metrics.reweighting import Reweighting
@@ -24,7 +23,6 @@ CONFIDENCE = 0.95
 MOST_RESAMPLES = 100_000
 FEWEST_IMAGES = 3  # of a class; with fewer, its AP could be anything
 _MEANS = ("map", "map_50")  # the rows of `class_scores`, and the first columns of a resample
-_DRAWS_AT_ONCE = 1_000_000
 _ENOUGH_FOR_A_CLASS = 20  # images, from which resampling alone shows a class's variety
 _ENOUGH_FOR_A_SET = 40  # images, from which a class that is in one image of 12 is seldom missed
 _CORRELATION = 0.3  # which is assumed between a class's objects in one image
@@ -41,6 +39,7 @@ class Resampled:
         values: (resamples,), its value on each resample, or NaN where it is undefined.
         below, above: The margins for what the resamples can't show.
         is_difference: Whether it is one figure minus another, and so may be negative.
+        highest: The most that the figure can be.
     """
 
     figure: float
@@ -48,6 +47,7 @@ class Resampled:
     below: float = 0.0
     above: float = 0.0
     is_difference: bool = False
+    highest: float = 1.0
 
     def minus(self, other: Self) -> Self:
         """Give the paired difference, on the resamples that both have.
@@ -61,6 +61,7 @@ class Resampled:
             below=math.hypot(self.below, other.above),
             above=math.hypot(self.above, other.below),
             is_difference=True,
+            highest=self.highest,
         )
 
     def drop_to(self, attacked: Self) -> Self:
@@ -86,8 +87,8 @@ class Resampled:
             down = max(down, up)
         low = self.figure - math.hypot(down, self.below)
         high = self.figure + math.hypot(up, self.above)
-        lowest = -1.0 if self.is_difference else 0.0
-        return [max(low, lowest), min(high, 1.0)]
+        lowest = -self.highest if self.is_difference else 0.0
+        return [max(low, lowest), min(high, self.highest)]
 
 
 @dataclass(frozen=True)
@@ -128,8 +129,8 @@ class Support:
         if self.why_no_interval():
             return dict.fromkeys(_MEANS, Resampled(math.nan, np.empty(0)))
         # The share is lowered to end at zero, so that an ordinary set keeps its percentiles.
-        least = _unseen_share(_ENOUGH_FOR_A_CLASS)
-        shares = np.array([_unseen_share(each) for each in self.images.values()])
+        least = unseen_share(_ENOUGH_FOR_A_CLASS)
+        shares = np.array([unseen_share(each) for each in self.images.values()])
         shares = (shares - least).clip(min=0) / (1 - least)
         return {
             key: _with_margins(whole[column], resampled[:, column], shares, self.unseen)
@@ -142,7 +143,7 @@ class Support:
         for place, (label, images) in enumerate(self.images.items()):
             if images >= FEWEST_IMAGES:
                 values = resampled[:, len(_MEANS) + place]
-                share = _unseen_share(_effective_images(images, self.objects[label]))
+                share = unseen_share(_effective_images(images, self.objects[label]))
                 own = _with_margins(whole[0, [place]], values, np.array([share]), 0)
                 intervals[label] = own.interval()
         return intervals
@@ -211,7 +212,7 @@ def resampled_scores(
     scorer = Reweighting(records, matches)
     columns = len(_MEANS) + (scorer.class_count if per_class else 0)
     rows = np.full((resamples, columns), np.nan)
-    batches = _draw_resamples(len(records), resamples, seed, scorer.batch_size)
+    batches = draw_resamples(len(records), resamples, seed, scorer.batch_size)
     every_resample = (scores for copies in batches for scores in scorer.class_scores(copies))
     for row, scores in zip(rows, every_resample, strict=True):
         has_objects = ~np.isnan(scores[0])
@@ -222,24 +223,7 @@ def resampled_scores(
     return rows
 
 
-def resampled_ratios(ratios: Mapping[str, Ratio], resamples: int) -> dict[str, Resampled]:
-    """Resample figures of one test set, with the draws of `resampled_scores`."""
-    if not ratios:
-        return {}
-    numerators = np.column_stack([each.numerators for each in ratios.values()]).astype(float)
-    denominators = np.column_stack([each.denominators for each in ratios.values()]).astype(float)
-    images, batches = len(numerators), []
-    for copies in _draw_resamples(images, resamples, 0, max(_DRAWS_AT_ONCE // images, 1)):
-        totals = copies @ denominators
-        batches.append(copies @ numerators / np.where(totals == 0, np.nan, totals))
-    columns = np.concatenate(batches).T
-    return {
-        key: Resampled(float(ratio), values)
-        for (key, ratio), values in zip(ratios.items(), columns, strict=True)
-    }
-
-
-def _draw_resamples(images: int, resamples: int, seed: int, batch_size: int) -> Iterator[Array]:
+def draw_resamples(images: int, resamples: int, seed: int, batch_size: int) -> Iterator[Array]:
     """Give batches (R, images) of how often each resample holds each image.
 
     The resamples follow from the seed and the count of images, whatever the size of a batch.
@@ -256,7 +240,7 @@ def _with_margins(scores: Array, values: Array, shares: Array, unseen: int) -> R
     Args:
         scores: (classes,), the APs.
         values: (resamples,), their mean on each resample.
-        shares: (classes,), each one's `_unseen_share`. On that share its AP could be 0 or 1.
+        shares: (classes,), each one's `unseen_share`. On that share its AP could be 0 or 1.
         unseen: How many further classes may be missing from the set.
     """
     figure = float(scores.mean())
@@ -269,7 +253,7 @@ def _with_margins(scores: Array, values: Array, shares: Array, unseen: int) -> R
     return Resampled(figure, values, float(below), float(above))
 
 
-def _unseen_share(images: float) -> float:
+def unseen_share(images: float) -> float:
     """Give the share of a class's images that may be unlike all of those that were seen.
 
     It is the exact binomial bound for no event in so many trials (Clopper and Pearson, 1934).

@@ -1,26 +1,29 @@
-"""Why a detector fails: the objects that it misses, its false boxes, and what each error costs.
+"""Which objects a detector finds at a threshold, and which of its detections are false.
 
-`diagnose` sorts a test set's confident detections into true and false ones, and `judge_boxes` shows
-one image's share of that. Both rest on the matching of `matches.py`. `error_costs` answers another
-question, over all scores: how much mAP each kind of error takes.
+`diagnose` sorts a test set's confident detections, those that reach the threshold, into true and
+false ones, and `judge_boxes` shows one image's share of that. Both rest on the matching of
+`matches.py`. `error_costs` answers another question, over all scores: how much mAP each kind of
+error takes.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias, overload
 
 import numpy as np
+import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
 from mart.metrics.average_precision import coco_evaluation, limit_on
-from mart.metrics.matches import MATCH_IOU, UNMATCHED, match, match_image
-from mart.metrics.records import Array, Records
+from mart.metrics.matches import MATCH_IOU, UNMATCHED, Matches, match, match_image
+from mart.metrics.records import Array, Records, xywh_to_xyxy
+from mart.metrics.reweighting import Reweighting
 from mart.storage.results import ObjectCounts
 from mart.types import Detections, Figures, Target
 
 DEFAULT_THRESHOLD = 0.5  # the score from which a detection counts
-CONFIDENT = DEFAULT_THRESHOLD
+CURVE_THRESHOLDS = np.arange(101) / 100  # at which the recall is stored, for its plot
 NOTHING = "none"  # in a confusion, in place of a label
 _BACKGROUND_IOU = 0.1  # below this, a box is not even a badly placed one
 # Our name for each kind of error, and hotcoco's.
@@ -63,34 +66,34 @@ class Diagnosis:
         found: (M,) bool, for each row of the truth: a detection of its class matches it.
         false: (N,) bool, for each detection: it is confident, matches nothing and is not ignored.
         confusion: From a matching that doesn't look at the classes.
+        recalls: The recall at each of `CURVE_THRESHOLDS`, or NaN without objects.
     """
 
     found: Array
     false: Array
     confusion: Confusion
+    recalls: list[float]
 
     def lost(self, clean: "Diagnosis") -> Array:
         """Give (M,) bool: the objects that are found in `clean`, and not here."""
         return np.asarray(clean.found & ~self.found)
 
-    def lost_rate(self, clean: "Diagnosis") -> float:
-        """Give the share of the objects found in `clean` that are lost; NaN if there are none."""
-        if not clean.found.any():
-            return math.nan
-        return float(self.lost(clean)[clean.found].mean())
-
 
 def diagnose(
     records: Records, max_detections: int | None = None, threshold: float = DEFAULT_THRESHOLD
 ) -> Diagnosis:
-    is_confident = reaches(records.detection_scores, threshold)
-    confident = records.with_detections(is_confident)
-    matches = match(confident, max_detections)
-    counted = ~matches.ignored[0]
-    found = np.isin(np.arange(len(records.truth_labels)), matches.objects)
-    false = np.zeros_like(is_confident)
-    false[is_confident] = counted & ~matches.hits[0]
-    return Diagnosis(found, false, _confusion(confident.with_detections(counted)))
+    # Higher scores choose first, so the matches above a threshold don't depend on those below it.
+    matches = match(records, max_detections)
+    counted = reaches(records.detection_scores, threshold) & ~matches.ignored[0]
+    is_true = matches.hits[0]
+    true_scores, objects = records.detection_scores[is_true], records.is_object.sum().item()
+    finds = [reaches(true_scores, each).sum().item() for each in CURVE_THRESHOLDS]
+    return Diagnosis(
+        found=np.isin(np.arange(len(records.truth_labels)), matches.objects[counted]),
+        false=counted & ~is_true,
+        confusion=_confusion(records.with_detections(counted)),
+        recalls=[count / objects if objects else math.nan for count in finds],
+    )
 
 
 Verdict = Literal["found", "mislabelled", "invented", "missed"]
@@ -159,20 +162,52 @@ def error_costs(records: Records, max_detections: int | None = None) -> Figures:
     evaluation = coco_evaluation(records, [limit])
     evaluation.evaluate()
     gains = evaluation.tide_errors(pos_thr=MATCH_IOU, bg_thr=_BACKGROUND_IOU)["delta_ap"]
-    gains["Miss"] += _share_of_unseen_classes(records)
+    gains["Miss"] += _hidden_cost_of_misses(records, limit)
     return {kind: gains[theirs] for kind, theirs in _ERRORS.items()}
 
 
-def _share_of_unseen_classes(records: Records) -> float:
-    """Give the share of the classes whose objects are never detected, under any label.
+def _hidden_cost_of_misses(records: Records, limit: int) -> float:
+    """Give what TIDE leaves out of the cost of the misses, in classes that are nearly all missed.
 
-    Mending the misses would make such a class perfect. hotcoco mends a miss by dropping the object,
-    and then scores the emptied class 0 instead of 1, so this share is missing from its cost.
+    It mends a miss by dropping the object. If that leaves a class no objects, or very few, then the
+    class's AP hangs on single boxes, however weak: it is 0 without a true one, and 1 with it. So
+    the mended AP is taken to be at least the missed share to the power of the objects left. That
+    is 1 if none is left, the missed share if one is, and soon nothing.
     """
-    classes = np.unique(records.truth_labels[records.is_object])
-    undetected = np.setdiff1d(classes, records.detection_labels)
-    confusion = _confusion(records) if undetected.size else {}
-    return sum(confusion[str(label)].keys() == {NOTHING} for label in undetected) / len(classes)
+    matches = match(records, limit)
+    missed = _missed(records, matches)
+    labels, classes = np.unique(records.truth_labels[records.is_object], return_inverse=True)
+    objects = np.bincount(classes)
+    left = np.bincount(classes[~missed[records.is_object]], minlength=len(labels))
+
+    mended = np.zeros(len(labels))  # as hotcoco scores a class with no objects left
+    if left.any():
+        without_misses = Reweighting(replace(records, truth_difficult=missed), matches)
+        mended[left > 0] = without_misses.class_scores(np.ones((1, len(records)), dtype=int))[0, 1]
+    least = (1 - left / objects) ** left
+    return float(np.maximum(least - mended, 0).mean())
+
+
+def _missed(records: Records, matches: Matches) -> Array:
+    """Give (M,) bool: the objects that no detection finds, not even misplaced or mislabelled."""
+    missed = records.is_object
+    missed[matches.objects[matches.hits[0]]] = False
+    is_false = ~matches.hits[0] & ~matches.ignored[0]
+    found_boxes = torch.from_numpy(xywh_to_xyxy(records.detection_boxes))
+    true_boxes = torch.from_numpy(xywh_to_xyxy(records.truth_boxes))
+    for found, true in records.image_slices():
+        if not missed[true].any():
+            continue
+        rows = found.start + np.flatnonzero(is_false[found])
+        columns = true.start + np.flatnonzero(~records.truth_crowds[true])
+        iou = np.nan_to_num(box_iou(found_boxes[rows], true_boxes[columns]).numpy())
+        same_class = records.detection_labels[rows, None] == records.truth_labels[columns]
+        own, other = iou * same_class, iou * ~same_class
+        misplaced = (own.max(axis=1) >= _BACKGROUND_IOU) & (own.max(axis=1) <= MATCH_IOU)
+        mislabelled = ~misplaced & (other.max(axis=1) >= MATCH_IOU)
+        missed[columns[own[misplaced].argmax(axis=1)]] = False
+        missed[columns[other[mislabelled].argmax(axis=1)]] = False
+    return missed
 
 
 def _confusion(records: Records) -> Confusion:

@@ -1,29 +1,13 @@
 """What a figure is: its description, what it is computed from, and the values it may take."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from mart.metrics.diagnosis import Diagnosis
+from mart.metrics.ratios import Ratio
 from mart.metrics.records import Array, Records
 from mart.types import Figures
-
-
-@dataclass(frozen=True)
-class Ratio:
-    """A figure that is one count over another, such as the found objects over all objects.
-
-    Both counts are (images,). Since they are kept by image, the images can be resampled, and so
-    the figure gets a confidence interval.
-    """
-
-    numerators: Array
-    denominators: Array
-
-    def __float__(self) -> float:
-        total = self.denominators.sum()
-        return float(self.numerators.sum() / total) if total else math.nan
 
 
 @dataclass(frozen=True)
@@ -34,8 +18,9 @@ class MatchedSet:
         records: The detections and the truth.
         limit: The detections of a class that count in an image.
         class_names: By label.
-        diagnosis: Which objects were found, and which detections are false.
+        diagnosis: Which objects were found, and which detections are false, at the threshold.
         clean: The same for the clean images.
+        at_stake: (M,) bool, the objects whose loss counts: those that bear the patch, or all.
     """
 
     records: Records
@@ -43,6 +28,7 @@ class MatchedSet:
     class_names: Mapping[int, str]
     diagnosis: Diagnosis
     clean: Diagnosis
+    at_stake: Array
     _shared: dict[object, Figures] = field(default_factory=dict, repr=False)
 
     def once(self, compute: Callable[["MatchedSet"], Figures]) -> Figures:
@@ -53,7 +39,9 @@ class MatchedSet:
 
 
 Value: TypeAlias = float | Ratio
-Group: TypeAlias = Literal["summary", "coco", "sizes", "classes", "errors", "armory", "attack"]
+Group: TypeAlias = Literal[
+    "summary", "threshold", "coco", "sizes", "classes", "errors", "armory", "attack"
+]
 
 
 @dataclass(frozen=True)
@@ -67,8 +55,9 @@ class Figure:
         compute: Gives its value, or NaN where it is undefined. A figure of the group `classes`
             gives a value for each class name. It is None where the value comes from elsewhere,
             as COCO's figures come from the run's metric.
-        group: Where it is shown. A `summary` figure is a column of the main tables, and an
-            `attack` figure sets an attack against the clean images.
+        group: Where it is shown. A `summary` figure is a column of the main tables. A
+            `threshold` figure counts detections at the user's threshold, and an `attack` figure
+            sets an attack against the clean images.
     """
 
     key: str

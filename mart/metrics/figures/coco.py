@@ -16,4 +16,6 @@ FIGURES = [
     Figure("mar_medium", "mean average recall of medium objects", "higher", None, "coco"),
     Figure("mar_large", "mean average recall of large objects", "higher", None, "coco"),
     Figure("map_per_class", "AP by class", "higher", None, "classes"),
+    # Only `corruptions` has this one, which is computed where its parts are pooled.
+    Figure("relative_map", "share of the clean map that is left (rPC)", "higher", None, "attack"),
 ]
