@@ -36,7 +36,7 @@ class Results:
         folder = Path(run_folder).expanduser()
         content = read_content(folder)
         attacks = parse_results(content, folder).attacks
-        return cls(content, {name: load_examples(folder, name) for name in attacks})
+        return cls(content, {name: load_examples(folder, name, attacks) for name in attacks})
 
     def show(self, attack: str, index: int = 0) -> Image.Image:
         """Draw a kept example with its boxes, clean beside attacked. 0 is the most damaged one."""

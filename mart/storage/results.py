@@ -80,6 +80,7 @@ class AttackDescription(Struct, frozen=True, kw_only=True, omit_defaults=True):
         max_gradients: The limit that `standard` was given, or None for its whole search.
         kinds, severities: Those of `corruptions`.
         classes, labels: What it aims at, by name and by label. Empty stands for all classes.
+        hides: Whether it aims to lose objects at the threshold, and not to lower the mAP.
         patch: That of `standard_patch` or of a control of it. The objects of `labels` bear it.
     """
 
@@ -99,6 +100,7 @@ class AttackDescription(Struct, frozen=True, kw_only=True, omit_defaults=True):
     severities: list[Count] = []
     classes: list[str] = []
     labels: list[int] = []
+    hides: bool = False
     patch: PatchDescription | None = None
 
 
