@@ -10,6 +10,7 @@ universal_patch:
   steps: 500
   step_size: null
   objective: outrank
+  classes: null
   stepper: annealed
   draws: null
   gradient: null

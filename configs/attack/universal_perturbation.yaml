@@ -6,6 +6,7 @@ universal_perturbation:
   steps: 500
   step_size: null
   objective: outrank
+  classes: null
   stepper: annealed
   draws: null
   gradient: null

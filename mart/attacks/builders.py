@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Unpack
 
+from mart.attacks.aim import Classes
 from mart.attacks.base import Attack
 from mart.attacks.declared import declare, declared_settings
 from mart.attacks.methods.controls import Budget, Noise
@@ -173,6 +174,7 @@ def universal_patch(
     steps: int = _FITTING_STEPS,
     step_size: float | None = None,
     objective: ObjectiveSetting = _FITTING_OBJECTIVE,
+    classes: Classes = None,
     stepper: StepperSetting = _FITTING_STEPPER,
     draws: int | None = None,
     gradient: str | None = None,
@@ -187,14 +189,14 @@ def universal_patch(
         brightness=brightness,
         steps=steps,
         step_size=as_step_size(step_size),
-        objective=as_objective(objective),
+        objective=as_objective(objective, classes),
         stepper=as_stepper(stepper),
         draws=draws,
         gradient=gradient,
     )
     view = {"scale": scale, "rotation": rotation, "brightness": brightness}
     fitting = {"steps": steps, "step_size": step_size, "objective": objective, "stepper": stepper}
-    fitting |= {"draws": draws, "gradient": gradient}
+    fitting |= {"classes": classes, "draws": draws, "gradient": gradient}
     place = {"placement": placement, "size": size, "resolution": resolution}
     declare(attack, "universal_patch", revision=_PATCH_REVISION, **place, **view, **fitting)
     return _loaded(attack, file)
@@ -207,6 +209,7 @@ def universal_perturbation(
     steps: int = _FITTING_STEPS,
     step_size: float | None = None,
     objective: ObjectiveSetting = _FITTING_OBJECTIVE,
+    classes: Classes = None,
     stepper: StepperSetting = _FITTING_STEPPER,
     draws: int | None = None,
     gradient: str | None = None,
@@ -218,13 +221,13 @@ def universal_perturbation(
         resolution=resolution,
         steps=steps,
         step_size=as_step_size(step_size),
-        objective=as_objective(objective),
+        objective=as_objective(objective, classes),
         stepper=as_stepper(stepper),
         draws=draws,
         gradient=gradient,
     )
     fitting = {"steps": steps, "step_size": step_size, "objective": objective, "stepper": stepper}
-    fitting |= {"draws": draws, "gradient": gradient}
+    fitting |= {"classes": classes, "draws": draws, "gradient": gradient}
     declare(attack, "universal_perturbation", eps=eps, resolution=resolution, **fitting)
     return _loaded(attack, file)
 

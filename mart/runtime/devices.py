@@ -1,10 +1,12 @@
 """Whether a device can be used, at which precision, and how it rounds."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torchvision.ops import nms
 
 from mart.errors import UserError, require_choice
@@ -45,6 +47,38 @@ def require_working(device: torch.device, instead: str) -> None:
             f"{device} can't be used with torch {torch.__version__} ({cause}). {_GET_TORCH}, "
             f"update the driver, or use {instead}."
         ) from error
+
+
+def asked_device(asked: str | torch.device | None) -> torch.device | None:
+    """Check the argument `device`, and give it with its index."""
+    if asked is None:
+        return None
+    try:
+        device = torch.device(asked)
+    except RuntimeError as error:
+        raise UserError(f"device={asked} is unknown. Give cpu, cuda or cuda:N.") from error
+    require_working(device, instead='device="cpu"')
+    return torch.empty(0, device=device).device
+
+
+@contextmanager
+def placed(detector: object, asked: torch.device | None) -> Iterator[torch.device]:
+    """Keep a detector on the device that is asked for, by default its own, and then put it back."""
+    own = getattr(detector, "device", None)
+    if not isinstance(own, torch.device):
+        weights = detector.parameters() if isinstance(detector, nn.Module) else ()
+        own = next((each.device for each in weights), torch.device("cpu"))
+    if asked is None:
+        require_working(own, instead='device="cpu"')
+    device = asked or own
+    if device == own or not isinstance(detector, nn.Module):
+        yield device
+        return
+    try:
+        detector.to(device)
+        yield device
+    finally:
+        detector.to(own)
 
 
 def device_name(device: torch.device) -> str:

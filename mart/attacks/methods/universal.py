@@ -6,32 +6,35 @@ al. (2017, arXiv:1610.08401) in its aim. Both are fitted by gradient steps under
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from msgspec.structs import replace
 from PIL import Image, ImageOps
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from mart.attacks.base import AttackStats, Needs
 from mart.attacks.fitting import FitContext, FittedAttack, State
+from mart.attacks.methods.fit_batches import Sample, going_round, under_labels_of, useful_batches
+from mart.attacks.objectives.hide import Hide
 from mart.attacks.probe.following import FollowsGradients
 from mart.attacks.probe.probing import probe
 from mart.attacks.probe.result import ProbeResult
 from mart.attacks.scene import Scene
 from mart.attacks.search.batching import Batcher
-from mart.attacks.search.passes import value_and_gradients
-from mart.attacks.search.requests import Search
+from mart.attacks.search.requests import GradientRequest, Point, Search, ValueAndGradient
 from mart.attacks.steppers import Stepper
 from mart.attacks.threats.balls import LinfBall
 from mart.attacks.threats.patches import Patch, jitter, paste
 from mart.errors import UserError, require_int, require_number, warn
 from mart.pixels import encode_png, from_levels, on_device, require_image, to_levels
-from mart.runtime.freezing import frozen
+from mart.runtime.devices import asked_device, placed
 from mart.runtime.randomness import seeded
 from mart.storage.results import AttackDescription
 from mart.types import Batch, Detector
@@ -71,7 +74,9 @@ class UniversalAttack(FollowsGradients, FittedAttack):
     def needs(self) -> Needs:
         if self.is_fitted:
             return Needs()
-        return Needs(objectives=(self.objective,), probe=True)
+        return Needs(
+            objectives=(self.objective,), probe=True, threshold=isinstance(self.objective, Hide)
+        )
 
     @property
     def is_fitted(self) -> bool:
@@ -85,8 +90,8 @@ class UniversalAttack(FollowsGradients, FittedAttack):
         """The range of the picture's values."""
 
     @abstractmethod
-    def show_randomly(self, picture: Tensor, scene: Scene) -> Tensor:
-        """Give the scene's colours under one random view of the picture, differentiably."""
+    def random_view(self, scene: Scene) -> Callable[[Tensor], Tensor]:
+        """Draw a view. Give what shows a picture in the scene's colours so, differentiably."""
 
     @abstractmethod
     def show(self, picture: Tensor, scene: Scene) -> Tensor:
@@ -100,64 +105,46 @@ class UniversalAttack(FollowsGradients, FittedAttack):
     def fit(
         self,
         detector: Detector,
-        batches: Iterable[Batch],
+        data: Iterable[Batch] | Iterable[Sample] | Dataset[Sample],
         *,
-        device: torch.device,
+        device: str | torch.device | None = None,
         seed: int = 0,
         on_step: Callable[[], None] | None = None,
         probe_result: ProbeResult | None = None,
     ) -> AttackStats:
-        """Fit the picture from a random start, with one step on each of the next `steps` batches.
+        """Fit the picture anew, and go round the data until the `steps` are done.
 
         Args:
-            batches: Each is `(images, targets)`.
+            data: A data set, loader, list or generator. A step takes one `(images, targets)` batch
+                of it, or two `(image, target)` samples.
+            device: By default the detector's.
             probe_result: By default the detector is probed on the first image.
         """
-        low, high = self.bounds()
-        default_size = self.stepper.default_step_size((high - low) / 2, self.steps) / 4
-        stepper = self.stepper(
-            step_size=default_size if self.step_size is None else self.step_size,
-            steps=self.steps,
-            direction=torch.sign,
-            project=partial(torch.clamp, min=low, max=high),
-        )
-        stats = AttackStats(on_step)
         self.picture = None
         self.require_suitable(detector)
-        with torch.inference_mode(False), torch.no_grad(), frozen(detector), seeded(seed, device):
-            picture = torch.empty(3, self.resolution, self.resolution, device=device)
-            picture.uniform_(low, high)
-            for index, (images, targets) in zip(range(self.steps), batches, strict=False):
-                total, direction, all_dead = 0.0, torch.zeros_like(picture), True
-                for image, target in zip(images, targets, strict=True):
-                    scene = Scene(on_device(image, device), target)
-                    require_image(scene.image)
-                    if probe_result is None or probe_result.is_untried:
-                        batcher = Batcher[ProbeResult](detector, device)
-                        (probe_result,) = batcher.run([probe(detector, scene)])
-                    attack = self.adapted(probe_result)
-                    seen = attack.source(detector).seen or detector
-                    evaluate = partial(attack._evaluate, seen, scene)
-                    for _ in range(attack.draws or 1):
-                        value, (gradient,), dead = value_and_gradients(evaluate, [picture])
-                        total += value
-                        direction = direction + gradient
-                        all_dead = all_dead and dead
-                picture = stepper.step(picture, direction, total, index)
-                stats.count(total, dead=all_dead)
-        self.picture = self._stored(picture).cpu()
+        attack, stats = self.aimed_by_default(detector), AttackStats(on_step)
+        rounds = going_round(under_labels_of(detector, data), seed)
+        with placed(detector, asked_device(device)) as used:
+            self.picture = attack._fit(detector, rounds, used, seed, stats, probe_result)
         return stats
 
     def fit_on(self, context: FitContext) -> None:
-        batches = context.training_batches(self.steps)
+        count = self.steps
+        if count and self._needs_objects:
+            images = context.training_set
+            if not any(self._learns_from(images.labels(index)) for index in range(len(images))):
+                raise self._nothing_to_fit_on()
+            count *= len(images)  # enough even if only one is useful; the rest is never loaded
         with context.progress(self.steps) as on_step:
-            stats = self.fit(
+            stats = AttackStats(on_step)
+            self.picture = self._fit(
                 context.detector,
-                batches,
-                device=context.device,
-                seed=context.seed,
-                on_step=on_step,
-                probe_result=context.probe_result,
+                [context.training_batches(count)],
+                context.device,
+                context.seed,
+                stats,
+                context.probe_result,
+                context.batch_size,
             )
         # Final detections give no gradient once the picture has hidden them all.
         may_be_success = context.probe_result.follows_detections
@@ -195,9 +182,83 @@ class UniversalAttack(FollowsGradients, FittedAttack):
     def _stored(self, picture: Tensor) -> Tensor:
         return to_levels(picture)
 
-    def _evaluate(self, detector: Detector, scene: Scene, variables: Sequence[Tensor]) -> Tensor:
-        image = torch.cat([self.show_randomly(variables[0], scene), scene.depth])
-        return self.objective(detector, image, scene.target)
+    def _fit(
+        self,
+        detector: Detector,
+        rounds: Iterable[Iterable[Batch | Sample]],
+        device: torch.device,
+        seed: int,
+        stats: AttackStats,
+        probe_result: ProbeResult | None,
+        batch_size: int | None = None,
+    ) -> Tensor:
+        low, high = self.bounds()
+        default_size = self.stepper.default_step_size((high - low) / 2, self.steps) / 4
+        stepper = self.stepper(
+            step_size=default_size if self.step_size is None else self.step_size,
+            steps=self.steps,
+            direction=torch.sign,
+            project=partial(torch.clamp, min=low, max=high),
+        )
+        batches = useful_batches(rounds, self._is_useful)
+        shared = Batcher[Any](detector, device, batch_size)
+        alone = Batcher[Any](detector, device, batch_size=1)
+        with torch.inference_mode(False), torch.no_grad(), seeded(seed, device):
+            picture = torch.empty(3, self.resolution, self.resolution, device=device)
+            picture.uniform_(low, high)
+            for index in range(self.steps):
+                batch = next(batches, None)
+                if batch is None:
+                    raise self._nothing_to_fit_on()
+                scenes = [Scene(on_device(image, device), target) for image, target in batch]
+                for scene in scenes:
+                    require_image(scene.image)
+                    if probe_result is None or probe_result.is_untried:
+                        (probe_result,) = alone.run([probe(detector, scene)])
+                assert probe_result is not None
+                attack = self.adapted(probe_result)
+                # A random detector draws from the views' stream, so the order of the two matters.
+                answers = (alone if probe_result.random else shared).run(
+                    attack._gradient(detector, scene, picture)
+                    for scene in scenes
+                    for _ in range(attack.draws or 1)
+                )
+                total = sum(each.value for each in answers)
+                gradient = sum(each.gradients[0] for each in answers)
+                picture = stepper.step(picture, gradient, total, index)
+                stats.count(total, dead=all(each.dead for each in answers))
+        return self._stored(picture).cpu()
+
+    def _gradient(
+        self, detector: Detector, scene: Scene, picture: Tensor
+    ) -> Search[ValueAndGradient]:
+        view = self.random_view(scene)
+
+        def show(point: Point) -> Tensor:
+            return torch.cat([view(point[0]), scene.depth])
+
+        request = GradientRequest(self.objective, scene.target, [picture], show, scene.image.shape)
+        request.detector = self.source(detector).seen
+        answer: ValueAndGradient = yield request
+        return answer
+
+    @property
+    def _needs_objects(self) -> bool:
+        """Whether an image without objects gives no gradient."""
+        is_on_objects = isinstance(self.threat, Patch) and self.threat.placement == "objects"
+        return is_on_objects or isinstance(self.objective, Hide)
+
+    def _learns_from(self, labels: Tensor) -> bool:
+        if isinstance(self.objective, Hide):
+            return bool(self.objective.is_aimed_at(labels).any())
+        return len(labels) > 0
+
+    def _is_useful(self, sample: Sample) -> bool:
+        return not self._needs_objects or self._learns_from(Scene(*sample).target["labels"])
+
+    def _nothing_to_fit_on(self) -> UserError:
+        wanted = " with an object that the attack aims at" if self._needs_objects else ""
+        return UserError(f"The data that a universal attack is fitted on has no image{wanted}.")
 
 
 @dataclass(kw_only=True)
@@ -223,15 +284,15 @@ class UniversalPatch(UniversalAttack):
     def bounds(self) -> tuple[float, float]:
         return 0.0, 1.0
 
-    def show_randomly(self, picture: Tensor, scene: Scene) -> Tensor:
+    def random_view(self, scene: Scene) -> Callable[[Tensor], Tensor]:
         places = self.threat.places(scene)
         extent = places.amax(dim=1) - places.amin(dim=1)
         shift = extent / 4
         if self.threat.placement != "objects" and "patch_corners" not in scene.annotation:
             shift = (torch.tensor(scene.image.shape[:0:-1]) - extent) / 2  # anywhere in the image
         places = jitter(places, shift=shift, scale=self.scale, degrees=self.rotation)
-        lit = picture * (1 + self.brightness * (2 * torch.rand(()).item() - 1))
-        return paste(lit.clamp(0, 1), scene.colours, places)
+        light = 1 + self.brightness * (2 * torch.rand(()).item() - 1)
+        return lambda picture: paste((picture * light).clamp(0, 1), scene.colours, places)
 
     def show(self, picture: Tensor, scene: Scene) -> Tensor:
         return self.threat.photographed(picture, scene)
@@ -246,9 +307,13 @@ class UniversalPerturbation(UniversalAttack):
     def bounds(self) -> tuple[float, float]:
         return max(_ZERO - self.threat.radius, 0.0), min(_ZERO + self.threat.radius, 1.0)
 
-    def show_randomly(self, picture: Tensor, scene: Scene) -> Tensor:
-        shifted = picture.roll(torch.randint(self.resolution, (2,)).tolist(), dims=(1, 2))
-        return self.threat.apply(self._tiled(shifted, scene), scene)
+    def random_view(self, scene: Scene) -> Callable[[Tensor], Tensor]:
+        shifts = torch.randint(self.resolution, (2,)).tolist()
+
+        def show(picture: Tensor) -> Tensor:
+            return self.threat.apply(self._tiled(picture.roll(shifts, dims=(1, 2)), scene), scene)
+
+        return show
 
     def show(self, picture: Tensor, scene: Scene) -> Tensor:
         return self.threat.quantize(self._tiled(picture, scene), scene)
