@@ -74,7 +74,8 @@ def size_plots(
             series.append({})
         series[-1][size] = row
     for aim, series in aims.items():
-        lines, controls = [], dict[str, dict[float, Row]]()
+        lines: list[Line] = []
+        controls: dict[str, dict[float, Row]] = {}
         for patches in series:
             label = ", ".join(dict.fromkeys(row.attack.family for row in patches.values()))
             notes = [efforts[row.name] for row in patches.values() if efforts.get(row.name)]
