@@ -8,7 +8,7 @@ from mart.report.rows import AttackRow
 from mart.storage.results import Settings
 
 # Where an attack's settings don't name one of these, it had this value.
-_DEFAULTS: Settings = {"max_gradients": None, "restarts": 1, "draws": None}
+_DEFAULTS: Settings = {"max_gradients": None, "restarts": 1, "draws": None, "objective": None}
 # The budget, the aim and the version say these already, or they change no figure.
 _NO_EFFORT = {
     "_target_",

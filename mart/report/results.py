@@ -15,7 +15,7 @@ from mart.types import CLEAN
 
 RESULTS_FILE = "results.json"
 RESAMPLES_FILE = "resamples.json"
-MARGINS_SUFFIX = "_margins"  # of a key in that file: the figure, and its margins below and above
+MARGINS_SUFFIX = "_margins"  # of a key there: the figure, its two margins, and a bound that isn't 1
 
 _REBUILD = "Testing again with resume=RUN fit=false makes a run's results anew, from its journal."
 

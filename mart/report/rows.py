@@ -152,11 +152,7 @@ class AttackRow(Row):
 
     @property
     def hides(self) -> bool:
-        if self.is_control:
-            return False
-        if self.threat.patch is not None or self.threat.classes:
-            return True
-        return self.attack.settings.get("objective") == "hide"
+        return not self.is_control and (self.threat.hides or self.threat.patch is not None)
 
     @property
     def controls(self) -> list["AttackRow"]:

@@ -1,5 +1,6 @@
 """The runs that are compared: where they are, what they are called, and whether they compare."""
 
+import math
 import os
 import shlex
 from collections.abc import Iterator, Sequence
@@ -63,12 +64,19 @@ class Run:
         if low is None or high is None or not values:
             return None
         margins = self._resamples.get(key + MARGINS_SUFFIX, [])
-        if len(margins) != 3:
+        if len(margins) not in (3, 4):
             return None
-        figure, below, above = margins
+        figure, below, above = margins[:3]
+        highest = margins[3] if len(margins) == 4 else 1  # None for a figure without a bound
         if figure is None or below is None or above is None:
             return None
-        found = Resampled(figure, np.array(values, dtype=float), below, above)
+        found = Resampled(
+            figure,
+            np.array(values, dtype=float),
+            below,
+            above,
+            highest=math.inf if highest is None else highest,
+        )
         is_this_runs = np.allclose(found.interval(), (low, high))
         return found if is_this_runs else None
 
