@@ -86,25 +86,37 @@ def attacked_images(monkeypatch):
     return begun
 
 
-def test_a_released_run_resumes_from_its_journal(
-    released_run, attacked_images, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(attacks.UniversalAttack, "fit_on", lambda *_, **__: pytest.fail("fitted"))
+def test_a_released_run_resumes_from_its_journal(released_run, attacked_images, tmp_path):
     stored, files = results_of(released_run), files_in(released_run)
-    everything = dict.fromkeys(["clean", *stored["attacks"]], 2)
+    # A universal patch of 0.2.0 had other pixels, so it is fitted and scored again.
+    redone = stored["attacks"].keys() & {"universal_patch"}
+    kept = {name: attack for name, attack in stored["attacks"].items() if name not in redone}
+    # The diagnosis is made anew from the detections, and takes no notice of very faint ones.
+    changed = ("/universal_patch/", "/errors/")
+    metrics = {
+        key: value
+        for key, value in stored["metrics"].items()
+        if not any(part in key for part in changed)
+    }
+    pictures = [name for name in files if name.endswith(".png") and "universal" not in name]
+    everything = dict.fromkeys(["clean", *kept], 2)
     for folder in (tmp_path / "resumed", released_run):
         resumed = run(folder, f"resume={released_run}", "fit=false")
         assert resumed["recalled"] == everything
-        assert stored["metrics"].items() <= resumed["metrics"].items()
+        assert metrics.items() <= resumed["metrics"].items()
         assert resumed["weights"]["sha256"] == stored["weights"]["sha256"]
-        for name, attack in stored["attacks"].items():
+        for name, attack in kept.items():
             assert attack["checks"].items() <= resumed["attacks"][name]["checks"].items()
             assert attack["progress"] == resumed["attacks"][name]["progress"]
         assert {name for name in files if name.startswith("attacks/")} <= files_in(folder).keys()
-        assert all(files_in(folder)[name] == files[name] for name in files if name.endswith(".png"))
+        assert all(files_in(folder)[name] == files[name] for name in pictures)
+        for name in redone:
+            fitted = f"attacks/{name}/picture.png"
+            assert files_in(folder)[fitted] != files[fitted]
         assert not [message for message in resumed["warnings"] if "version" in message]
-    assert run(tmp_path / "again", f"resume={tmp_path}/resumed")["recalled"] == everything
-    assert not attacked_images
+    again = run(tmp_path / "again", f"resume={tmp_path}/resumed")
+    assert again["recalled"] == everything | dict.fromkeys(redone, 2)
+    assert len(attacked_images) == 2 * 2 * len(redone)  # two images, in two folders
     del files["checkpoints/last.ckpt"]
     assert files_in(released_run / "earlier/1") == files
 

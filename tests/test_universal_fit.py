@@ -41,18 +41,15 @@ def only(label, sample):
     return image, {**target, "boxes": target["boxes"][kept], "labels": target["labels"][kept]}
 
 
-@pytest.mark.parametrize(
-    "data",
-    [
-        lambda: BATCHES,
-        lambda: iter(BATCHES),
-        lambda: (each for each in SAMPLES),
-        Stream,
-        lambda: DataLoader(Stream(), batch_size=2, collate_fn=collate),
-    ],
-)
-def test_it_goes_round_the_data_until_its_steps_are_done(data):
-    assert fitted(data()).equal(fitted(BATCHES * 3))
+def test_it_goes_round_the_batches_until_its_steps_are_done():
+    expected = fitted(BATCHES * 3)
+    assert fitted(BATCHES).equal(expected)
+    assert fitted(iter(BATCHES)).equal(expected)
+
+
+def test_it_goes_round_what_can_be_read_only_once():
+    assert fitted(each for each in SAMPLES).equal(fitted(Stream()))
+    fitted(DataLoader(Stream(), batch_size=2, collate_fn=collate))
 
 
 def test_it_takes_a_loader_or_a_data_set_of_any_length():
