@@ -62,9 +62,10 @@ def _mean_with_margins(plain: Resampled, ratio: PerImage) -> Resampled:
     count, images = (each / ratio.parts for each in ratio.counts)
     middle, half = count + _Z**2 / 2, _Z * math.sqrt(count + _Z**2 / 4)
     least = (middle - half) / images, (middle + half) / images
-    # False boxes come in bursts. An image that wasn't seen may hold as many as the worst one.
-    burst = max(ratio.numerators.max(initial=0).item() / ratio.parts, 1)
     unseen = unseen_share(images)
+    # False boxes come in bursts. An image that wasn't seen may hold as many as the worst one, and
+    # more where few were seen. The factor is from a simulation with skewed counts.
+    burst = max(ratio.numerators.max(initial=0).item() / ratio.parts, 1) * (1 + 3 * unseen)
     return _widened(plain, least, plain.figure * unseen, burst * unseen)
 
 

@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mart.attacks.search.damage import measure_damage
 from mart.boxes import learnable_target
 from mart.distributed import gather_to_all, global_rank
 from mart.evaluation.scoreboard import ImageResult, Outcome
 from mart.evaluation.splits import Split
+from mart.evaluation.store.harm import Harm, Sighting, harm_done
 from mart.metrics.diagnosis import DEFAULT_THRESHOLD, judge_boxes
 from mart.metrics.matches import outside_crowds
 from mart.pixels import to_array, to_levels
@@ -36,14 +36,13 @@ class _Entry:
     """An image that is among the most damaged of its row so far.
 
     Attributes:
-        harm: By how much the attack raised the image's damage.
         key: The image's key in the journal.
         name: Of the attack, or of its part that harmed this image most.
         example: None until the attacked pixels are at hand.
         result: Kept only until then, to attack the image again.
     """
 
-    harm: float
+    harm: Harm
     index: int
     key: str
     name: str
@@ -53,7 +52,7 @@ class _Entry:
     @property
     def rank(self) -> tuple[float, int]:
         """Sorts the worst harm first, and then the earliest image."""
-        return -self.harm, self.index
+        return -self.harm.amount, self.index
 
 
 class Gallery:
@@ -77,11 +76,12 @@ class Gallery:
         threshold: float = DEFAULT_THRESHOLD,
         threats: Mapping[str, AttackDescription] | None = None,
     ) -> None:
-        self._threshold, self._threats = threshold, threats or {}
+        self._threshold = threshold
+        self._labels = {name: threat.labels for name, threat in (threats or {}).items()}
         self._run, self._split, self._rows = run_folder, split, rows
         self._leaders: dict[str, list[_Entry]] = {row: [] for row in rows}
         self._stored = {
-            name: {example.key: example for example in load_examples(run_folder, name)}
+            name: {example.key: example for example in load_examples(run_folder, name, rows)}
             for names in rows.values()
             for name in names
         }
@@ -92,24 +92,27 @@ class Gallery:
         if not self._leaders:
             return
         index, truth = result.target["index"], _truth(result)
-        damage = {
-            name: measure_damage(_counted(outcome, result), truth).total
-            for name, outcome in result.outcomes.items()
+        seen = {
+            name: Sighting.of(_counted(result.outcomes[name], result), truth, self._threshold)
+            for name in (CLEAN, *self._stored)
         }
         for row, leaders in self._leaders.items():
-            name = max(self._rows[row], key=damage.__getitem__)
+            harms = {
+                name: harm_done(seen[CLEAN], seen[name], truth, self._labels.get(name, []))
+                for name in self._rows[row]
+            }
+            name = max(harms, key=harms.__getitem__)
             outcome = result.outcomes[name]
-            entry = _Entry(damage[name] - damage[CLEAN], index, key, name)
+            entry = _Entry(harms[name], index, key, name)
             if len(leaders) == _KEPT and entry.rank > leaders[-1].rank:
                 continue
+            stored = stored_example(self._stored[name], key, self._split.file_name(index))
             if outcome.attacked is not None:
                 entry.example = self._example(entry, result, outcome)
                 self._write(entry)
+            elif stored is not None:
+                entry.example = self._annotated(stored, entry, result, outcome)
             else:
-                entry.example = stored_example(
-                    self._stored[name], key, self._split.file_name(index)
-                )
-            if entry.example is None:
                 entry.result = result
             leaders[:] = sorted([*leaders, entry], key=lambda each: each.rank)[:_KEPT]
 
@@ -127,7 +130,7 @@ class Gallery:
                 self._write(entry)
             if global_rank() == 0:
                 paths = {self._path(name, index) for (_, index), name in kept.items()}
-                for path in {*example_files(self._run, row)} - paths:
+                for path in {*example_files(self._run, row, self._rows)} - paths:
                     path.unlink()
         gather_to_all(None)
 
@@ -136,41 +139,53 @@ class Gallery:
 
     def _write(self, entry: _Entry) -> None:
         assert entry.example is not None
-        # One from an earlier run gets this run's names.
-        example = msgspec.structs.replace(
-            entry.example,
-            file_name=self._split.file_name(entry.index),
-            harm=entry.harm,
-            key=entry.key,
-            attack=entry.name,
-        )
-        write_json(self._path(entry.name, entry.index), as_plain(example))
+        write_json(self._path(entry.name, entry.index), as_plain(entry.example))
 
     def _example(self, entry: _Entry, result: ImageResult, outcome: Outcome) -> Example:
         assert outcome.attacked is not None
         levels, attacked = (to_levels(each[:3]).cpu() for each in (result.image, outcome.attacked))
         change = attacked.short() - levels
         gain = 127 / max(change.abs().max().item(), 1)
-        truth = _truth(result)
-        before, after = (_counted(each, result) for each in (result.outcomes[CLEAN], outcome))
-        return Example(
+        pictures = Example(
             size=(levels.shape[2], levels.shape[1]),
             gain=gain,
-            clean=ExamplePanel(jpeg=_jpeg(levels), boxes=self._boxes(before, truth)),
-            attacked=ExamplePanel(jpeg=_jpeg(attacked), boxes=self._boxes(after, truth)),
+            clean=ExamplePanel(jpeg=_jpeg(levels), boxes=[]),
+            attacked=ExamplePanel(jpeg=_jpeg(attacked), boxes=[]),
             difference=ExamplePanel(jpeg=_jpeg((gain * change).add_(128).byte()), boxes=[]),
+            file_name="",
+            harm=0,
+            key="",
+            attack="",
+        )
+        return self._annotated(pictures, entry, result, outcome)
+
+    def _annotated(
+        self, pictures: Example, entry: _Entry, result: ImageResult, outcome: Outcome
+    ) -> Example:
+        """Add this run's boxes and names. Stored pictures may be of a run at another threshold."""
+        truth, shown_from = _truth(result), entry.harm.shown_from
+        before, after = (
+            self._boxes(_counted(each, result), truth, shown_from)
+            for each in (result.outcomes[CLEAN], outcome)
+        )
+        return msgspec.structs.replace(
+            pictures,
+            clean=ExamplePanel(jpeg=pictures.clean.jpeg, boxes=before),
+            attacked=ExamplePanel(jpeg=pictures.attacked.jpeg, boxes=after),
             file_name=self._split.file_name(entry.index),
-            harm=entry.harm,
+            harm=entry.harm.amount,
             key=entry.key,
             attack=entry.name,
+            shown_from=shown_from,
         )
 
-    def _boxes(self, detections: Detections, target: Target) -> list[ExampleBox]:
+    def _boxes(self, detections: Detections, target: Target, least: float) -> list[ExampleBox]:
         names = dict(enumerate(self._split.class_names, start=1))
         # The detections come first, by falling score, and then the missed objects.
         scores = sorted(detections["scores"].tolist(), reverse=True)
         boxes = []
-        for place, (verdict, (x1, y1, x2, y2), label) in enumerate(judge_boxes(detections, target)):
+        judged = judge_boxes(detections, target, least)
+        for place, (verdict, (x1, y1, x2, y2), label) in enumerate(judged):
             name = names.get(label) or str(label)
             score = None if verdict == "missed" else round(scores[place], 3)
             boxes.append(
