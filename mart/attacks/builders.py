@@ -11,7 +11,8 @@ from mart.attacks.methods.controls import Budget, Noise
 from mart.attacks.methods.gradient import GradientAttack
 from mart.attacks.methods.square import Square
 from mart.attacks.methods.transfer import Transfer
-from mart.attacks.methods.universal import UniversalAttack, UniversalPatch, UniversalPerturbation
+from mart.attacks.methods.universal import UniversalAttack, UniversalPerturbation
+from mart.attacks.methods.universal_patch import UniversalPatch
 from mart.attacks.settings import (
     DEFAULT_EPS,
     SEARCH_DEFAULTS,

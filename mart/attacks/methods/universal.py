@@ -31,8 +31,8 @@ from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import GradientRequest, Point, Search, ValueAndGradient
 from mart.attacks.steppers import Stepper
 from mart.attacks.threats.balls import LinfBall
-from mart.attacks.threats.patches import Patch, jitter, paste
-from mart.errors import UserError, require_int, require_number, warn
+from mart.attacks.threats.patches import Patch
+from mart.errors import UserError, require_int, warn
 from mart.pixels import encode_png, from_levels, on_device, require_image, to_levels
 from mart.runtime.devices import asked_device, placed
 from mart.runtime.randomness import seeded
@@ -96,6 +96,19 @@ class UniversalAttack(FollowsGradients, FittedAttack):
     @abstractmethod
     def show(self, picture: Tensor, scene: Scene) -> Tensor:
         """Give the scene's final colours."""
+
+    def start(self, device: torch.device) -> Tensor:
+        """Give the picture that the fit starts from."""
+        picture = torch.empty(3, self.resolution, self.resolution, device=device)
+        return picture.uniform_(*self.bounds())
+
+    def default_step_size(self) -> float:
+        low, high = self.bounds()
+        return self.stepper.default_step_size((high - low) / 2, self.steps) / 4
+
+    def heading(self, gradient: Tensor) -> Tensor:
+        """Give what the stepper follows in place of the picture's gradient."""
+        return gradient
 
     def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
         yield from ()
@@ -193,9 +206,8 @@ class UniversalAttack(FollowsGradients, FittedAttack):
         batch_size: int | None = None,
     ) -> Tensor:
         low, high = self.bounds()
-        default_size = self.stepper.default_step_size((high - low) / 2, self.steps) / 4
         stepper = self.stepper(
-            step_size=default_size if self.step_size is None else self.step_size,
+            step_size=self.default_step_size() if self.step_size is None else self.step_size,
             steps=self.steps,
             direction=torch.sign,
             project=partial(torch.clamp, min=low, max=high),
@@ -204,8 +216,7 @@ class UniversalAttack(FollowsGradients, FittedAttack):
         shared = Batcher[Any](detector, device, batch_size)
         alone = Batcher[Any](detector, device, batch_size=1)
         with torch.inference_mode(False), torch.no_grad(), seeded(seed, device):
-            picture = torch.empty(3, self.resolution, self.resolution, device=device)
-            picture.uniform_(low, high)
+            picture = self.start(device)
             for index in range(self.steps):
                 batch = next(batches, None)
                 if batch is None:
@@ -224,8 +235,8 @@ class UniversalAttack(FollowsGradients, FittedAttack):
                     for _ in range(attack.draws or 1)
                 )
                 total = sum(each.value for each in answers)
-                gradient = sum(each.gradients[0] for each in answers)
-                picture = stepper.step(picture, gradient, total, index)
+                gradient = torch.stack([each.gradients[0] for each in answers]).sum(dim=0)
+                picture = stepper.step(picture, self.heading(gradient), total, index)
                 stats.count(total, dead=all(each.dead for each in answers))
         return self._stored(picture).cpu()
 
@@ -259,43 +270,6 @@ class UniversalAttack(FollowsGradients, FittedAttack):
     def _nothing_to_fit_on(self) -> UserError:
         wanted = " with an object that the attack aims at" if self._needs_objects else ""
         return UserError(f"The data that a universal attack is fitted on has no image{wanted}.")
-
-
-@dataclass(kw_only=True)
-class UniversalPatch(UniversalAttack):
-    """Fitted under random placement, scale, rotation and brightness; scored where `threat` puts it.
-
-    Attributes:
-        scale, brightness: The largest random change, as a share.
-        rotation: The largest random turn, in degrees.
-    """
-
-    threat: Patch
-    scale: float = 0.2
-    rotation: float = 10
-    brightness: float = 0.1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_number("scale", self.scale, maximum=0.9)
-        require_number("rotation", self.rotation, maximum=180)
-        require_number("brightness", self.brightness, maximum=1)
-
-    def bounds(self) -> tuple[float, float]:
-        return 0.0, 1.0
-
-    def random_view(self, scene: Scene) -> Callable[[Tensor], Tensor]:
-        places = self.threat.places(scene)
-        extent = places.amax(dim=1) - places.amin(dim=1)
-        shift = extent / 4
-        if self.threat.placement != "objects" and "patch_corners" not in scene.annotation:
-            shift = (torch.tensor(scene.image.shape[:0:-1]) - extent) / 2  # anywhere in the image
-        places = jitter(places, shift=shift, scale=self.scale, degrees=self.rotation)
-        light = 1 + self.brightness * (2 * torch.rand(()).item() - 1)
-        return lambda picture: paste((picture * light).clamp(0, 1), scene.colours, places)
-
-    def show(self, picture: Tensor, scene: Scene) -> Tensor:
-        return self.threat.photographed(picture, scene)
 
 
 @dataclass(kw_only=True)
