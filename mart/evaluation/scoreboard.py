@@ -15,6 +15,7 @@ from mart.metrics.average_precision import COCO_LIMIT, MeanAveragePrecision, det
 from mart.metrics.diagnosis import DEFAULT_THRESHOLD, Diagnosis, diagnose
 from mart.metrics.figures import FIGURES
 from mart.metrics.figures.base import MatchedSet, compute_figures
+from mart.metrics.matches import match
 from mart.metrics.ratios import Ratio
 from mart.metrics.records import Array, Records
 from mart.runtime.randomness import image_number
@@ -172,10 +173,12 @@ class Scoreboard:
         numbered = {label: str(label) for label in sorted(labels)}
         figures, ratios = {}, {}
         for name, records in self.records.items():  # the clean images come first
-            self.diagnoses[name] = diagnose(records, self.detection_limit, self.threshold)
+            matches = match(records, self.detection_limit)
+            self.diagnoses[name] = diagnose(records, threshold=self.threshold, matches=matches)
             matched = MatchedSet(
                 records,
                 self.detection_limit,
+                matches,
                 class_names=self.metrics[name].class_names or numbered,
                 diagnosis=self.diagnoses[name],
                 clean=self.diagnoses[CLEAN],

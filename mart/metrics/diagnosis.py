@@ -80,10 +80,14 @@ class Diagnosis:
 
 
 def diagnose(
-    records: Records, max_detections: int | None = None, threshold: float = DEFAULT_THRESHOLD
+    records: Records,
+    max_detections: int | None = None,
+    threshold: float = DEFAULT_THRESHOLD,
+    matches: Matches | None = None,
 ) -> Diagnosis:
+    """Sort the detections at a threshold. Give `matches` if they are at hand, to save time."""
     # Higher scores choose first, so the matches above a threshold don't depend on those below it.
-    matches = match(records, max_detections)
+    matches = matches or match(records, max_detections)
     counted = reaches(records.detection_scores, threshold) & ~matches.ignored[0]
     is_true = matches.hits[0]
     true_scores, objects = records.detection_scores[is_true], records.is_object.sum().item()
@@ -150,7 +154,9 @@ def object_counts(records: Records) -> ObjectCounts:
     )
 
 
-def error_costs(records: Records, max_detections: int | None = None) -> Figures:
+def error_costs(
+    records: Records, max_detections: int | None = None, matches: Matches | None = None
+) -> Figures:
     """Give the `map_50` that mending each kind of error would bring back; NaN without objects.
 
     The kinds are those of TIDE (Bolya et al., 2020, arXiv:2008.08115), which hotcoco computes.
@@ -158,15 +164,14 @@ def error_costs(records: Records, max_detections: int | None = None) -> Figures:
     if not records.is_object.any():
         return dict.fromkeys(_ERRORS, math.nan)
     limit = limit_on(records, max_detections)
-    records = records.without_difficult()
-    evaluation = coco_evaluation(records, [limit])
+    evaluation = coco_evaluation(records.without_difficult(), [limit])
     evaluation.evaluate()
     gains = evaluation.tide_errors(pos_thr=MATCH_IOU, bg_thr=_BACKGROUND_IOU)["delta_ap"]
-    gains["Miss"] += _hidden_cost_of_misses(records, limit)
+    gains["Miss"] += _hidden_cost_of_misses(records, matches or match(records, limit))
     return {kind: gains[theirs] for kind, theirs in _ERRORS.items()}
 
 
-def _hidden_cost_of_misses(records: Records, limit: int) -> float:
+def _hidden_cost_of_misses(records: Records, matches: Matches) -> float:
     """Give what TIDE leaves out of the cost of the misses, in classes that are nearly all missed.
 
     It mends a miss by dropping the object. If that leaves a class no objects, or very few, then the
@@ -174,7 +179,6 @@ def _hidden_cost_of_misses(records: Records, limit: int) -> float:
     the mended AP is taken to be at least the missed share to the power of the objects left. That
     is 1 if none is left, the missed share if one is, and soon nothing.
     """
-    matches = match(records, limit)
     missed = _missed(records, matches)
     labels, classes = np.unique(records.truth_labels[records.is_object], return_inverse=True)
     objects = np.bincount(classes)
@@ -182,7 +186,8 @@ def _hidden_cost_of_misses(records: Records, limit: int) -> float:
 
     mended = np.zeros(len(labels))  # as hotcoco scores a class with no objects left
     if left.any():
-        without_misses = Reweighting(replace(records, truth_difficult=missed), matches)
+        dropped = replace(records, truth_difficult=records.truth_difficult | missed)
+        without_misses = Reweighting(dropped, matches)
         mended[left > 0] = without_misses.class_scores(np.ones((1, len(records)), dtype=int))[0, 1]
     least = (1 - left / objects) ** left
     return float(np.maximum(least - mended, 0).mean())
@@ -190,7 +195,8 @@ def _hidden_cost_of_misses(records: Records, limit: int) -> float:
 
 def _missed(records: Records, matches: Matches) -> Array:
     """Give (M,) bool: the objects that no detection finds, not even misplaced or mislabelled."""
-    missed = records.is_object
+    is_object = records.is_object
+    missed = is_object.copy()
     missed[matches.objects[matches.hits[0]]] = False
     is_false = ~matches.hits[0] & ~matches.ignored[0]
     found_boxes = torch.from_numpy(xywh_to_xyxy(records.detection_boxes))
@@ -199,7 +205,7 @@ def _missed(records: Records, matches: Matches) -> Array:
         if not missed[true].any():
             continue
         rows = found.start + np.flatnonzero(is_false[found])
-        columns = true.start + np.flatnonzero(~records.truth_crowds[true])
+        columns = true.start + np.flatnonzero(is_object[true])
         iou = np.nan_to_num(box_iou(found_boxes[rows], true_boxes[columns]).numpy())
         same_class = records.detection_labels[rows, None] == records.truth_labels[columns]
         own, other = iou * same_class, iou * ~same_class

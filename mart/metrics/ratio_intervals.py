@@ -63,9 +63,9 @@ def _mean_with_margins(plain: Resampled, ratio: PerImage) -> Resampled:
     middle, half = count + _Z**2 / 2, _Z * math.sqrt(count + _Z**2 / 4)
     least = (middle - half) / images, (middle + half) / images
     unseen = unseen_share(images)
-    # False boxes come in bursts. An image that wasn't seen may hold as many as the worst one, and
-    # more where few were seen. The factor is from a simulation with skewed counts.
-    burst = max(ratio.numerators.max(initial=0).item() / ratio.parts, 1) * (1 + 3 * unseen)
+    # False boxes come in bursts. An image that wasn't seen may hold more than the worst one, and
+    # the more so where few were seen. The factor is from a simulation with skewed counts.
+    burst = (ratio.numerators.max(initial=0).item() / ratio.parts + 1) * (1 + 3 * unseen)
     return _widened(plain, least, plain.figure * unseen, burst * unseen)
 
 

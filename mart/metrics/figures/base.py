@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from mart.metrics.diagnosis import Diagnosis
+from mart.metrics.matches import Matches
 from mart.metrics.ratios import Ratio
 from mart.metrics.records import Array, Records
 from mart.types import Figures
@@ -17,6 +18,7 @@ class MatchedSet:
     Attributes:
         records: The detections and the truth.
         limit: The detections of a class that count in an image.
+        matches: Which detection found which object, at any score.
         class_names: By label.
         diagnosis: Which objects were found, and which detections are false, at the threshold.
         clean: The same for the clean images.
@@ -25,6 +27,7 @@ class MatchedSet:
 
     records: Records
     limit: int
+    matches: Matches
     class_names: Mapping[int, str]
     diagnosis: Diagnosis
     clean: Diagnosis

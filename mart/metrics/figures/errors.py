@@ -6,7 +6,7 @@ from mart.types import Figures
 
 
 def _costs(matched: MatchedSet) -> Figures:
-    return error_costs(matched.records, matched.limit)
+    return error_costs(matched.records, matched.limit, matched.matches)
 
 
 def _error(kind: str, label: str) -> Figure:
