@@ -132,8 +132,8 @@ def test_the_headline_names_the_score_below_which_nothing_is_reported(budgets, t
 )
 def test_the_headline_says_where_half_are_lost(lost, words, budgets):
     names = "pgd_eps1", "pgd_eps16", "pgd_eps32", "noise"
-    sentence = headline(with_lost(budgets, dict(zip(names, (*lost, 99), strict=True))))[-1]
-    assert sentence.startswith("Under L-inf, at a threshold of 0.35")
+    sentences = headline(with_lost(budgets, dict(zip(names, (*lost, 99), strict=True))))
+    (sentence,) = [each for each in sentences if "Under L-inf, at a threshold of 0.35" in each]
     assert words in sentence
 
 
@@ -184,7 +184,9 @@ def test_a_patchs_headline_counts_its_own_class_over_its_views(patched):
     assert f"finds {found // views} of 5 objects of the class {RED} in the clean" in sentence
     assert f"loses {round(lost / views, 1):g} of those" in sentence
     assert f"on average over {views} views" in sentence
-    assert re.search("under the control sticker/grey and .* control sticker/random", sentence)
+    assert re.search(
+        r"%\) under a grey control square and .*%\) under a random control square", sentence
+    )
 
 
 def test_the_patchs_section(patched):
@@ -252,8 +254,9 @@ def test_an_attack_that_hides_one_class_is_judged_by_that_class(tmp_path):
     assert results.metrics["test_metrics/hide/map"] > results.metrics["test_metrics/fgsm/map"] + 0.1
     assert not results.warnings
     lost, found = results.content["counts"]["test_metrics/hide/lost_rate_per_class/green"]
-    words = f"{found} of 5 objects of the class green in the clean images, and loses {lost} of"
-    assert words in str(results)
+    sentence = re.search("hide tries to hide.*", str(results))[0]
+    assert f"finds {found} of 5 objects of the class green" in sentence
+    assert f"loses {lost} of those" in sentence
 
 
 def test_an_extra_budget_casts_no_doubt_on_the_columns_that_agree(budgets, tmp_path, capsys):

@@ -22,9 +22,9 @@ from mart.storage.results import RunResults
 def headline(results: RunResults) -> list[str]:
     return [
         *_score_floor_sentences(results),
+        *_half_lost_sentences(results),
         *_attack_sentences(results),
         *(patch_sentence(results, row) for row in patch_rows(results)),
-        *_half_lost_sentences(results),
         *_corruption_sentences(results),
     ]
 
@@ -126,16 +126,22 @@ def _losses(results: RunResults, row: AttackRow) -> str:
     if loss.share is None:
         return f"{sentence}, so none can be lost."
 
-    sentence += f", and loses {_amount(loss, of=' of those')}"
+    sentence += f", and under attack loses {_amount(loss, of=' of those')}"
     if row.parts > 1:
         sentence += f" on average over {row.parts} {'views' if row.threat.patch else 'parts'}"
     controls = [
-        f"{_amount(loss_of(control, row.threat.classes))} under the control {control.name}"
+        f"{_amount(loss_of(control, row.threat.classes))} under {_control_name(control)}"
         for control in row.controls
     ]
     if not controls:
         return f"{sentence}. No control of this budget was run."
     return f"{sentence}, against {' and '.join(controls)}."
+
+
+def _control_name(control: AttackRow) -> str:
+    if control.is_patch_control:
+        return f"a {control.name.rpartition('/')[2]} control square"
+    return f"the control {control.name}"
 
 
 def _amount(loss: Loss, of: str = "") -> str:

@@ -14,6 +14,7 @@ from mart.report.rows import (
     PER_CLASS,
     AttackRow,
     Row,
+    count_shown,
     keys_with_intervals,
     percent,
     rows_of,
@@ -108,8 +109,10 @@ def _figure_and_counts(row: Row, key: str) -> str:
     counts = row.counts(key)
     if counts is None or row.figure(key) is None:
         return shown(row.figure(key))
-    brief = [f"{count:.2g}" if count < 10 else f"{count:.0f}" for count in counts]
-    return f"{shown(row.figure(key))} {'/'.join(brief)}"
+    # To save room, a mean over views keeps its decimal only where that matters.
+    count = round(counts[0], 1 if counts[0] < 100 else 0)
+    total = round(counts[1], 1 if counts[1] < 10 else 0)
+    return f"{shown(row.figure(key))} {count_shown(count)}/{count_shown(total)}".replace(",", "")
 
 
 def _laid_out(lines: Sequence[Sequence[str]]) -> Iterator[str]:
