@@ -12,6 +12,7 @@ from mart.detectors.adapters.transformers.family import hugging_face, transforme
 from mart.detectors.adapters.ultralytics.family import yolo
 from mart.detectors.class_map import ClassMap
 from mart.detectors.defenses.defended import Defended
+from mart.detectors.defenses.lgs import LocalGradientSmoothing
 from mart.detectors.defenses.transforms import (
     BitDepth,
     Blur,
@@ -29,6 +30,7 @@ __all__ = [
     "ClassMap",
     "Defended",
     "Jpeg",
+    "LocalGradientSmoothing",
     "Median",
     "Moved",
     "Noise",
