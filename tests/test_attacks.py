@@ -84,9 +84,9 @@ def test_every_stepper_ascends_in_every_threat_model(threat, stepper):
 @pytest.mark.parametrize("objective", [*OBJECTIVES, ["loss_classifier"], attacks.Mislabel(label=1)])
 def test_every_objective_ascends_and_does_its_kind_of_harm(objective, detector, dataset):
     image, target = dataset[0]
-    result = attacks.pgd(eps=32, steps=10, objective=objective, stepper="annealed").run(
-        detector, image, target
-    )
+    keep = "last" if objective == "hide" else "objective"  # or it would stop after one step
+    attack = attacks.pgd(eps=32, steps=10, objective=objective, stepper="annealed", keep=keep)
+    result = attack.run(detector, image, target)
     assert max(result.progress) > result.progress[0]
 
     def count(picture, verdict):
@@ -204,7 +204,8 @@ def test_a_patch_covers_its_place_cut_to_the_image(placement, corners, expected)
 def test_no_labels_at_all_is_defined(objective, detector, dataset):
     detector.model.roi_heads.score_thresh = 1.0
     attack = attacks.pgd(steps=1, objective=objective, labels="detections")
-    assert attack.run(detector, *dataset[0]).checks["linf_levels"] == 8
+    change = 0 if objective == "hide" else 8  # there is nothing to hide
+    assert attack.run(detector, *dataset[0]).checks["linf_levels"] == change
 
 
 def test_memory_does_not_grow_with_the_steps():

@@ -31,7 +31,11 @@ def test_a_config_and_its_builder_declare_every_setting_alike(path):
         takes |= SearchSettings.__annotations__.keys()
     if path.stem == "standard":
         takes.add("version")  # which is no setting, but keeps the journals of two versions apart
-    assert declared.keys() - {"builder", "picture"} == takes - {"search", "file"}
+    if path.stem == "universal_patch":
+        takes.add("revision")
+    if config.get("objective") is None:
+        takes.discard("objective")  # as `classes`, it is declared only where it is set
+    assert declared.keys() - {"builder", "picture"} == takes - {"search", "file", "classes"}
 
 
 def test_equal_numbers_are_spelled_alike():

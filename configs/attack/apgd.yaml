@@ -10,6 +10,7 @@ apgd:
   draws: null
   gradient: null
   objective: loss
+  classes: null
   stepper: apgd
   random_start: true
   keep: objective

@@ -11,6 +11,7 @@ armory_patch:
   draws: null
   gradient: null
   objective: loss
+  classes: null
   stepper: adam
   random_start: true
   keep: last

@@ -10,6 +10,7 @@ fgsm:
   draws: null
   gradient: null
   objective: loss
+  classes: null
   stepper: sign
   random_start: false
   keep: last

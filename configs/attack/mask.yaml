@@ -7,6 +7,7 @@ mask:
   draws: null
   gradient: null
   objective: loss
+  classes: null
   stepper: sign
   random_start: false
   keep: objective

@@ -12,6 +12,7 @@ patch:
   draws: null
   gradient: null
   objective: flood
+  classes: null
   stepper: annealed
   random_start: true
   keep: objective

@@ -10,6 +10,7 @@ pgd_l2:
   draws: null
   gradient: null
   objective: loss
+  classes: null
   stepper: sign
   random_start: true
   keep: objective

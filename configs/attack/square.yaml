@@ -3,4 +3,6 @@ square:
   _target_: mart.attacks.square
   eps: 8
   queries: 1000
+  objective: null # or hide
+  classes: null
   save_images: 16

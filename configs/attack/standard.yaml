@@ -3,4 +3,6 @@ standard:
   _target_: mart.attacks.standard
   eps: 8
   max_gradients: null
+  objective: null # or hide
+  classes: null
   save_images: 16

@@ -4,4 +4,6 @@ transfer:
   surrogate: ???
   eps: 8
   steps: 40
+  objective: null # or hide
+  classes: null
   save_images: 16

@@ -6,19 +6,22 @@ from dataclasses import dataclass, field
 from typing import Self, final
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from mart.attacks.aim import Aim
+from mart.attacks.checks import image_checks, verify_budget
 from mart.attacks.objectives.base import Objective, needs_of
+from mart.attacks.objectives.hide import Hide
 from mart.attacks.probe.probing import examine_defenses
 from mart.attacks.probe.result import ProbeResult
 from mart.attacks.scene import Scene
 from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import Search, drawing_from
-from mart.attacks.threats.base import BudgetError, ThreatModel, squared_length
+from mart.attacks.threats.base import ThreatModel
 from mart.errors import HOW_TO_GET_A_GRADIENT, UserError
 from mart.metrics.diagnosis import DEFAULT_THRESHOLD
-from mart.pixels import DEPTH_RANGE_M, from_levels, require_image, to_levels
+from mart.pixels import require_image
 from mart.runtime.freezing import frozen
 from mart.runtime.randomness import Draws, derive_seed, image_number, seeded
 from mart.storage.attack_records import ImageChecks
@@ -208,10 +211,10 @@ class Attack(ABC):
             search = attack.search(detector, scene, stats)
             attacked = yield from drawing_from(draws, search, stats.count_retry)
         else:
-            attacked = torch.cat([scene.colours, scene.depth])
+            attacked = scene.unchanged
 
-        _verify(attacked, scene, attack.threat, depth_threat)
-        return AttackedImage(attacked, _checks(attacked, scene, stats, has_room), stats.values)
+        verify_budget(attacked, scene, attack.threat, depth_threat)
+        return AttackedImage(attacked, image_checks(attacked, scene, stats, has_room), stats.values)
 
     @final
     def aimed_by_default(self, detector: Detector) -> Self:
@@ -239,7 +242,16 @@ class Attack(ABC):
         """Give the threat model, as `results.json` has it."""
         threats = [each for each in (self.threat, self.depth_threat) if each is not None]
         kind = ", ".join(each.kind for each in threats if each.kind)
-        return AttackDescription(kind=kind, eps=self.threat.eps, control=False)
+        description = AttackDescription(kind=kind, eps=self.threat.eps, control=False)
+        hide = self.hiding()
+        if hide is None:
+            return description
+        names = (self.aim or Aim(DEFAULT_THRESHOLD)).names_of(hide.labels)
+        return replace(description, hides=True, classes=names, labels=list(hide.labels))
+
+    def hiding(self) -> Hide | None:
+        """Give the objective, if this attack aims to lose objects at the threshold."""
+        return None
 
     def aimed(self, aim: Aim) -> Self:
         """Give this attack at a test's threshold and classes: the very same object if unchanged."""
@@ -257,8 +269,12 @@ class Attack(ABC):
         """Give the controls that always run beside it, as the rows `<name>/<key>`."""
         return {}
 
-    def require_objects(self, boxes: Tensor, labels: Tensor, where: str) -> None:  # noqa: B027
+    def require_objects(self, boxes: Tensor, labels: Tensor, where: str) -> None:
         """Refuse a split, named by `where`, by all its objects' boxes (M, 4) and labels (M,)."""
+        hide = self.hiding()
+        if hide is not None and len(labels) and not hide.is_aimed_at(labels).any():
+            names = ", ".join(self.describe().classes)
+            raise UserError(f"classes=[{names}] has no object in {where}, so none can be hidden.")
 
     def require_suitable(self, detector: Detector) -> None:
         """Refuse, without running it, a detector that lacks what the objectives read."""
@@ -320,36 +336,3 @@ def look_for_gradients(
 def _follows_gradients(needs: Needs) -> bool:
     # `standard` names no objective, `square` takes no gradient, and `transfer` needs no probe.
     return bool(needs.objectives or (needs.probe and needs.gradients))
-
-
-def _verify(
-    attacked: Tensor, scene: Scene, threat: ThreatModel, depth_threat: ThreatModel | None
-) -> None:
-    colours, depth = attacked[:3], attacked[3:]
-    if not torch.equal(from_levels(to_levels(colours)), colours):
-        raise BudgetError("The attacked image is not made of 8-bit levels.")
-    threat.verify(colours, scene)
-    if depth_threat is not None:
-        depth_threat.verify(depth, scene)
-    elif len(attacked) != len(scene.image) or (len(depth) and not depth.equal(scene.depth)):
-        raise BudgetError("The depth changed, though the attack has no depth budget.")
-
-
-def _checks(attacked: Tensor, scene: Scene, stats: AttackStats, has_room: bool) -> ImageChecks:
-    change = to_levels(attacked[:3]).short() - scene.levels
-    counts = change.abs().max(), squared_length(change), change.any(dim=0).sum()
-    largest, squares, pixels = torch.stack(counts).tolist()  # one wait for the device
-    depth_m = 0.0
-    if len(scene.depth):
-        depth_m = (attacked[3:] - scene.depth).abs().max().item() * DEPTH_RANGE_M
-    return {
-        "linf_levels": float(largest),
-        "l2_levels": squares**0.5,
-        "changed_share": pixels / change[0].numel(),
-        "depth_m": depth_m,
-        "gradients": len(stats.values),
-        "queries": stats.queries,
-        "dead_gradients": stats.dead_gradients,
-        "float32_retries": stats.float32_retries,
-        "empty_mask": int(not has_room),
-    }

@@ -21,6 +21,7 @@ from mart.attacks.settings import (
     PatchSettings,
     SearchSettings,
     StepperSetting,
+    as_hide,
     as_objective,
     as_radius,
     as_step_size,
@@ -152,16 +153,46 @@ def with_budget(control: Attack, budget: Budget) -> Attack:
     return builder(**{**settings, **budget})
 
 
-def square(*, eps: float = DEFAULT_EPS, queries: int = 1000) -> Square:
-    """A random search within `eps` levels, from at most `queries` detection passes an image."""
-    attack = Square(threat=LinfBall(as_radius(eps)), queries=queries)
-    return declare(attack, "square", eps=eps, queries=queries)
+def square(
+    *,
+    eps: float = DEFAULT_EPS,
+    queries: int = 1000,
+    objective: str | None = None,
+    classes: Classes = None,
+) -> Square:
+    """A random search within `eps` levels, from at most `queries` detection passes an image.
+
+    It lowers the `map`, or with `objective="hide"` it loses the objects of `classes`.
+    """
+    attack = Square(
+        threat=LinfBall(as_radius(eps)), queries=queries, hide=as_hide(objective, classes)
+    )
+    return declare(attack, "square", eps=eps, queries=queries, objective=objective, classes=classes)
 
 
-def transfer(*, surrogate: Detector, eps: float = DEFAULT_EPS, steps: int = 40) -> Transfer:
-    """A change within `eps` levels that is made on `surrogate`, a detector with gradients."""
-    attack = Transfer(threat=LinfBall(as_radius(eps)), surrogate=surrogate, steps=steps)
-    return declare(attack, "transfer", surrogate=surrogate, eps=eps, steps=steps)
+def transfer(
+    *,
+    surrogate: Detector,
+    eps: float = DEFAULT_EPS,
+    steps: int = 40,
+    objective: str | None = None,
+    classes: Classes = None,
+) -> Transfer:
+    """A change within `eps` levels that is made on `surrogate`, a detector with gradients.
+
+    It lowers the `map`, or with `objective="hide"` it loses the objects of `classes`.
+    """
+    hide = as_hide(objective, classes)
+    attack = Transfer(threat=LinfBall(as_radius(eps)), surrogate=surrogate, steps=steps, hide=hide)
+    return declare(
+        attack,
+        "transfer",
+        surrogate=surrogate,
+        eps=eps,
+        steps=steps,
+        objective=objective,
+        classes=classes,
+    )
 
 
 def universal_patch(

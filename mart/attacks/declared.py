@@ -8,7 +8,7 @@ import copy
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from mart.attacks.aim import Aim
+from mart.attacks.aim import Aim, as_class_list
 from mart.attacks.base import Attack
 
 Built = TypeVar("Built", bound=Attack)
@@ -25,6 +25,8 @@ class _Declaration(NamedTuple):
 
 def declare(attack: Built, builder: str, /, **settings: object) -> Built:
     """Note on `attack` that `builder` made it from these settings, defaults included."""
+    if settings.get("classes") is not None:
+        settings["classes"] = as_class_list(settings["classes"])
     plain = {key: _plain(value) for key, value in settings.items()}
     # Stored journals were keyed without these, so they count only where they are set.
     plain = {

@@ -57,6 +57,11 @@ class Scene:
         """(1, H, W) as a share of 1000 m, or (0, H, W) without depth."""
         return self.image[3:].detach().float()
 
+    @property
+    def unchanged(self) -> Tensor:
+        """The image (C, H, W) as an attack gives it back if it has nothing to do."""
+        return torch.cat([self.colours, self.depth])
+
     @cached_property
     def target(self) -> Target:
         """The boxes and labels that a loss can use."""

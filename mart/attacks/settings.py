@@ -135,17 +135,32 @@ def _levels(key: str, levels: float, *, smallest: float) -> float:
 
 def as_objective(setting: ObjectiveSetting, classes: Classes = None) -> Objective:
     if classes is not None:
-        if setting != "hide":
-            raise UserError(
-                f"classes={classes} only works with objective=hide, and this attack has "
-                f"objective={setting}. Set objective=hide, or leave classes out."
-            )
-        return Hide(classes=as_class_list(classes))
+        return _hide(setting, classes)
     if callable(setting):
         return setting
     if isinstance(setting, Sequence) and not isinstance(setting, str):
         return TrainingLoss(list(setting))
     return OBJECTIVES[require_choice("objective", setting, OBJECTIVES)]()
+
+
+def as_hide(objective: str | None, classes: Classes) -> Hide | None:
+    """Check the settings of an attack that either lowers the `map`, for None, or hides objects."""
+    if objective not in (None, "hide"):
+        raise UserError(
+            f"objective={objective} doesn't work with this attack. Set objective=hide, leave it "
+            "out to lower the mAP, or use attack=pgd, which takes every objective."
+        )
+    if objective is None and classes is None:
+        return None
+    return _hide(objective, classes)
+
+
+def _hide(objective: object, classes: Classes) -> Hide:
+    if objective != "hide":
+        raise UserError(
+            f"classes={classes} only works with objective=hide. Set that too, or leave classes out."
+        )
+    return Hide(classes=None if classes is None else as_class_list(classes))
 
 
 def as_stepper(setting: StepperSetting) -> type[Stepper]:

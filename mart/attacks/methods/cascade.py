@@ -15,9 +15,10 @@ from mart.attacks.base import Attack, AttackStats, Needs
 from mart.attacks.declared import aimed_copy
 from mart.attacks.methods.gradient import GradientAttack
 from mart.attacks.methods.square import Square
+from mart.attacks.objectives.hide import Hide
 from mart.attacks.probe.result import ProbeResult
 from mart.attacks.scene import Scene
-from mart.attacks.search.best_iterate import BestIterate, target_of
+from mart.attacks.search.best_iterate import BestIterate, has_nothing_to_hide, judge_for, target_of
 from mart.attacks.search.requests import Search
 from mart.errors import UserError
 from mart.storage.results import AttackDescription, Member
@@ -32,6 +33,7 @@ class Cascade(Attack):
     The members are any attacks under one threat model. `square`, and a gradient attack with
     `keep="damage"` and no `random_start`, go on from the best result so far. Damage is measured
     against the truth, unless every gradient attack among the members has `labels="detections"`.
+    If a member has `objective="hide"`, the lost objects decide in place of the damage.
     """
 
     def __init__(self, members: Sequence[Attack]) -> None:
@@ -86,7 +88,13 @@ class Cascade(Attack):
         members = [member.aimed(aim) for member in self.members]
         if all(new is old for new, old in zip(members, self.members, strict=True)):
             return self
+        hides = [hide for member in members if (hide := member.hiding()) is not None]
+        if len({tuple(hide.labels) for hide in hides}) > 1:
+            raise UserError("A cascade keeps one result, so give its members the same classes=.")
         return aimed_copy(self, aim, members=members)
+
+    def hiding(self) -> Hide | None:
+        return next(filter(None, (member.hiding() for member in self.members)), None)
 
     def require_objects(self, boxes: Tensor, labels: Tensor, where: str) -> None:
         for member in self.members:
@@ -105,7 +113,10 @@ class Cascade(Attack):
             return (yield from self.members[0].search(detector, scene, stats))
         labels = {each.labels for each in self.members if isinstance(each, GradientAttack)}
         target = yield from target_of(scene, "detections" if labels == {"detections"} else "truth")
-        best_iterate = BestIterate(target, eval_samples=scene.eval_samples)
+        if has_nothing_to_hide(self.hiding(), target):
+            return scene.unchanged
+        judge = judge_for(self.hiding(), scene)
+        best_iterate = BestIterate(target, judge=judge, eval_samples=scene.eval_samples)
         for member in self.members:
             if isinstance(member, GradientAttack | Square):
                 yield from member.improve(detector, scene, stats, best_iterate)

@@ -19,11 +19,17 @@ from mart.attacks.base import AttackStats, Needs
 from mart.attacks.declared import aimed_copy
 from mart.attacks.objectives.base import Objective
 from mart.attacks.objectives.classic import TrainingLoss
-from mart.attacks.objectives.hide import Hide
+from mart.attacks.objectives.hide import NOTHING_LEFT, Hide
 from mart.attacks.probe.bpda import GradientSource
 from mart.attacks.probe.following import FollowsGradients
 from mart.attacks.scene import Scene
-from mart.attacks.search.best_iterate import Best, BestIterate, target_of
+from mart.attacks.search.best_iterate import (
+    Best,
+    BestIterate,
+    has_nothing_to_hide,
+    judge_for,
+    target_of,
+)
 from mart.attacks.search.requests import GradientRequest, Point, Search
 from mart.attacks.steppers import SignStep, Stepper
 from mart.attacks.threats.base import ThreatModel
@@ -51,7 +57,8 @@ class GradientAttack(FollowsGradients):
             `last` the last one. `damage` is the one whose 8-bit image harms the detections most.
             It is measured every `check_every` steps, and ends the attack once the image is
             defeated. On a random detector a high value may be luck, so there `objective` only
-            compares the last iterates of the runs.
+            compares the last iterates of the runs. With `Hide`, both `objective` and `damage` keep
+            the 8-bit image in which the fewest objects are found, and look after every step.
     """
 
     threat: ThreatModel
@@ -76,16 +83,17 @@ class GradientAttack(FollowsGradients):
 
     @property
     def needs(self) -> Needs:
+        threshold = self.labels == "detections" or self.hiding() is not None
         compares_runs = self.restarts > 1 and self.keep != "damage"
         if not self.steps and not compares_runs:
-            return Needs()
+            return Needs(threshold=threshold and self.restarts > 1)
         gradients = self.steps * self.restarts * (self.draws or 1)
         return Needs(
             [self.objective],
             probe=True,
             gradients=gradients,
             image_copies=self._copies(),
-            threshold=self.labels == "detections" or isinstance(self.objective, Hide),
+            threshold=threshold,
         )
 
     def aimed(self, aim: Aim) -> Self:
@@ -110,7 +118,10 @@ class GradientAttack(FollowsGradients):
         if scene.probe_result is None and (self.draws or 1) > 1:
             scene.is_random = True  # nothing was probed, and equal EOT samples would be wasted
         target = yield from target_of(scene, self.labels)
-        best_iterate = BestIterate(target, eval_samples=scene.eval_samples)
+        if self.steps and has_nothing_to_hide(self.hiding(), target):
+            return scene.unchanged
+        judge = judge_for(self.hiding(), scene)
+        best_iterate = BestIterate(target, judge=judge, eval_samples=scene.eval_samples)
         yield from self._runs(detector, space, stats, best_iterate)
         best = best_iterate.best
         if best.image is None:
@@ -124,11 +135,15 @@ class GradientAttack(FollowsGradients):
 
         With `keep="damage"` and no `random_start`, the first run starts from that image.
         """
-        if self.keep == "damage":
+        if self._keeps_by_detections:
             yield from self._runs(detector, self._space(scene), stats, best_iterate)
         else:
             image = yield from self.search(detector, scene, stats)
             yield from best_iterate.evaluate(image)
+
+    @property
+    def _keeps_by_detections(self) -> bool:
+        return self.keep == "damage" or (self.keep == "objective" and self.hiding() is not None)
 
     def _runs(
         self, detector: Detector, space: "_Space", stats: AttackStats, best_iterate: BestIterate
@@ -146,7 +161,10 @@ class GradientAttack(FollowsGradients):
     ) -> Search[None]:
         """Take `steps` steps from one start, and offer the iterates that `keep` asks for."""
         space, best, seed = objective.space, best_iterate.best, best_iterate.sampling_seed
-        keeps_every_value = self.keep == "objective" and not space.scene.is_random
+        hides, is_random = self.hiding() is not None, space.scene.is_random
+        keeps_every_value = self.keep == "objective" and not hides and not is_random
+        # Objects near the threshold come and go from one step to the next.
+        check_every = 1 if hides and not is_random else self.check_every
         point = space.initialize(random=True) if random else space.resume(best)
         steppers = [self._stepper(space, threat) for threat in space.threats]
 
@@ -161,12 +179,12 @@ class GradientAttack(FollowsGradients):
             ]
             del gradients  # they are as large as the image
             taken = index + 1
-            if self.keep == "damage" and taken % self.check_every == 0 and taken < self.steps:
+            if self._keeps_by_detections and taken % check_every == 0 and taken < self.steps:
                 yield from best_iterate.evaluate(space.quantize(point), point, space.threats)
                 if best.defeated:
                     return
 
-        if self.keep == "damage":
+        if self._keeps_by_detections or (hides and self.restarts > 1):
             yield from best_iterate.evaluate(space.quantize(point), point, space.threats)
         elif self.restarts > 1 or (keeps_every_value and self.steps):
             best.offer(point, (yield from objective.value(point, seed)))
@@ -263,7 +281,8 @@ class _ObjectiveOnImage:
         for _ in range(eot_samples):
             request = self._request(point, fixed_seed, with_gradients=True)
             value, gradients, dead = yield from self.source.ask(request)
-            self.stats.count(value, dead=dead)
+            is_done = isinstance(self.objective, Hide) and value > NOTHING_LEFT
+            self.stats.count(value, dead=dead and not is_done)
             values.append(value)
             total = list(map(torch.add, total, gradients)) if total else gradients
         return sum(values) / len(values), total

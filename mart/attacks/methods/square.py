@@ -6,17 +6,21 @@ Query-Efficient Black-Box Adversarial Attack via Random Search".
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from mart.attacks.aim import Aim
 from mart.attacks.base import Attack, AttackStats, Needs
+from mart.attacks.declared import aimed_copy
+from mart.attacks.objectives.hide import Hide
 from mart.attacks.objectives.sensitivity import THRESHOLDS
 from mart.attacks.objectives.set_ap import SetAPLoss
 from mart.attacks.scene import Scene
-from mart.attacks.search.best_iterate import BestIterate, draw_seed
+from mart.attacks.search.best_iterate import BestIterate, draw_seed, has_nothing_to_hide, judge_for
 from mart.attacks.search.requests import DetectionRequest, Search
 from mart.attacks.threats.balls import LinfBall
 from mart.errors import require_int
@@ -39,21 +43,33 @@ class Square(Attack):
     Attributes:
         queries: The most detection passes that one image gets.
         loss: Weighs the detections. By default every class and image weighs alike.
+        hide: If given, it takes the place of `loss`, and only its objects get squares.
     """
 
     threat: LinfBall
     queries: int
     loss: SetAPLoss | None = None
+    hide: Hide | None = None
 
     def __post_init__(self) -> None:
         require_int("queries", self.queries, minimum=1)
 
     @property
     def needs(self) -> Needs:
-        return Needs(probe=True)
+        return Needs(probe=True, threshold=self.hide is not None)
+
+    def hiding(self) -> Hide | None:
+        return self.hide
+
+    def aimed(self, aim: Aim) -> Self:
+        if self.hide is None:
+            return self
+        return aimed_copy(self, aim, hide=self.hide.aimed(aim))
 
     def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
-        judge = self._loss(scene).judge
+        if has_nothing_to_hide(self.hide, scene.target):
+            return scene.unchanged
+        judge = self._loss(scene).judge if self.hide is None else judge_for(self.hide, scene)
         best_iterate = BestIterate(scene.target, judge=judge, eval_samples=scene.eval_samples)
         yield from self.improve(detector, scene, stats, best_iterate)
         assert best_iterate.best.image is not None
@@ -64,17 +80,23 @@ class Square(Attack):
     ) -> Search[None]:
         """Search on from the most damaging image so far, if there is one."""
         target, eval_samples = best_iterate.on_the_host(), best_iterate.eval_samples
+        if self.hide is not None:
+            target = self.hide.objects_in(target)
         areas = _surroundings(target, *scene.image.shape[1:])
         touches = box_iou(areas, areas) > 0
+        # A square that hides one object is no gain if it brings back a neighbour.
+        judged_with = torch.eye(len(areas), dtype=torch.bool) if self.hide is None else touches
         loss = self._loss(scene)
 
         def image_of(change: Tensor) -> Tensor:
             return torch.cat([self.threat.quantize(change, scene), scene.depth])
 
         def query(change: Tensor, seed: int) -> Search[Tensor]:
-            """Give what the detections in each area add to the average precision."""
+            """Give what is left in each area: of its object, or of the average precision."""
             detections = yield DetectionRequest(image_of(change), draws=Draws(seed, change.device))
             stats.count_query()
+            if self.hide is not None:
+                return self.hide.left_of(detections, target)
             return _contribution_by_area(loss, detections, target, areas)
 
         change, spent = self._start(scene, best_iterate), 0
@@ -90,17 +112,25 @@ class Square(Attack):
             left = yield from query(change, seed)
             for number in range(spent, spent + tries):
                 trial, squares = change.clone(), {}
-                for area in _apart(touches):
+                for area in _apart(touches, self._worth_a_square(left)):
                     squares[area] = square = _square_in(areas[area], number / self.queries)
                     trial[square] = self._other_colour(change[square])
                 left_by_trial = yield from query(trial, seed)
                 for area, square in squares.items():
-                    if left_by_trial[area] <= left[area]:
-                        change[square], left[area] = trial[square], left_by_trial[area]
+                    near = judged_with[area]
+                    if left_by_trial[near].sum() <= left[near].sum():
+                        change[square], left[near] = trial[square], left_by_trial[near]
             spent += 1 + tries
 
     def _loss(self, scene: Scene) -> SetAPLoss:
         return self.loss or SetAPLoss(annotation=scene.crowds)
+
+    def _worth_a_square(self, left: Tensor) -> list[bool]:
+        """Say which areas get squares. To hide, the objects that are still found come first."""
+        is_found: list[bool] = (left >= 1).tolist()
+        if self.hide is not None and any(is_found):
+            return is_found
+        return [True] * len(left)
 
     def _start(self, scene: Scene, best_iterate: BestIterate) -> Tensor:
         """Give the best change so far, or else the paper's random vertical stripes."""
@@ -129,12 +159,12 @@ def _surroundings(target: Target, height: int, width: int) -> Tensor:
     return (boxes + torch.cat([-margin, margin], dim=1)).round().long().clamp(min=0).minimum(whole)
 
 
-def _apart(touches: Tensor) -> list[int]:
-    """Choose at random among the areas, so that no two touch."""
+def _apart(touches: Tensor, wanted: list[bool]) -> list[int]:
+    """Choose at random among the wanted areas, so that no two touch."""
     chosen: list[int] = []
     neighbours = touches.tolist()
     for area in torch.randperm(len(touches)).tolist():
-        if not any(neighbours[area][other] for other in chosen):
+        if wanted[area] and not any(neighbours[area][other] for other in chosen):
             chosen.append(area)
     return chosen
 

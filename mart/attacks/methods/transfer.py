@@ -9,6 +9,7 @@ import copy
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -16,13 +17,17 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from torchvision.ops import box_iou
 
+from mart.attacks.aim import Aim
 from mart.attacks.base import Attack, AttackStats, Needs
+from mart.attacks.declared import aimed_copy
 from mart.attacks.methods.cascade import Cascade
 from mart.attacks.objectives.base import Objective
 from mart.attacks.objectives.classic import TrainingLoss
+from mart.attacks.objectives.hide import Hide
 from mart.attacks.objectives.set_ap import SetAPLoss
 from mart.attacks.probe.bpda import GradientSource
 from mart.attacks.scene import Scene
+from mart.attacks.search.best_iterate import has_nothing_to_hide
 from mart.attacks.search.requests import DetectionRequest, GradientRequest, Point, Search
 from mart.attacks.steppers import Momentum
 from mart.attacks.threats.balls import LinfBall
@@ -42,12 +47,13 @@ class Transfer(Attack):
 
     What fools one network at one scale seldom fools another. So each step sees the image under a
     new random zoom and shift, the steps take turns between two objectives, and momentum keeps what
-    they have in common.
+    they have in common. With `hide`, every step follows that objective, and the last is kept.
     """
 
     threat: LinfBall
     surrogate: Detector
     steps: int
+    hide: Hide | None = None
     _copies: dict[torch.device, Detector] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -57,29 +63,41 @@ class Transfer(Attack):
 
     @property
     def needs(self) -> Needs:
-        return Needs(gradients=self.steps)
+        return Needs(gradients=self.steps, threshold=self.hide is not None)
+
+    def hiding(self) -> Hide | None:
+        return self.hide
+
+    def aimed(self, aim: Aim) -> Self:
+        if self.hide is None:
+            return self
+        return aimed_copy(self, aim, hide=self.hide.aimed(aim))
 
     def describe(self) -> AttackDescription:
         return replace(super().describe(), blind=True)
 
-    def fingerprint(self) -> tuple[LinfBall, Detector, int]:
+    def fingerprint(self) -> tuple[object, ...]:
         """What a journal knows it by, which leaves out the surrogate's copies."""
-        return self.threat, self.surrogate, self.steps
+        settings = self.threat, self.surrogate, self.steps
+        return settings if self.hide is None else (*settings, self.hide)
 
     def require_suitable(self, detector: Detector) -> None:
-        _objectives_for(self.surrogate)
+        _objectives_for(self.surrogate, self.hide)
 
     def dry_run(self, detector: Detector, image: Tensor, target: Target) -> None:
         super().dry_run(detector, image, target)
         surrogate = self._surrogate_on(image.device)
         look_for_gradient(surrogate, image[:3])
-        _objectives_for(surrogate)
+        _objectives_for(surrogate, self.hide)
 
     def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
+        if has_nothing_to_hide(self.hide, scene.target):
+            return scene.unchanged
+        objects = scene.target if self.hide is None else self.hide.objects_in(scene.target)
         surrogate, threat = self._surrogate_on(scene.image.device), self.threat
         look_for_gradient(surrogate, scene.colours)
         change = threat.initialize(scene, random=False)
-        target = yield from _in_its_classes(surrogate, detector, scene)
+        target = yield from _in_its_classes(surrogate, detector, scene, objects)
         stepper = Momentum(
             step_size=_STEP_SHARE * threat.radius,
             steps=self.steps,
@@ -92,7 +110,7 @@ class Transfer(Attack):
 
         source = GradientSource(surrogate, gradient=None)
         steps = range(self.steps if threat.radius else 0)
-        for index, objective in zip(steps, cycle(_objectives_for(surrogate))):
+        for index, objective in zip(steps, cycle(_objectives_for(surrogate, self.hide))):
             view = _View.at_random()
             seen = view.target(target, scene.colours)
             request = GradientRequest(
@@ -131,7 +149,9 @@ def is_revised_transfer(attack: Attack, detector: Detector) -> bool:
     return follows_detections(attack.surrogate) or earlier != match_names(ours, theirs)
 
 
-def _objectives_for(surrogate: Detector) -> list[Objective]:
+def _objectives_for(surrogate: Detector, hide: Hide | None) -> list[Objective]:
+    if hide is not None and "candidates" in capabilities(surrogate):
+        return [Hide(threshold=hide.threshold)]  # it is given only the objects to hide
     by_output: dict[str, Objective] = {"losses": TrainingLoss(), "candidates": SetAPLoss()}
     objectives = [each for name, each in by_output.items() if name in capabilities(surrogate)]
     if not objectives:
@@ -184,12 +204,14 @@ def _resampled(colours: Tensor, origins: Tensor, dim: int) -> Tensor:
     return start.lerp(end, (places - below).reshape(-1, *[1] * (2 - dim)))
 
 
-def _in_its_classes(surrogate: Detector, detector: Detector, scene: Scene) -> Search[Target]:
-    """Give the truth, on the CPU, in the surrogate's labels.
+def _in_its_classes(
+    surrogate: Detector, detector: Detector, scene: Scene, objects: Target
+) -> Search[Target]:
+    """Give the objects, on the CPU, in the surrogate's labels.
 
     Classes match by name. An object of any other class takes the label that the surrogate gives it.
     """
-    boxes, labels = scene.target["boxes"].cpu(), scene.target["labels"].tolist()
+    boxes, labels = objects["boxes"].cpu(), objects["labels"].tolist()
     translated = dict(enumerate(match_names(_names_of(detector), _names_of(surrogate)), start=1))
     named = torch.tensor([translated.get(label, 0) for label in labels], dtype=torch.int64)
     if not named.all():

@@ -10,22 +10,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mart.attacks.aim import Aim, Classes
-from mart.attacks.objectives.base import OutputKind, SharedObjective, against_objects
-from mart.metrics.diagnosis import DEFAULT_THRESHOLD
-from mart.metrics.matches import MATCH_IOU
-from mart.types import Candidates, Detector, Target
+from mart.attacks.objectives.base import OutputKind, SharedObjective, against_objects, paired_iou
+from mart.errors import require_number
+from mart.metrics.diagnosis import DEFAULT_THRESHOLD, reaches
+from mart.metrics.matches import MATCH_IOU, match_image
+from mart.types import ABSENT_LOGIT, Candidates, Detections, Detector, Target
 
-_IOU_SOFTNESS = 0.025
+_IOU_SOFTNESS = 0.05
 _LOGIT_SOFTNESS = 1.0
-_LEAST_SCORE = 1e-4  # keeps the log-odds of the thresholds 0 and 1 finite
+_LEAST_SCORE = 1e-7  # keeps the log-odds of 0 and 1 finite
+# A search stops only where the objects are lost by this share of the threshold or of the IoU. The
+# pass that is scored may round otherwise.
+_SPARE = 0.02
+# Above this value of `Hide`, no candidate is anywhere near an object.
+NOTHING_LEFT = -1e-4
 
 
 @dataclass
 class Hide(SharedObjective):
     """Minus a smooth count of the objects that are still found.
 
-    An object is found while a candidate of its class reaches the threshold and an IoU of 0.5. Its
-    term fades once none does, so the budget goes to the objects that are left.
+    An object is found while a detection of its class reaches the threshold and an IoU of 0.5. Its
+    term fades once no candidate does, so the budget goes to the objects that are left. `of` is the
+    differentiable form, on candidates. `judge` is the exact one, on detections.
 
     Attributes:
         labels: Those of the objects to hide; empty for all.
@@ -39,10 +46,16 @@ class Hide(SharedObjective):
     classes: Classes = None
     logit_scale: float = 1.0
 
+    def __post_init__(self) -> None:
+        if self.threshold is not None:
+            require_number("threshold", self.threshold, maximum=1)
+
     def aimed(self, aim: Aim) -> Self:
         threshold = aim.threshold if self.threshold is None else self.threshold
-        labels = aim.labels_of(self.classes or list(self.labels) or None)
-        return replace(self, labels=labels, threshold=threshold)
+        classes = self.classes
+        if classes is None and self.labels:
+            return replace(self, threshold=threshold)
+        return replace(self, labels=aim.labels_of(classes), threshold=threshold)
 
     @property
     def least_score(self) -> float:
@@ -53,16 +66,54 @@ class Hide(SharedObjective):
         """Give (M,) bool: which of the objects with these labels are to be hidden."""
         if not self.labels:
             return torch.ones_like(labels, dtype=torch.bool)
-        return torch.isin(labels, labels.new_tensor(self.labels))
+        return torch.stack([labels == label for label in self.labels]).any(dim=0)
+
+    def objects_in(self, target: Target) -> Target:
+        """Give the boxes and labels of the objects to hide."""
+        chosen = self.is_aimed_at(target["labels"])
+        return {"boxes": target["boxes"][chosen], "labels": target["labels"][chosen]}
 
     def reads(self, detector: Detector) -> OutputKind:
         return "candidates_through_proposals"
 
     def of(self, candidates: Candidates, target: Target) -> Tensor:
         logits, iou = against_objects(candidates, target)  # both (candidates, objects)
+        margins = self._margins(logits.float(), iou.float()).logsumexp(dim=0)
+        found = F.softplus(margins / _LOGIT_SOFTNESS)
+        # A mask in place of a selection, which would wait for a GPU.
+        return -(found * self.is_aimed_at(target["labels"])).sum()
+
+    def judge(self, detections: Detections, target: Target) -> tuple[float, bool]:
+        """Give the harm that these detections show, and whether all objects are safely lost."""
+        objects = self.objects_in(target)
+        is_close = reaches(detections["scores"], (1 - _SPARE) * self.least_score)
+        fits = _iou_in_class(detections, objects)[is_close] >= (1 - _SPARE) * MATCH_IOU
+        return -self.left_of(detections, objects).sum().item(), not fits.any()
+
+    def left_of(self, detections: Detections, objects: Target) -> Tensor:
+        """Give (M,): 1 for each object that is found, as a test counts it, and 0 for the others.
+
+        To break ties, each also gets a little for how firmly it is found or how nearly. All that
+        together is less than one object.
+        """
+        counts = reaches(detections["scores"], self.least_score)
+        matched = match_image({key: each[counts] for key, each in detections.items()}, objects)
+        is_found = torch.isin(torch.arange(len(objects["labels"])), matched)
+
+        logits = detections["scores"].double().logit(_LEAST_SCORE) / self.logit_scale
+        margins = self._margins(logits[:, None], _iou_in_class(detections, objects))
+        best = F.pad(margins, (0, 0, 0, 1), value=ABSENT_LOGIT).amax(dim=0)
+        return is_found + best.sigmoid() / (len(is_found) + 1)
+
+    def _margins(self, logits: Tensor, iou: Tensor) -> Tensor:
+        """Give the log-odds above the threshold's, less a penalty for a box that slips off."""
         score = min(max(self.least_score, _LEAST_SCORE), 1 - _LEAST_SCORE)
         least_logit = math.log(score / (1 - score)) / self.logit_scale
-        fits = F.logsigmoid((iou.float() - MATCH_IOU) / _IOU_SOFTNESS)
-        margins = (logits.float() - least_logit + fits).logsumexp(dim=0)
-        found = F.softplus(margins / _LOGIT_SOFTNESS)
-        return -(found * self.is_aimed_at(target["labels"])).sum()
+        margins = logits - least_logit + F.logsigmoid((iou - MATCH_IOU) / _IOU_SOFTNESS)
+        return margins.masked_fill(iou == 0, ABSENT_LOGIT)
+
+
+def _iou_in_class(detections: Detections, objects: Target) -> Tensor:
+    """Give (N, M), with 0 where the classes differ."""
+    iou = paired_iou(detections["boxes"].float().reshape(-1, 1, 4), objects["boxes"][None])
+    return iou * (detections["labels"][:, None] == objects["labels"])

@@ -8,8 +8,6 @@ import copy
 from dataclasses import dataclass, replace
 from typing import Self
 
-from msgspec import structs
-
 from mart.attacks.aim import Aim
 from mart.attacks.base import Attack
 from mart.attacks.declared import aimed_copy
@@ -20,7 +18,6 @@ from mart.attacks.objectives.smooth_ap import Erode
 from mart.attacks.probe.bpda import GradientSource
 from mart.attacks.probe.result import RANDOM_DRAWS, ProbeResult
 from mart.errors import require_choice, require_int
-from mart.storage.results import AttackDescription
 from mart.types import Detector
 
 
@@ -50,12 +47,8 @@ class FollowsGradients(Attack):
             given = str(self.gradient).lower()
             self.gradient = require_choice("gradient", given, ("true", "unmasked"))
 
-    def describe(self) -> AttackDescription:
-        description = super().describe()
-        if self.aim is None or not isinstance(self.objective, Hide):
-            return description
-        labels = list(self.objective.labels)
-        return structs.replace(description, classes=self.aim.names_of(labels), labels=labels)
+    def hiding(self) -> Hide | None:
+        return self.objective if isinstance(self.objective, Hide) else None
 
     def aimed(self, aim: Aim) -> Self:
         if not isinstance(self.objective, Hide):

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from mart.attacks.objectives.hide import Hide
 from mart.attacks.scene import Scene
 from mart.attacks.search.damage import measure_damage
 from mart.attacks.search.requests import DetectionRequest, Point, Search
@@ -16,6 +18,9 @@ from mart.boxes import learnable_target
 from mart.metrics.diagnosis import DEFAULT_THRESHOLD, reaches
 from mart.runtime.randomness import Draws, derive_seed
 from mart.types import Detections, Target
+
+# Gives the harm in one image's detections, and whether the image is defeated.
+Judge: TypeAlias = Callable[[Detections, Target], tuple[float, bool]]
 
 
 @dataclass
@@ -67,6 +72,23 @@ def _judge_by_damage(detections: Detections, target: Target) -> tuple[float, boo
     return damage.total, damage.defeated
 
 
+def judge_for(hide: Hide | None, scene: Scene) -> Judge:
+    """Judge by the lost objects where the aim is to hide them, and else by the damage."""
+    if hide is None:
+        return _judge_by_damage
+
+    def by_lost_objects(detections: Detections, target: Target) -> tuple[float, bool]:
+        harm, all_lost = hide.judge(detections, target)
+        # What a random detector has just missed, it may find at its next draw.
+        return harm, all_lost and not scene.is_random
+
+    return by_lost_objects
+
+
+def has_nothing_to_hide(hide: Hide | None, target: Target) -> bool:
+    return hide is not None and not hide.is_aimed_at(target["labels"]).any()
+
+
 @dataclass
 class BestIterate:
     """Judges 8-bit images by the harm that their detections do to `target`, and keeps the `best`.
@@ -74,7 +96,6 @@ class BestIterate:
     Attributes:
         sampling_seed: Seeds the detector's own draws. Even an ordinary detector samples the
             anchors of its loss, and iterates only compare under the same draws.
-        judge: Gives the harm in some detections, and whether the image is defeated.
         eval_samples: How often the detector is asked about each image: more than once if it is
             random, and not at all if there will be only one image to choose from.
     """
@@ -82,7 +103,7 @@ class BestIterate:
     target: Target
     sampling_seed: int = field(default_factory=draw_seed)
     best: Best = field(default_factory=Best)
-    judge: Callable[[Detections, Target], tuple[float, bool]] = _judge_by_damage
+    judge: Judge = _judge_by_damage
     eval_samples: int = 1
 
     def evaluate(

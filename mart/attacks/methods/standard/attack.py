@@ -10,16 +10,21 @@
    sensitivity from the two rounds before it.
 4. Where the calibration set is the whole set, the set's own `map` chooses which round's result
    each image keeps (`calibration.py`).
+
+With `objective="hide"`, the same rounds follow `Hide`. A lost object counts alike whatever the
+other images hold, so steps 3 and 4 fall away.
 """
 
 from functools import partial
+from typing import Self
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from mart.attacks.aim import Aim, Classes
 from mart.attacks.base import AttackStats, Needs
-from mart.attacks.declared import declare
+from mart.attacks.declared import aimed_copy, declare
 from mart.attacks.fitting import FitContext, FittedAttack, State
 from mart.attacks.methods.standard.calibration import (
     CalibrationSample,
@@ -31,14 +36,15 @@ from mart.attacks.methods.standard.calibration import (
 from mart.attacks.methods.standard.rounds import ImageState, Plan, as_image, gradient_round
 from mart.attacks.methods.standard.schedule import Round, schedule
 from mart.attacks.objectives.classic import TrainingLoss
+from mart.attacks.objectives.hide import Hide
 from mart.attacks.objectives.sensitivity import APSensitivity, concatenated
 from mart.attacks.objectives.set_ap import SetAPLoss
 from mart.attacks.probe.probing import probe
 from mart.attacks.probe.result import ProbeResult
 from mart.attacks.scene import Scene
-from mart.attacks.search.best_iterate import draw_seed
+from mart.attacks.search.best_iterate import draw_seed, has_nothing_to_hide
 from mart.attacks.search.requests import Search
-from mart.attacks.settings import DEFAULT_EPS, as_radius
+from mart.attacks.settings import DEFAULT_EPS, as_hide, as_radius
 from mart.attacks.threats.balls import LinfBall
 from mart.errors import require_int
 from mart.runtime.randomness import Draws, derive_seed, image_number
@@ -50,17 +56,30 @@ STANDARD_VERSION = 3
 _ORDINARY_DETECTOR = ProbeResult(random=False, gradient="sound")
 
 
-def standard(*, eps: float = DEFAULT_EPS, max_gradients: int | None = None) -> "Standard":
+def standard(
+    *,
+    eps: float = DEFAULT_EPS,
+    max_gradients: int | None = None,
+    objective: str | None = None,
+    classes: Classes = None,
+) -> "Standard":
     """The attack whose figures are meant to be quoted, within `eps` levels in the L-infinity norm.
 
-    `max_gradients` caps the gradients of each image, to compare attacks at equal effort.
+    `max_gradients` caps the gradients of each image, to compare attacks at equal effort. It
+    lowers the `map`, or with `objective="hide"` it loses the objects of `classes`.
     """
     threat = LinfBall(as_radius(eps))
     if max_gradients is not None:
         require_int("max_gradients", max_gradients, minimum=1)
-    attack = Standard(threat, max_gradients)
+    hide = as_hide(objective, classes)
     return declare(
-        attack, "standard", eps=eps, max_gradients=max_gradients, version=STANDARD_VERSION
+        Standard(threat, max_gradients, hide),
+        "standard",
+        eps=eps,
+        max_gradients=max_gradients,
+        objective=objective,
+        classes=classes,
+        version=STANDARD_VERSION,
     )
 
 
@@ -69,9 +88,12 @@ class Standard(FittedAttack):
 
     fits_on = "calibration"
 
-    def __init__(self, threat: LinfBall, max_gradients: int | None = None) -> None:
+    def __init__(
+        self, threat: LinfBall, max_gradients: int | None = None, hide: Hide | None = None
+    ) -> None:
         self.threat: LinfBall = threat
         self.max_gradients = max_gradients
+        self.hide = hide
         self._plan: Plan | None = None
         self._samples: list[list[CalibrationSample]] = []  # by round, and then by image
         # Both by the seed of a calibration image.
@@ -87,7 +109,16 @@ class Standard(FittedAttack):
             probe=True,
             gradients=sum(each.gradients for each in self._rounds),
             image_copies=first_round.needs.image_copies,
+            threshold=self.hide is not None,
         )
+
+    def hiding(self) -> Hide | None:
+        return self.hide
+
+    def aimed(self, aim: Aim) -> Self:
+        if self.hide is None:
+            return self
+        return aimed_copy(self, aim, hide=self.hide.aimed(aim))
 
     @property
     def is_fitted(self) -> bool:
@@ -95,7 +126,7 @@ class Standard(FittedAttack):
 
     def search(self, detector: Detector, scene: Scene, stats: AttackStats) -> Search[Tensor]:
         seed = draw_seed()
-        if not self.threat.radius:
+        if not self.threat.radius or has_nothing_to_hide(self.hide, scene.target):
             return as_image(scene.levels, scene)
         plan = self._plan
         if plan is None:
@@ -121,7 +152,7 @@ class Standard(FittedAttack):
         plan.sensitivities = [APSensitivity.estimate(calibration_set.class_counts)]
         plan.checkpoints = context.checkpoints
         self._plan, self._samples, self._started = plan, list(self._samples), {}
-        if not self.threat.radius or len(plan.rounds) == 1:
+        if not self.threat.radius or len(plan.rounds) == 1 or self.hide is not None:
             return
 
         # A random detector's `map` is partly luck, which a choice would only exploit.
@@ -151,7 +182,7 @@ class Standard(FittedAttack):
     def describe(self) -> AttackDescription:
         members = []
         for number, each in enumerate(self._rounds):
-            objective = "SetAPLoss"
+            objective = "SetAPLoss" if self.hide is None else "Hide"
             if self._plan is not None and number == self._plan.outrank_round:
                 objective = "Outrank"
             if not each.by_queries:
@@ -196,7 +227,13 @@ class Standard(FittedAttack):
 
     def _plan_for(self, detector: Detector, probe_result: ProbeResult) -> Plan:
         rounds = schedule(probe_result, self.max_gradients)
-        return Plan(detector=detector, threat=self.threat, probe_result=probe_result, rounds=rounds)
+        return Plan(
+            detector=detector,
+            threat=self.threat,
+            probe_result=probe_result,
+            rounds=rounds,
+            hide=self.hide,
+        )
 
     def _run_ahead(
         self, context: FitContext, plan: Plan, until: int, image: Tensor, target: Target

@@ -1,6 +1,6 @@
 """Run the rounds of `standard` on one image, each from the best result of those before it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -13,13 +13,14 @@ from mart.attacks.methods.square import Square
 from mart.attacks.methods.standard.schedule import Round
 from mart.attacks.objectives.base import Objective
 from mart.attacks.objectives.classic import TrainingLoss
+from mart.attacks.objectives.hide import Hide
 from mart.attacks.objectives.sensitivity import APSensitivity
 from mart.attacks.objectives.set_ap import SetAPLoss
 from mart.attacks.objectives.smooth_ap import Outrank
 from mart.attacks.probe.bpda import WithBPDA
 from mart.attacks.probe.result import ProbeResult
 from mart.attacks.scene import Scene
-from mart.attacks.search.best_iterate import Best, BestIterate
+from mart.attacks.search.best_iterate import Best, BestIterate, Judge, judge_for
 from mart.attacks.search.requests import Search, drawing_from, gradients_from
 from mart.attacks.steppers import Annealed
 from mart.attacks.threats.balls import LinfBall
@@ -59,6 +60,7 @@ class Plan:
         sensitivities: The AP sensitivity of each round. The last also serves all later rounds.
         outrank_round: The round, counted from 0, that follows `Outrank` in place of `SetAPLoss`.
         checkpoints: The finished rounds of an interrupted test, which need not run again.
+        hide: If given, it takes the place of `SetAPLoss` in every round.
     """
 
     detector: Detector
@@ -69,6 +71,7 @@ class Plan:
     outrank_round: int | None = None
     keeps_every_round: bool = False
     checkpoints: Checkpoints | None = None
+    hide: Hide | None = None
 
     def advance(
         self, scene: Scene, state: ImageState, until: int, *, save: bool = False
@@ -99,9 +102,12 @@ class Plan:
 
         attack: Square | GradientAttack
         if this_round.by_queries:
-            attack = Square(threat=self.threat, queries=_QUERIES, loss=loss)
+            attack = Square(threat=self.threat, queries=_QUERIES, loss=loss, hide=self.hide)
         elif "candidates" not in capabilities(self.detector):
             attack = gradient_round(self.threat, this_round, TrainingLoss())
+        elif self.hide is not None:
+            scaled = replace(self.hide, logit_scale=self.probe_result.logit_scale)
+            attack = gradient_round(self.threat, this_round, scaled)
         elif number == self.outrank_round:
             attack = gradient_round(self.threat, this_round, Outrank())
         else:
@@ -148,15 +154,17 @@ class Plan:
             state.levels_by_round.append(state.levels)
 
     def _best_iterate(self, scene: Scene, state: ImageState) -> BestIterate:
-        """Whatever objective a round follows, its iterates are judged by its `SetAPLoss`."""
-        judge = self.loss(scene, state.finished_rounds).judge
+        """Whatever objective a round follows, its iterates are judged by the plan's aim."""
+        judge: Judge = self.loss(scene, state.finished_rounds).judge
+        if self.hide is not None:
+            judge = judge_for(self.hide, scene)
         eval_samples = scene.eval_samples if self._compares_iterates else 0
         return BestIterate(scene.target, state.seed, judge=judge, eval_samples=eval_samples)
 
     @property
     def _compares_iterates(self) -> bool:
         """One short round gives one iterate, which wins without a detection pass."""
-        if len(self.rounds) > 1 or self.rounds[0].by_queries:
+        if len(self.rounds) > 1 or self.rounds[0].by_queries or self.hide is not None:
             return True
         return self.rounds[0].steps > GradientAttack.check_every
 
