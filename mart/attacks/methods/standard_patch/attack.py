@@ -22,6 +22,7 @@ from mart.pixels import encode_png
 
 _DEFAULT_GRADIENTS = 1000
 _LEAST_SIDE = 3  # pixels
+_WIDEST_CM = 490  # PDF readers open no page of more than 200 inches
 
 
 def standard_patch(
@@ -45,7 +46,7 @@ def standard_patch(
         raise UserError("size=0 is no patch. It is a share of the box's diagonal, such as 0.2.")
     if max_gradients is not None:
         require_int("max_gradients", max_gradients, minimum=1)
-    if width_cm is not None and not require_number("width_cm", width_cm):
+    if width_cm is not None and not require_number("width_cm", width_cm, maximum=_WIDEST_CM):
         raise UserError("width_cm=0 can't be printed. Give the patch's side in centimetres.")
     attack = StandardPatch(
         threat=Stickers(size=size),
@@ -114,7 +115,14 @@ class StandardPatch(ShownPatch, FittedAttack):
         self.picture, self.gradients = state["picture"], int(state["gradients"])
 
     def artifacts(self) -> dict[str, Callable[[], bytes]]:
-        return {"picture.png": lambda: encode_png(self._fitted_picture())}
+        return {"picture.png": lambda: encode_png(self._fitted_picture()), "print.pdf": self._pdf}
+
+    def _pdf(self) -> bytes:
+        # Imported here, since matplotlib takes most of a second.
+        from mart.attacks.methods.standard_patch.printing import print_pdf
+
+        picture, classes = self._fitted_picture(), self.describe().classes
+        return print_pdf(picture, size=self.threat.size, width_cm=self.width_cm, classes=classes)
 
     def _objective(self) -> Hide:
         return Hide(self.threat.labels, self.aim.threshold if self.aim else None)
