@@ -109,12 +109,10 @@ def test_a_patch_is_set_beside_the_random_patch_of_its_size(tmp_path):
     assert "small" not in sentence
 
 
-def test_the_headline_names_the_score_below_which_nothing_is_reported(budgets, tmp_path):
-    def cut(content):
-        content["score_floor"] = {"score": 0.4, "source": "settings"}
-
-    folder = copy_with(budgets, tmp_path / "cut", cut)
-    assert report(folder) == 0
+def test_the_headline_names_the_score_below_which_nothing_is_reported(detector, dataset, tmp_path):
+    detector.model.roi_heads.score_thresh = 0.4
+    folder = tmp_path / "run"
+    mart.evaluate(detector.model, dataset, threshold=0.35, resamples=0, output_dir=folder)
     answer = (folder / "report.html").read_text().partition('id="answer"')[2].partition("</div>")[0]
     for text in answer, str(mart.Results.load(folder)):
         assert "The detector reports nothing below a score of 0.4" in text
@@ -283,12 +281,12 @@ def test_runs_at_other_thresholds_share_only_what_doesnt_depend_on_it(patched, t
     assert columns["clean (threshold 0.6) recall"] == [False, True]
 
 
-@pytest.mark.parametrize("key", ["version", "classes", "size"])
+@pytest.mark.parametrize("key", ["version", "classes", "size", "gradients"])
 def test_unlike_patches_share_no_column(key, patched, tmp_path, capsys):
     def change(content):
         threat = content["attacks"]["sticker"]["threat"]
-        where = threat["patch"] if key == "size" else threat
-        where[key] = {"version": 99, "classes": ["green"], "size": 0.1}[key]
+        where = threat["patch"] if key in ("size", "gradients") else threat
+        where[key] = {"version": 99, "classes": ["green"], "size": 0.1, "gradients": 0}[key]
 
     other = copy_with(patched, tmp_path / "other", change)
     columns, notes = filled_columns(capsys, patched, other, "--metrics=lost_rate")

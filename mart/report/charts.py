@@ -102,6 +102,8 @@ def _budget_line(label: str, rows: Mapping[float, Row], key: str, colour: int) -
     """`rows` are by their `eps` or size. A control's line is dashed."""
     points = [(eps, rows[eps].figure(key)) for eps in sorted(rows)]
     band = [rows[eps].bounds(key) for eps in sorted(rows)]
+    if key == LOST_RATE:  # clean images lose nothing, for certain
+        band[0] = 0, 0
     return Line(label, points, colour, dash=int(rows[max(rows)].is_control), band=band)
 
 

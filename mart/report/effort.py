@@ -46,6 +46,8 @@ def _search_of(row: AttackRow) -> Settings:
         return dict(_DEFAULTS)
     settings = {key: value for key, value in row.attack.settings.items() if key not in _NO_EFFORT}
     search = _DEFAULTS | (settings or _search_from_work(row))
+    if row.threat.patch is not None:
+        search["picture"] = None if row.threat.patch.gradients else "given"
     if search["draws"] == 1:  # what leaving it unset gives on a deterministic detector
         search["draws"] = None
     for key, value in search.items():
