@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mart.errors import UserError
-from mart.storage.migrations.configs import migrate_config
+from mart.storage.migrations.configs import is_added_default, migrate_config
 from mart.storage.privacy import with_home
 from mart.storage.yaml_files import load_yaml
 
@@ -147,7 +147,7 @@ def chosen_settings(config: Any, keys: tuple[str, ...], prefix: str = "") -> "Se
         value = config[name]
         if isinstance(value, Mapping):
             settings |= chosen_settings(value, keys, f"{key}.")
-        elif is_under(key, *keys) and name != "save_images":
+        elif is_under(key, *keys) and name != "save_images" and not is_added_default(name, value):
             if OmegaConf.is_config(value):
                 value = OmegaConf.to_container(value, resolve=True)
             settings[key] = value

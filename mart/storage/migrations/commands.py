@@ -12,7 +12,7 @@ from mart.errors import UserError
 from mart.storage.configs import chosen_settings, read_config_file, with_resolvers_as_text
 from mart.storage.files import json_object
 from mart.storage.fingerprints import short_hash
-from mart.storage.migrations.configs import is_of_first_release, standard_versions
+from mart.storage.migrations.configs import is_added_default, is_of_first_release, standard_versions
 from mart.types import CLEAN
 
 # The weights and sizes aren't among them: detecting a stored picture again shows those.
@@ -79,7 +79,11 @@ class CommandFacts:
         }
         if name != CLEAN:
             attack = self.attacks[name]
-            settings["attack"] = attack.settings
+            settings["attack"] = {
+                key: value
+                for key, value in attack.settings.items()
+                if not is_added_default(key, value)
+            }
             if attack.is_fitted_on_training_set:
                 settings["fitting"] = (
                     self.annotations_sha256["train"],

@@ -7,6 +7,14 @@ from mart.storage.yaml_files import load_yaml
 
 _ATTACK_GROUPS = ("attack", "train_attack", "val_attack")
 _STANDARD = "mart.attacks.standard"
+# By setting, the builders that were once without it. An override can only set a key that exists.
+_ADDED_SETTINGS = {
+    "objective": ("square", "standard", "transfer"),
+    "classes": (
+        *("pgd", "fgsm", "apgd", "pgd_l2", "mask", "patch", "armory_patch"),
+        *("universal_patch", "universal_perturbation", "square", "standard", "transfer"),
+    ),
+}
 
 
 def migrate_config(config: dict[str, Any]) -> None:
@@ -18,6 +26,15 @@ def migrate_config(config: dict[str, Any]) -> None:
         # Up to release 0.2.0, `standard` had several versions to choose from.
         if settings.get("_target_") == _STANDARD:
             settings.pop("version", None)
+        builder = str(settings.get("_target_"))
+        for key, builders in _ADDED_SETTINGS.items():
+            if builder in (f"mart.attacks.{name}" for name in builders):
+                settings.setdefault(key, None)
+
+
+def is_added_default(key: object, value: object) -> bool:
+    """Whether an attack's setting says what earlier releases said by not having it."""
+    return key in _ADDED_SETTINGS and value is None
 
 
 def is_of_first_release(config: dict[str, Any]) -> bool:

@@ -132,6 +132,8 @@ def _is_unchanged(name: str, test: PresentTest) -> bool:
     """Whether release 0.1.0, given this test's settings, made the same pixels and detections."""
     if not test.is_stock(name):
         return False
+    if name != CLEAN and "revision" in (test.declared_settings(name) or {}):
+        return False  # its pixels have changed since
     probe = test.probe_result
     if name == CLEAN or probe is None:
         return True
