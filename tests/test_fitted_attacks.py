@@ -183,15 +183,13 @@ def test_its_artifact_replaces_no_file_of_the_users(is_used, calls, tmp_path):
 
 
 def test_a_fit_on_dead_gradients_calls_its_figures_false(evaluate, monkeypatch, tmp_path):
-    fit = attacks.UniversalAttack.fit
+    count = AttackStats.count
 
-    def with_a_dead_gradient(*arguments, **keywords):
-        stats = fit(*arguments, **keywords)
-        stats.dead_gradients = 1
-        return stats
+    def with_a_dead_gradient(stats, value, *, dead):
+        count(stats, value, dead=not stats.values)
 
     warned = []
-    monkeypatch.setattr(attacks.UniversalAttack, "fit", with_a_dead_gradient)
+    monkeypatch.setattr(AttackStats, "count", with_a_dead_gradient)
     monkeypatch.setattr(
         "mart.attacks.methods.universal.warn", lambda text, **about: warned.append((text, about))
     )
