@@ -23,7 +23,7 @@ from mart.evaluation.chosen import SAVED_IMAGES, ChosenAttack, require_threshold
 from mart.evaluation.evaluator import Evaluator
 from mart.evaluation.given_attacks import as_tested, choose
 from mart.evaluation.given_data import split_for
-from mart.evaluation.given_detector import Transform, asked_device, defended, placed
+from mart.evaluation.given_defense import Transform, defended
 from mart.evaluation.given_fit_data import training_split_for
 from mart.evaluation.guesses.naming import try_guesses
 from mart.evaluation.intervals import Bootstrap
@@ -44,7 +44,7 @@ from mart.pixels import on_device, require_image
 from mart.report.page import write_report
 from mart.runtime.console import progress_bar, recorded_warnings, say
 from mart.runtime.determinism import repeatable_kernels
-from mart.runtime.devices import at_precision, precision_on
+from mart.runtime.devices import asked_device, at_precision, placed, precision_on
 from mart.runtime.freezing import own_turn, require_own_process
 from mart.runtime.memory import explaining_lack_of_memory
 from mart.runtime.stopwatch import Stopwatch

@@ -166,6 +166,8 @@ class AnnotatedSplit(Split):
         return {label: {"id": each.id, "name": each.name} for label, each in by_label.items()}
 
     def objects(self) -> Objects:
+        if not isinstance(self.dataset, CocoDetection):
+            return super().objects()
         is_counted = ~self._source.crowds & ~self._source.difficult
         bbox = torch.from_numpy(self._source.boxes[is_counted])
         counted_before = np.concatenate([[0], np.cumsum(is_counted)])

@@ -19,6 +19,7 @@ from mart.evaluation.splits import Split
 from mart.evaluation.store.folder import RunFolder
 from mart.metrics import DetectionMetric, MeanAveragePrecision
 from mart.metrics.diagnosis import DEFAULT_THRESHOLD
+from mart.metrics.figures import is_logged
 from mart.models.divergence import DivergenceGuard
 from mart.models.flops import FlopCounts
 from mart.models.loss_scale import LossScale
@@ -289,8 +290,9 @@ class LitModular(LightningModule):
         defined = {key: value for key, value in figures.items() if not math.isnan(value)}
         for key in filter(_CHARTED.fullmatch, defined):
             self.history.setdefault(key, []).append([step, defined[key]])
+        logged = {key: value for key, value in defined.items() if is_logged(key)}
         # `Trainer.test` returns only what it logged itself. In training it would log a step late.
         if not self.trainer.testing:
             for logger in self.trainer.loggers:
-                logger.log_metrics(defined, step=step)
-        self.log_dict(defined, logger=self.trainer.testing, batch_size=1)
+                logger.log_metrics(logged, step=step)
+        self.log_dict(logged, logger=self.trainer.testing, batch_size=1)
