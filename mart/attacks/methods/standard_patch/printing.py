@@ -14,7 +14,6 @@ from torch import Tensor
 from mart.pixels import to_array
 
 DEFAULT_WIDTH_CM = 15.0
-LARGEST_WIDTH_CM = 490.0  # PDF readers open no page of more than 200 inches
 
 _CM_PER_INCH = 2.54
 _A4_WIDTH, _A4_HEIGHT = 21.0, 29.7
