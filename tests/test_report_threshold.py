@@ -196,6 +196,7 @@ def test_the_patchs_section(patched):
     assert "12 cm wide" in section
     assert "sticker/grey" not in page.partition("Why it fails")[2].partition("Self-checks")[0]
     assert RED not in page
+    assert "The checks passed, without a control for fgsm." in page
 
     results = read_results(patched)
     (plot,) = size_plots(results)

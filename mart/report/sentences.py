@@ -85,8 +85,11 @@ def verdict(results: RunResults) -> list[str]:
         return sentences + signs + skipped
     if skipped:
         return [*sentences, *skipped, "The other checks found nothing."]
-    if control_budgets(results) or all(row.controls for row in attacks):
+    alone = [row.name for row in attacks if not row.controls]
+    if control_budgets(results) or not alone:
         return [*sentences, "The checks passed."]
+    if len(alone) < len(attacks):  # the others are patches, which bring their own
+        return [*sentences, f"The checks passed, without a control for {first_few(alone, 10)}."]
     return [*sentences, "The checks passed, without a control."]
 
 
