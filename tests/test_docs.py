@@ -43,6 +43,9 @@ def data_of_the_docs(files_of_the_docs, scenes, trained):
     Path("images").mkdir()
     Path("images/val").symlink_to(dev / "rgb")
     Path("val.json").symlink_to(dev / "kwcoco_annotations.json")
+    train = dev.with_name("train")
+    Path("images/train").symlink_to(train / "rgb")
+    Path("train.json").symlink_to(train / "kwcoco_annotations.json")
     Path("RUN").symlink_to(trained)
 
 

@@ -17,7 +17,7 @@ from tests.tiny import Tiny, picture
 
 EXPERIMENTS = sorted(path.stem for path in (CHECKOUT / "configs" / "experiment").glob("*.yaml"))
 ATTACKS = {
-    "demo": ["standard", "noise"],
+    "demo": ["standard", "noise", "standard_patch"],
     "COCO_TorchvisionFasterRCNN_Adv": ["mask"],
     "ArmoryCarlaPatchBaseline": ["armory_patch"],
 }
