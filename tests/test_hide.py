@@ -15,6 +15,7 @@ from mart.detectors import Defended, Noise
 from mart.errors import UserError
 from mart.metrics.diagnosis import judge_boxes
 from mart.types import Candidates
+from tests.helpers import refusal, run
 from tests.tiny import CLASSES, Tiny, picture
 
 RED, GREEN = 1, 2
@@ -244,3 +245,29 @@ def test_classes_are_names_or_labels():
 def test_classes_that_are_unknown_or_ambiguous_are_refused(names, classes, message):
     with pytest.raises(UserError, match=message):
         Aim(0.5, names).labels_of(classes)
+
+
+@pytest.mark.parametrize("builder", [attacks.universal_patch, attacks.universal_perturbation])
+def test_a_universal_attack_is_fitted_to_hide(builder):
+    settings = {"placement": "objects", "size": 0.8}
+    if builder is attacks.universal_perturbation:
+        settings = {"eps": 32, "resolution": 8}
+    attack = builder(steps=20, objective="hide", classes=["green"], **settings)
+    stats = attack.fit(Named(), [picture(number) for number in range(1, 5)])
+    image, target = picture(0)
+    assert GREEN not in found(Named(), attack.run(Named(), image, target).image, target)
+    assert stats.dead_gradients == 0
+
+
+@pytest.mark.slow
+def test_the_command_hides_one_class_and_scores_all(tmp_path, capsys, evaluate, on_val_images):
+    command = (*evaluate, *on_val_images(3), "attack=pgd", "attack.pgd.objective=hide")
+    message = refusal(capsys, tmp_path / "unknown", *command, "attack.pgd.classes=[Lorry]")
+    assert "no class 'Lorry'" in message
+
+    settings = "threshold=0.35", "attack.pgd.classes=[Vehicle]", "attack.pgd.eps=32"
+    results = run(tmp_path / "run", *command, *settings)
+    threat = results["attacks"]["pgd"]["threat"]
+    assert (threat["hides"], threat["classes"]) == (True, ["vehicle"])
+    assert results["metrics"]["test_metrics/pgd/lost_rate_per_class/vehicle"] == 1
+    assert "test_metrics/pgd/recall_per_class/pedestrian" in results["metrics"]

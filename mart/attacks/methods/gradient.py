@@ -19,7 +19,6 @@ from mart.attacks.base import AttackStats, Needs
 from mart.attacks.declared import aimed_copy
 from mart.attacks.objectives.base import Objective
 from mart.attacks.objectives.classic import TrainingLoss
-from mart.attacks.objectives.hide import NOTHING_LEFT, Hide
 from mart.attacks.probe.bpda import GradientSource
 from mart.attacks.probe.following import FollowsGradients
 from mart.attacks.scene import Scene
@@ -281,8 +280,7 @@ class _ObjectiveOnImage:
         for _ in range(eot_samples):
             request = self._request(point, fixed_seed, with_gradients=True)
             value, gradients, dead = yield from self.source.ask(request)
-            is_done = isinstance(self.objective, Hide) and value > NOTHING_LEFT
-            self.stats.count(value, dead=dead and not is_done)
+            self.stats.count(value, dead=dead)
             values.append(value)
             total = list(map(torch.add, total, gradients)) if total else gradients
         return sum(values) / len(values), total

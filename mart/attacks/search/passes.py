@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mart.attacks.objectives.base import SharedObjective, read
+from mart.attacks.objectives.hide import NOTHING_LEFT, Hide
 from mart.attacks.search.requests import DetectionRequest, GradientRequest, Point, ValueAndGradient
 from mart.types import Detections, Detector
 
@@ -61,7 +62,7 @@ def gradient_pass(detector: Detector, requests: Sequence[GradientRequest]) -> li
 
     points = [request.variables for request in requests]
     if requests[0].with_gradients:
-        return [Answer(each, suspect=each.dead) for each in _differentiate(evaluate, points)]
+        return list(map(_gradient_answer, requests, _differentiate(evaluate, points)))
     values = torch.stack([value.reshape(()) for value in evaluate(points)]).tolist()
     return [
         Answer(ValueAndGradient(value, [], dead=False), suspect=not math.isfinite(value))
@@ -69,18 +70,10 @@ def gradient_pass(detector: Detector, requests: Sequence[GradientRequest]) -> li
     ]
 
 
-def value_and_gradients(evaluate: Callable[[Point], Tensor], variables: Point) -> ValueAndGradient:
-    """Differentiate outside a search. Under autocast, a dead gradient is redone in float32."""
-
-    def differentiate() -> ValueAndGradient:
-        return _differentiate(lambda points: [evaluate(points[0])], [variables])[0]
-
-    device_type = variables[0].device.type
-    found = differentiate()
-    if found.dead and torch.is_autocast_enabled(device_type):
-        with torch.autocast(device_type, enabled=False):
-            return differentiate()
-    return found
+def _gradient_answer(request: GradientRequest, found: ValueAndGradient) -> Answer:
+    # Once every object is hidden, a gradient of zero is a success and no sign of masking.
+    is_done = isinstance(request.objective, Hide) and found.value > NOTHING_LEFT
+    return Answer(found._replace(dead=found.dead and not is_done), suspect=found.dead)
 
 
 def _differentiate(
