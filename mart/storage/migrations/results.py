@@ -199,4 +199,5 @@ def _reword_advice(results: Json) -> None:
 
 def _make_command_repeatable(results: Json) -> None:
     """The first results held the command as it was given, with the run's own folder."""
-    results["command"] = repeatable(results["command"])
+    if isinstance(results["command"], str):  # shlex would read standard input for a null
+        results["command"] = repeatable(results["command"])
