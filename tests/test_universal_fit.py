@@ -131,3 +131,18 @@ def test_shared_passes_give_the_same_picture(tmp_path):
         mart.evaluate(detector(), [picture(9)], chosen, **settings)
         pictures.add((folder / "attacks/a/picture.png").read_bytes())
     assert len(pictures) == 1
+
+
+def test_on_objects_a_patch_hides_them_by_default():
+    def picture_for(placement, **settings):
+        return fitted(BATCHES, placement=placement, **settings)
+
+    assert picture_for("objects").equal(picture_for("objects", objective="hide"))
+    assert picture_for("center").equal(picture_for("center", objective="outrank"))
+
+
+def test_a_fit_starts_from_grey_and_no_fit_is_a_random_control():
+    assert (fitted(BATCHES, step_size=0.01).int() - 127).abs().max() <= 1
+    control = attacks.universal_patch(steps=0)
+    control.fit(Tiny(), [])
+    assert control.describe().control and control.picture.float().std() > 70

@@ -9,7 +9,7 @@ universal_patch:
   brightness: 0.1
   steps: 500
   step_size: null
-  objective: outrank
+  objective: null # hide on objects or with classes, and else outrank
   classes: null
   stepper: annealed
   draws: null

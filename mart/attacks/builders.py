@@ -205,14 +205,20 @@ def universal_patch(
     brightness: float = UniversalPatch.brightness,
     steps: int = _FITTING_STEPS,
     step_size: float | None = None,
-    objective: ObjectiveSetting = _FITTING_OBJECTIVE,
+    objective: ObjectiveSetting | None = None,
     classes: Classes = None,
     stepper: StepperSetting = _FITTING_STEPPER,
     draws: int | None = None,
     gradient: str | None = None,
     file: str | Path | None = None,
 ) -> UniversalAttack:
-    """One patch for all images. With `file`, it is that PNG and needs no fitting."""
+    """One patch for all images. With `file`, it is that PNG and needs no fitting.
+
+    By default its objective is `hide` on objects or with `classes`, and else `outrank`.
+    """
+    if objective is None:
+        hides = placement == "objects" or classes is not None
+        objective = "hide" if hides else _FITTING_OBJECTIVE
     attack = UniversalPatch(
         threat=Patch(placement=placement, size=size),
         resolution=resolution,
