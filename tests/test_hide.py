@@ -14,6 +14,7 @@ from mart.attacks.steppers import SignStep
 from mart.detectors import Defended, Noise
 from mart.errors import UserError
 from mart.metrics.diagnosis import judge_boxes
+from mart.storage.checkpoints import load_checkpoint
 from mart.types import Candidates
 from tests.helpers import refusal, run
 from tests.tiny import CLASSES, Tiny, picture
@@ -271,3 +272,14 @@ def test_the_command_hides_one_class_and_scores_all(tmp_path, capsys, evaluate, 
     assert (threat["hides"], threat["classes"]) == (True, ["vehicle"])
     assert results["metrics"]["test_metrics/pgd/lost_rate_per_class/vehicle"] == 1
     assert "test_metrics/pgd/recall_per_class/pedestrian" in results["metrics"]
+
+
+@pytest.mark.slow
+def test_training_and_validation_take_it(tmp_path, demo, trained):
+    settings = [f"weights={trained}", "trainer.max_steps=2", "test=false", "threshold=0.3"]
+    for group in "train_attack", "val_attack":
+        own = "objective=hide", "classes=[vehicle]", "steps=2", "eps=32"
+        settings += [f"{group}=pgd", *(f"{group}.pgd.{each}" for each in own)]
+    run(tmp_path, *demo, *settings)
+    stage = load_checkpoint(tmp_path / "checkpoints" / "last.ckpt").recipe[-1]
+    assert stage["settings"]["train_attack.pgd.classes"] == ["vehicle"]
