@@ -17,9 +17,11 @@ from tests.helpers import CHECKOUT
 from tests.tiny import Tiny, picture
 
 CONFIGS = sorted((CHECKOUT / "configs" / "attack").glob("*.yaml"))
+# One needs a surrogate, and the other only changes the settings of `standard_patch`.
+CONFIGS = [path for path in CONFIGS if path.stem not in ("transfer", "demo_patch")]
 
 
-@pytest.mark.parametrize("path", [p for p in CONFIGS if p.stem != "transfer"], ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda p: p.stem)
 def test_a_config_and_its_builder_declare_every_setting_alike(path):
     config = without(yaml.safe_load(path.read_text())[path.stem], "save_images")
     declared = declared_settings(getattr(attacks, path.stem)())
@@ -29,12 +31,13 @@ def test_a_config_and_its_builder_declare_every_setting_alike(path):
     takes = set(inspect.signature(getattr(attacks, declared["builder"])).parameters)
     if "search" in takes:
         takes |= SearchSettings.__annotations__.keys()
-    if path.stem == "standard":
+    if path.stem in ("standard", "standard_patch"):
         takes.add("version")  # which is no setting, but keeps the journals of two versions apart
     if path.stem == "universal_patch":
         takes.add("revision")
     if config.get("objective") is None:
         takes.discard("objective")  # as `classes`, it is declared only where it is set
+    takes.discard("width_cm")  # which changes only the print
     assert declared.keys() - {"builder", "picture"} == takes - {"search", "file", "classes"}
 
 
