@@ -142,7 +142,7 @@ def test_on_objects_a_patch_hides_them_by_default():
 
 
 def test_a_fit_starts_from_grey_and_no_fit_is_a_random_control():
-    assert (fitted(BATCHES, step_size=0.01).int() - 127).abs().max() <= 1
+    assert (fitted(BATCHES, step_size=1).int() - 127.5).abs().max() <= STEPS
     control = attacks.universal_patch(steps=0)
     control.fit(Tiny(), [])
     assert control.describe().control and control.picture.float().std() > 70

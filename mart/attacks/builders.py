@@ -216,9 +216,8 @@ def universal_patch(
 
     By default its objective is `hide` on objects or with `classes`, and else `outrank`.
     """
-    if objective is None:
-        hides = placement == "objects" or classes is not None
-        objective = "hide" if hides else _FITTING_OBJECTIVE
+    hides = placement == "objects" or classes is not None
+    default_objective = "hide" if hides else _FITTING_OBJECTIVE
     attack = UniversalPatch(
         threat=Patch(placement=placement, size=size),
         resolution=resolution,
@@ -227,14 +226,14 @@ def universal_patch(
         brightness=brightness,
         steps=steps,
         step_size=as_step_size(step_size),
-        objective=as_objective(objective, classes),
+        objective=as_objective(default_objective if objective is None else objective, classes),
         stepper=as_stepper(stepper),
         draws=draws,
         gradient=gradient,
     )
     view = {"scale": scale, "rotation": rotation, "brightness": brightness}
-    fitting = {"steps": steps, "step_size": step_size, "objective": objective, "stepper": stepper}
-    fitting |= {"classes": classes, "draws": draws, "gradient": gradient}
+    fitting: dict[str, object] = {"steps": steps, "step_size": step_size, "stepper": stepper}
+    fitting |= {"objective": objective, "classes": classes, "draws": draws, "gradient": gradient}
     place = {"placement": placement, "size": size, "resolution": resolution}
     declare(attack, "universal_patch", revision=_PATCH_REVISION, **place, **view, **fitting)
     return _loaded(attack, file)
@@ -264,8 +263,8 @@ def universal_perturbation(
         draws=draws,
         gradient=gradient,
     )
-    fitting = {"steps": steps, "step_size": step_size, "objective": objective, "stepper": stepper}
-    fitting |= {"classes": classes, "draws": draws, "gradient": gradient}
+    fitting: dict[str, object] = {"steps": steps, "step_size": step_size, "stepper": stepper}
+    fitting |= {"objective": objective, "classes": classes, "draws": draws, "gradient": gradient}
     declare(attack, "universal_perturbation", eps=eps, resolution=resolution, **fitting)
     return _loaded(attack, file)
 

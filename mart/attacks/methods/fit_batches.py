@@ -78,7 +78,7 @@ def _keeping(stream: Iterable[Any], kept: list[Sample | Batch]) -> Iterator[Any]
     for item in stream:
         count += 1
         if size < _MOST_KEPT_BYTES:
-            samples = [(_compact(image), dict(target)) for image, target in _samples_of(item)]
+            samples = [(_compact(image), copy.copy(target)) for image, target in _samples_of(item)]
             images, targets = [each[0] for each in samples], [each[1] for each in samples]
             size += sum(image.nbytes for image in images)
             kept.append(samples[0] if _is_sample(item) else (images, targets))
