@@ -35,7 +35,7 @@ def test_a_config_and_its_builder_declare_every_setting_alike(path):
         takes.add("version")  # which is no setting, but keeps the journals of two versions apart
     if path.stem == "universal_patch":
         takes.add("revision")
-    if config.get("objective") is None:
+    if path.stem in ("square", "standard"):
         takes.discard("objective")  # as `classes`, it is declared only where it is set
     takes.discard("width_cm")  # which changes only the print
     assert declared.keys() - {"builder", "picture"} == takes - {"search", "file", "classes"}
