@@ -14,7 +14,8 @@ from tests.helpers import CHECKOUT, checkpoint_of, logged, pixels, results_of, r
 CONFIGS = {
     path.stem: yaml.safe_load(path.read_text())[path.stem]
     for path in sorted((CHECKOUT / "configs" / "attack").glob("*.yaml"))
-    if path.stem != "corruptions"  # which has no budget
+    # The first has no budget, and test_standard_patch.py checks that of the second.
+    if path.stem not in ("corruptions", "standard_patch")
 }
 # The controls take their budgets from `pgd` and `patch`.
 CONFIGS["noise"]["eps"] = CONFIGS["pgd"]["eps"]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from mart import attacks
+from mart import attacks, evaluate
 from mart.detectors import as_detector
 from mart.detectors.adapters.any_module import Wrapped
 from mart.detectors.adapters.torchvision.models import ARCHITECTURES
@@ -18,7 +18,7 @@ from mart.runtime.randomness import Draws, drawing_by_image, seeded
 from mart.types import candidates_through_proposals
 from tests import families
 from tests.families import assert_same_detections, pictures
-from tests.helpers import CHECKOUT
+from tests.helpers import CHECKOUT, pixels
 from tests.tiny import Tiny
 
 CPU = torch.device("cpu")
@@ -178,7 +178,21 @@ def every_attack():
 
 def test_no_attack_is_left_out():
     shipped = {path.stem for path in (CHECKOUT / "configs" / "attack").glob("*.yaml")}
-    assert shipped == {name for kind in every_attack() for name in kind}
+    assert shipped == {"standard_patch", *(name for kind in every_attack() for name in kind)}
+
+
+def test_a_standard_patch_is_fitted_or_refused(case, monkeypatch, tmp_path):
+    monkeypatch.setattr("mart.attacks.methods.standard_patch.views.VIEWS", 1)
+    detector, (first, second) = case[0], pictures(2)
+    attack = {"patch": attacks.standard_patch(max_gradients=2)}
+    options = {"fit_data": [(second, TRUTH)], "resamples": 0, "output_dir": tmp_path}
+    if "candidates" not in detector.gives:
+        with pytest.raises(UserError, match="file="):
+            evaluate(detector, [(first, TRUTH)], attack, **options)
+        return
+    results = evaluate(detector, [(first, TRUTH)], attack, **options)
+    assert not any("zero or not finite" in warning for warning in results.warnings)
+    assert pixels(tmp_path / "attacks/patch/picture.png").std() > 1
 
 
 def test_attacks_run_or_are_refused_and_leave_the_model_as_it_was(case, monkeypatch):

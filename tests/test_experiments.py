@@ -21,7 +21,7 @@ ATTACKS = {
     "COCO_TorchvisionFasterRCNN_Adv": ["mask"],
     "ArmoryCarlaPatchBaseline": ["armory_patch"],
 }
-SHORT = {"standard": "max_gradients=1", "noise": "eps=8"}
+SHORT = {"standard": "max_gradients=1", "standard_patch": "max_gradients=1", "noise": "eps=8"}
 
 
 def data_overrides(experiment, scenes, tmp_path):
@@ -61,7 +61,7 @@ def test_trains_and_tests(experiment, scenes, tmp_path):
     results = results_of(folder)
     assert checkpoint_of(folder)["global_step"] == 2
     assert results["metrics"]["training/loss"] > 0
-    assert list(results["attacks"]) == attacks
+    assert [name for name in results["attacks"] if "/" not in name] == attacks
     assert "Training: 100%" in output
     # Two steps teach a detector nothing, and the run rightly says so.
     assert "Warning" not in output.replace("Warning: The clean map is 0.00", "")

@@ -3,7 +3,7 @@
 defaults:
   - override /datamodule: carla
   - override /model: demo_faster_rcnn
-  - override /attack: [standard, noise, demo_patch]
+  - override /attack: [standard, noise, demo/standard_patch]
   - override /callbacks: [speed_monitor, device_stats]
 
 task_name: demo

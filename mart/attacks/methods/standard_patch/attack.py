@@ -17,8 +17,9 @@ from mart.attacks.methods.standard_patch.views import STANDARD_PATCH_VERSION, Sh
 from mart.attacks.methods.universal import read_picture
 from mart.attacks.objectives.hide import Hide
 from mart.attacks.threats.stickers import Stickers
-from mart.errors import UserError, require_int, require_number
+from mart.errors import HOW_TO_GET_A_GRADIENT, UserError, require_int, require_number
 from mart.pixels import encode_png
+from mart.types import Detector, capabilities
 
 _DEFAULT_GRADIENTS = 1000
 _LEAST_SIDE = 3  # pixels
@@ -86,6 +87,15 @@ class StandardPatch(ShownPatch, FittedAttack):
         return aimed_copy(
             self, aim, threat=replace(self.threat, labels=aim.labels_of(self.classes))
         )
+
+    def require_suitable(self, detector: Detector) -> None:
+        if not self.is_fitted and "candidates" not in capabilities(detector):
+            raise UserError(
+                "standard_patch is fitted along the gradient of the detector's scores, and this "
+                "one has none. Fit it on the model that this one was exported from, and give that "
+                f"run's picture.png as file=. {HOW_TO_GET_A_GRADIENT}"
+            )
+        super().require_suitable(detector)
 
     def controls(self) -> dict[str, Attack]:
         return {"grey": self._variant("grey", None), "random": self._variant("random", None)}
