@@ -64,6 +64,18 @@ def test_a_share_is_covered(images, objects, rate):
     assert coverage(draw, rate, images) >= 0.92
 
 
+@pytest.mark.parametrize("rate", [0.1, 0.9])
+def test_a_share_is_covered_where_a_few_images_hold_most_objects(rate):
+    """As in car parks, whose cars share their fate under all views."""
+
+    def draw(rng):
+        objects = np.ceil(rng.lognormal(1, 1.5, 100)).astype(int).clip(max=200)
+        places = np.repeat(np.arange(100), objects)
+        return Share.summed([Share.of((rng.random(100) < rate)[places], places)] * 4)
+
+    assert coverage(draw, rate, 100) >= 0.92
+
+
 @pytest.mark.parametrize("mean", [0.05, 1, 8])
 @pytest.mark.parametrize("images", [7, 25, 100])
 def test_false_detections_that_come_in_bursts_are_covered(images, mean):

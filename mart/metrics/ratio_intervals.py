@@ -52,10 +52,16 @@ def wilson_interval(share: float, trials: float) -> tuple[float, float]:
 
 def _share_with_margins(plain: Resampled, ratio: Share) -> Resampled:
     share = plain.figure
-    unseen = unseen_share(len(np.unique(ratio.positions[ratio.denominators > 0])))
+    unseen = unseen_share(_effective_images(ratio))
     # The views of one object are alike, so together they count as one trial.
     least = wilson_interval(share, ratio.counts[1] / ratio.parts)
     return replace(_widened(plain, least, share * unseen, (1 - share) * unseen), highest=1.0)
+
+
+def _effective_images(ratio: Share) -> float:
+    """Give Kish's effective size: a few crowded images, as of car parks, outweigh many others."""
+    objects = np.bincount(ratio.positions, weights=ratio.denominators)
+    return float(objects.sum() ** 2 / np.square(objects).sum())
 
 
 def _mean_with_margins(plain: Resampled, ratio: PerImage) -> Resampled:
