@@ -177,7 +177,8 @@ def _hidden_cost_of_misses(records: Records, matches: Matches) -> float:
     It mends a miss by dropping the object. If that leaves a class no objects, or very few, then the
     class's AP hangs on single boxes, however weak: it is 0 without a true one, and 1 with it. So
     the mended AP is taken to be at least the missed share to the power of the objects left. That
-    is 1 if none is left, the missed share if one is, and soon nothing.
+    is 1 if none is left, the missed share if one is, and soon nothing. This never overstates the
+    cost, since finding the missed objects would raise the AP by at least their share.
     """
     missed = _missed(records, matches)
     labels, classes = np.unique(records.truth_labels[records.is_object], return_inverse=True)
@@ -195,8 +196,7 @@ def _hidden_cost_of_misses(records: Records, matches: Matches) -> float:
 
 def _missed(records: Records, matches: Matches) -> Array:
     """Give (M,) bool: the objects that no detection finds, not even misplaced or mislabelled."""
-    is_object = records.is_object
-    missed = is_object.copy()
+    missed = records.is_object.copy()
     missed[matches.objects[matches.hits[0]]] = False
     is_false = ~matches.hits[0] & ~matches.ignored[0]
     found_boxes = torch.from_numpy(xywh_to_xyxy(records.detection_boxes))
@@ -205,7 +205,8 @@ def _missed(records: Records, matches: Matches) -> Array:
         if not missed[true].any():
             continue
         rows = found.start + np.flatnonzero(is_false[found])
-        columns = true.start + np.flatnonzero(is_object[true])
+        # As in hotcoco, a box that overlaps a crowd most is no attempt at an object beside it.
+        columns = true.start + np.flatnonzero(~records.truth_difficult[true])
         iou = np.nan_to_num(box_iou(found_boxes[rows], true_boxes[columns]).numpy())
         same_class = records.detection_labels[rows, None] == records.truth_labels[columns]
         own, other = iou * same_class, iou * ~same_class
