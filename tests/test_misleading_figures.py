@@ -8,6 +8,7 @@ from torchvision.models.detection.rpn import AnchorGenerator
 
 import mart
 from mart import attacks
+from mart.detectors import Defended, LocalGradientSmoothing
 from mart.errors import MartWarning
 from mart.evaluation.score_floor import find_score_floor
 from mart.evaluation.store.harm import Sighting, harm_done
@@ -65,22 +66,34 @@ class Filtered(Tiny):
 def test_a_floor_that_no_setting_shows_is_seen_in_the_detections():
     data = [picture(number) for number in range(8)]
     chosen = {"pgd": attacks.pgd(eps=12, steps=3)}
-    floor = mart.evaluate(Filtered(), data, chosen, class_names=CLASSES).content["score_floor"]
-    assert floor["source"] == "detections"
-    assert 0.25 <= floor["score"] < 0.35
+    seen = mart.evaluate(Filtered(), data, chosen, class_names=CLASSES).content["score_floor"]
+    assert seen["source"] == "detections"
+    assert 0.25 <= seen["score"] < 0.35
     assert mart.evaluate(Tiny(), data, chosen, class_names=CLASSES).content["score_floor"] is None
 
 
-def test_a_floor_among_the_settings():
-    def floor(setting, lowest, threshold=0.5):
-        backbone = torch.nn.Conv2d(3, 1, 1)
-        backbone.out_channels = 1
-        model = FasterRCNN(
-            backbone, 2, rpn_anchor_generator=AnchorGenerator(), box_score_thresh=setting
-        )
-        seen = records([found(*[(A, lowest)] * 5)], [truth(A)])
-        return find_score_floor(torch.nn.Sequential(model), [seen], threshold)
+def floor(setting, lowest, threshold=0.5, wrap=torch.nn.Sequential, misses_objects=True):
+    backbone = torch.nn.Conv2d(3, 1, 1)
+    backbone.out_channels = 1
+    model = FasterRCNN(
+        backbone, 2, rpn_anchor_generator=AnchorGenerator(), box_score_thresh=setting
+    )
+    seen = records([found(*[(A, lowest)] * 5)], [truth(A)])
+    return find_score_floor(wrap(model), [seen], threshold, misses_objects=misses_objects)
 
+
+def test_a_detector_that_is_sure_of_its_boxes_has_no_floor():
+    def defended(model):
+        return Defended(mart.as_detector(model), LocalGradientSmoothing())
+
+    assert floor(0.05, lowest=0.93, wrap=mart.as_detector) is None
+    assert floor(0.05, lowest=0.93, wrap=defended) is None
+    assert floor(0.05, lowest=0.93, misses_objects=False) is None
+    assert floor(0.05, lowest=0.93).score == 0.93  # the wrapper may have dropped the missed one
+    assert floor(0.05, lowest=0.26, misses_objects=False).score == 0.26
+
+
+def test_a_floor_among_the_settings():
     assert floor(0.05, lowest=0.06) is None
     assert floor(0.4, lowest=0.9) == ScoreFloor(score=0.4, source="settings")
     assert floor(0.4, lowest=0.203) == ScoreFloor(score=0.2, source="detections")

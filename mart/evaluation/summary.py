@@ -104,7 +104,12 @@ def write_results(
         data["test"].scored_images = len(board.records[CLEAN])
         data["test"].pixels_sha256 = folder.pixels_sha256
         diagnosis = count_failures(folder, board)
-        score_floor = find_score_floor(run.detector, board.records.values(), board.threshold)
+        score_floor = find_score_floor(
+            run.detector,
+            board.records.values(),
+            board.threshold,
+            misses_objects=any(curve[0] < 1 for curve in recalls.values()),
+        )
         _check_clean_figure(board.records[CLEAN], figures, unlabelled=folder.split.unlabelled)
 
     weights = WeightsDescription(
