@@ -21,6 +21,7 @@ from tests.helpers import results_of
 from tests.tiny import Tiny, picture
 
 RED = "=<b>red"
+LEAD = "test_metrics/sticker/lost_rate_minus_random"
 SAMPLES = [picture(number) for number in range(5)]
 TRAINING = [picture(number) for number in range(10, 14)]
 
@@ -213,37 +214,67 @@ def test_no_picture_comes_from_outside_the_folder(patched, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("lost", "words", "false"),
+    ("lost", "lead", "words", "false"),
     [
-        ((30, 10, 20), None, set()),
-        ((20, 10, 20), "sticker/random loses as many objects as sticker", {"sticker"}),
-        ((0, 0, 0), "The detector may resist a patch of this size, or the fit", {"sticker"}),
-        ((96, 97, 50), "covering the objects does the harm", set()),
+        ((30, 10, 20), (-0.1, 0.3), None, set()),
+        ((20, 10, 20), (-0.1, 0.1), "sticker loses no more objects than sticker/random", set()),
+        ((15, 10, 20), (-0.15, 0.05), "The detector may resist a patch of this size", set()),
+        ((0, 0, 0), (None, None), "The detector may resist a patch of this size", set()),
+        ((5, 5, 40), (-0.5, -0.2), "sticker/random loses clearly more objects", {"sticker"}),
+        ((96, 97, 50), (0.3, 0.6), "covering the objects does the harm", set()),
     ],
 )
-def test_a_patch_is_checked_by_its_lost_objects(lost, words, false, patched):
+def test_a_patch_is_checked_by_its_lost_objects(lost, lead, words, false, patched):
     names = "sticker", "sticker/grey", "sticker/random"
     results = with_lost(patched, dict(zip(names, lost, strict=True)))
     results.metrics["test_metrics/sticker/map"] = results.metrics["test_metrics/map"]
+    assert LEAD in results.intervals
+    results.intervals[LEAD] = lead
     warnings = list(self_checks(results))
     assert [words in each for each in warnings] == ([True] if words else [])
     assert false_rows(results) == false
 
 
-def test_a_doubt_about_a_patch_is_none_about_its_controls(patched, tmp_path, capsys):
-    def weaken(content):
+def test_a_patch_fails_the_gate_only_on_evidence_of_a_failed_fit(patched, tmp_path, capsys):
+    def beaten(content):
         content["metrics"]["test_metrics/sticker/lost_rate"] = 0
+        content["intervals"][LEAD] = [-0.5, -0.2]
+
+    def masked(content):
+        content["metrics"]["test_metrics/sticker/lost_rate"] = 0
+        content["probe"]["gradient"] = "useless"
 
     def from_a_file(content):
-        weaken(content)
+        beaten(content)
         content["attacks"]["sticker"]["threat"]["patch"]["gradients"] = 0
 
-    weak = copy_with(patched, tmp_path / "weak", weaken)
-    assert report(weak, "--at-most", "sticker/lost_rate=1") == 3
-    assert report(weak, "--at-most", "sticker/grey/lost_rate=1") == 0
-    assert "views or parts; threshold 0.35; 95% interval" in capsys.readouterr().err
-    given = copy_with(patched, tmp_path / "given", from_a_file)
-    assert report(given, "--at-most", "sticker/lost_rate=1") == 0
+    for change, code in (beaten, 3), (masked, 3), (from_a_file, 0):
+        folder = copy_with(patched, tmp_path / change.__name__, change)
+        assert report(folder, "--at-most", "sticker/lost_rate=1") == code
+        assert report(folder, "--at-most", "sticker/grey/lost_rate=1") == 0
+        assert "views or parts; threshold 0.35; 95% interval" in capsys.readouterr().err
+
+
+def hiding_attacks():
+    return {
+        "sticker": attacks.standard_patch(size=0.3, max_gradients=4),
+        "hide": attacks.pgd(eps=1, steps=2, objective="hide"),
+        "noise": attacks.noise(eps=1),
+    }
+
+
+def test_a_detector_that_resists_passes_the_gate(tmp_path):
+    results = evaluate(tmp_path, hiding_attacks(), fit_data=TRAINING, threshold=0.06)
+    assert report(tmp_path, "--at-most", "sticker/lost_rate=0", "hide/lost_rate=0") == 0
+    assert ["The detector may resist" in each for each in results.warnings] == [True, True]
+
+
+def test_no_check_speaks_of_an_undefined_figure(tmp_path):
+    results = evaluate(tmp_path, hiding_attacks(), fit_data=TRAINING, threshold=0.9999)
+    assert results.metrics["test_metrics/sticker/lost_rate"] is None
+    assert not re.search(r"\bnan\b|loses", " ".join(results.warnings))
+    assert "Check skipped: those of sticker, hide, since no object to hide" in str(results)
+    assert report(tmp_path, "--at-most", "sticker/lost_rate=1") == 3
 
 
 def test_an_attack_that_hides_one_class_is_judged_by_that_class(tmp_path):

@@ -11,7 +11,16 @@ from itertools import permutations
 from mart.errors import HOW_TO_GET_A_GRADIENT, first_few
 from mart.report.losses import loss_of, own_loss
 from mart.report.results import prefix_of
-from mart.report.rows import AttackRow, Row, attack_rows, patch_rows, row_of, rows_of
+from mart.report.rows import (
+    LOST_RATE,
+    AttackRow,
+    Row,
+    attack_rows,
+    patch_rows,
+    row_of,
+    rows_of,
+    shown,
+)
 from mart.storage.results import FalseFigureSign, Probe, Scores
 from mart.types import CLEAN
 
@@ -28,11 +37,10 @@ def self_checks(results: Scores) -> Iterator[str]:
     """Give the warnings that follow from the attacks' figures."""
     for sign in _signs_in_the_figures(results):
         yield sign.reason
-    for row in patch_rows(results):
-        match = _matching_control(row)
-        if match and not _is_in_doubt(row):
-            yield f"{match}: covering the objects does the harm, and the picture adds nothing."
+    false = false_rows(results)
     for row in attack_rows(results):
+        if row.hides and row.name not in false:
+            yield from _ties_with_a_control(row)
         if row.checks.dead_gradient_images and not _has_many_dead_gradients(row):
             yield f"{_dead_gradients(row)}."
         empty = row.checks.empty_mask_images
@@ -94,6 +102,9 @@ def skipped_checks(results: Scores) -> Iterator[str]:
     alone = [row.name for row in attacks if row.budget not in controls and not row.threat.patch]
     if controls and alone:
         yield f"the comparison of {first_few(alone, 10)} with a control of the same budget"
+    idle = [row.name for row in attacks if row.hides and own_loss(row).share is None]
+    if idle:
+        yield f"those of {first_few(idle, 10)}, since no object to hide is found in clean images"
     if results.probe is None and any(map(_follows_gradients, attacks)):
         yield "the probe of the detector's gradient"
 
@@ -122,30 +133,42 @@ def _is_in_doubt(row: AttackRow) -> bool:
     return is_fitted and share is not None and share < _NEARLY_ALL
 
 
-def _matching_control(row: AttackRow) -> str:
-    """Say which control loses as many objects as this patch. Empty if none does."""
-    share = own_loss(row).share
-    shares = [(own_loss(control).share or 0, control.name) for control in row.controls]
-    if share is None or not shares:
-        return ""
-    most, name = max(shares)
-    if share > most + _TOLERANCE or not (most or _is_in_doubt(row)):
-        return ""
-    return f"{name} loses as many objects as {row.name} (lost_rate {most:.3f} against {share:.3f})"
+def _ties_with_a_control(row: AttackRow) -> Iterator[str]:
+    """A tie alone is no sign of a false figure: a detector that resists the attack gives one."""
+    shares = {each.name: loss_of(each, row.threat.classes).share or 0 for each in row.controls}
+    share, patch = own_loss(row).share, row.threat.patch
+    if share is None or not shares or row.threat.eps == 0:
+        return
+    name = max(shares, key=lambda each: shares[each])
+    if share > shares[name] + _TOLERANCE:
+        return
+    tie = f"{row.name} loses no more objects than {name} ({share:.3f} against {shares[name]:.3f})"
+    if patch is None:
+        if share < _NEARLY_ALL:
+            yield f"{tie}. The detector may resist this budget. To be surer, try more steps."
+    elif _is_in_doubt(row):
+        yield (
+            f"{tie}. The detector may resist a patch of this size. To be surer, try a larger "
+            "max_gradients and a larger size."
+        )
+    elif shares[name]:
+        yield f"{tie}: covering the objects does the harm, and the picture adds nothing."
 
 
 def _against_a_patch(row: AttackRow) -> Iterator[str]:
-    match, probe = _matching_control(row), row.results.probe
-    if match:
+    for control in row.controls:
+        _, highest_lead = row.bounds(f"{LOST_RATE}_minus_{control.name.rpartition('/')[2]}")
+        if highest_lead is not None and highest_lead < 0:
+            yield (
+                f"{control.name} loses clearly more objects than {row.name} "
+                f"({shown(control.figure(LOST_RATE))} against {shown(row.figure(LOST_RATE))}), so "
+                "the fit has failed. Try a larger max_gradients, or more training images."
+            )
+    probe = row.results.probe
+    if probe is not None and probe.gradient in ("useless", "absent"):
         yield (
-            f"{match}. The detector may resist a patch of this size, or the fit may have failed, "
-            "for too few gradients or masked ones. To tell which, try a larger size and a larger "
-            "max_gradients."
-        )
-    elif probe is not None and probe.gradient == "useless":
-        yield (
-            f"{row.name} was fitted along a gradient that doesn't agree with finite differences, "
-            "so a patch that is made for this detector may lose more objects."
+            f"The probe found no sound gradient to fit {row.name} along, so a patch that is made "
+            "for this detector may lose more objects."
         )
 
 
@@ -172,9 +195,13 @@ def _against_another(row: AttackRow, other: AttackRow) -> Iterator[str]:
         return
     eps, other_eps = _comparable_eps(row), _comparable_eps(other)
     if other.is_control:
-        if eps == other_eps != 0 and left > max(other_left - _TOLERANCE, _TOLERANCE):
+        if row.hides:  # against a detector that resists, both keep every object
+            is_matched, harm = left > other_left + _CLEAR_DIFFERENCE, "more harm than"
+        else:
+            is_matched, harm = left > max(other_left - _TOLERANCE, _TOLERANCE), "as much harm as"
+        if eps == other_eps != 0 and is_matched:
             yield (
-                f"{other.name} does as much harm as {row.name} ({figure} {other_left:.3f} against "
+                f"{other.name} does {harm} {row.name} ({figure} {other_left:.3f} against "
                 f"{left:.3f}): the gradients may be masked, and the figure too high."
             )
         return

@@ -1,5 +1,6 @@
 """A run's test figures as rows: one for the clean images, and one for each attack."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,6 +14,11 @@ LOST_RATE = "lost_rate"
 PER_CLASS = "_per_class"  # ends the key of a figure by class, before the class's name
 # The threat model of `patch`, `random_patch` and `universal_patch` holds their size.
 _PATCH_KIND = re.compile(r"(patch \w+) ([0-9]+(?:\.[0-9]+)?)(,.*|)")
+
+
+def _defined(figure: Figure) -> Figure:
+    """A run checks its results before it stores them, while an undefined figure is still NaN."""
+    return None if figure is None or math.isnan(figure) else figure
 
 
 @dataclass
@@ -31,10 +37,11 @@ class Row:
         return self.prefix + key in self.results.metrics
 
     def figure(self, key: str = MAIN_FIGURE) -> Figure:
-        return self.results.metrics.get(self.prefix + key)
+        return _defined(self.results.metrics.get(self.prefix + key))
 
     def bounds(self, key: str) -> tuple[Figure, Figure]:
-        return self.results.intervals.get(self.prefix + key, (None, None))
+        low, high = self.results.intervals.get(self.prefix + key, (None, None))
+        return _defined(low), _defined(high)
 
     def interval(self, key: str) -> str:
         low, high = self.bounds(key)
