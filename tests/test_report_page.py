@@ -42,7 +42,7 @@ def test_the_headline_has_the_strongest_attack_of_each_budget(folder):
     page = (folder / "report.html").read_text()
     small, large = re.findall("<li>(Under the budget[^<]*)", page)
     left = results_of(folder)["metrics"]["test_metrics/standard/map"]
-    assert f"eps 4, the strongest attack, standard, leaves {left:.3f}" in small
+    assert f"eps 4, the strongest attack, standard, leaves an mAP of {left:.3f}" in small
     assert "eps 32, large leaves" in large
     assert NAME not in page
 

@@ -18,7 +18,7 @@ from mart.report.headline import headline
 from mart.report.results import read_results
 from mart.report.rows import percent
 from tests.helpers import results_of
-from tests.tiny import Tiny, picture
+from tests.tiny import Tiny, picture, write_pictures
 
 RED = "=<b>red"
 LEAD = "test_metrics/sticker/lost_rate_minus_random"
@@ -123,10 +123,13 @@ def test_the_headline_names_the_score_below_which_nothing_is_reported(detector, 
 @pytest.mark.parametrize(
     ("lost", "words"),
     [
-        ((10, 49, 50), "between eps 16 (49 of 100 lost) and eps 32 (50 of 100 lost)"),
+        (
+            (10, 49, 50),
+            "between eps 16 (49 of 100 lost) and eps 32 (50 of 100 lost, against 99 under",
+        ),
         ((10, 70, 40), "between eps 1 (10 of 100 lost) and eps 16 (70 of 100 lost)"),
         ((60, 70, 80), "even the smallest budget, eps 1 (60 of 100 lost), loses at least half"),
-        ((1, 2, 30), "no budget loses half of the objects found clean, up to eps 32 (30 of 100"),
+        ((1, 2, 30), "was tried loses half of the objects found clean, up to eps 32 (30 of 100"),
     ],
 )
 def test_the_headline_says_where_half_are_lost(lost, words, budgets):
@@ -134,6 +137,13 @@ def test_the_headline_says_where_half_are_lost(lost, words, budgets):
     sentences = headline(with_lost(budgets, dict(zip(names, (*lost, 99), strict=True))))
     (sentence,) = [each for each in sentences if "Under L-inf, at a threshold of 0.35" in each]
     assert words in sentence
+
+
+def test_without_labels_the_headline_claims_no_recall(tmp_path):
+    root, _ = write_pictures(tmp_path, range(3))
+    images = mart.data.CocoDetection(root, unlabelled=True)
+    results = mart.evaluate(Tiny(), images, {"fgsm": attacks.fgsm(eps=16)}, resamples=0)
+    assert re.search(r"finds \d+ objects in the clean images, which have no labels", str(results))
 
 
 def test_rounding_claims_neither_none_nor_all():
@@ -183,6 +193,8 @@ def test_a_patchs_headline_counts_its_own_class_over_its_views(patched):
     assert f"finds {found // views} of 5 objects of the class {RED} in the clean" in sentence
     assert f"loses {round(lost / views, 1):g} of those" in sentence
     assert f"on average over {views} views" in sentence
+    assert "a patch made for this detector" in sentence
+    assert "as wide as 35% of the object's diagonal" in sentence
     assert re.search(
         r"%\) under a grey control square and .*%\) under a random control square", sentence
     )
@@ -257,13 +269,13 @@ def test_a_patch_fails_the_gate_only_on_evidence_of_a_failed_fit(patched, tmp_pa
 
 def hiding_attacks():
     return {
-        "sticker": attacks.standard_patch(size=0.3, max_gradients=4),
+        "sticker": attacks.standard_patch(size=0.27, max_gradients=2),
         "hide": attacks.pgd(eps=1, steps=2, objective="hide"),
         "noise": attacks.noise(eps=1),
     }
 
 
-def test_a_detector_that_resists_passes_the_gate(tmp_path):
+def test_a_tie_with_the_controls_warns_and_passes_the_gate(tmp_path):
     results = evaluate(tmp_path, hiding_attacks(), fit_data=TRAINING, threshold=0.06)
     assert report(tmp_path, "--at-most", "sticker/lost_rate=0", "hide/lost_rate=0") == 0
     assert ["The detector may resist" in each for each in results.warnings] == [True, True]

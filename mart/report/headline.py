@@ -10,6 +10,7 @@ from mart.report.losses import Loss, loss_of, own_loss
 from mart.report.rows import (
     MAIN_FIGURE,
     AttackRow,
+    Row,
     attack_rows,
     count_shown,
     patch_rows,
@@ -17,6 +18,7 @@ from mart.report.rows import (
     shown,
 )
 from mart.storage.results import RunResults
+from mart.types import CLEAN
 
 
 def headline(results: RunResults) -> list[str]:
@@ -35,7 +37,13 @@ def strongest_by_budget(results: RunResults) -> list[AttackRow]:
 
 
 def patch_sentence(results: RunResults, row: AttackRow) -> str:
-    sentence = f"In a simulation, {row.name} puts a {row.budget} on each object{_of_classes(row)}."
+    patch = row.threat.patch
+    assert patch is not None
+    what = "a patch made for this detector" if patch.gradients else "a given picture"
+    sentence = (
+        f"In a simulation, {row.name} puts {what} on each object{_of_classes(row)}, as wide as "
+        f"{100 * patch.size:g}% of the object's diagonal."
+    )
     return _with_losses(results, row, sentence)
 
 
@@ -91,7 +99,9 @@ def _attack_sentences(results: RunResults) -> Iterator[str]:
                 results, row, f"{subject} tries to hide the objects{_of_classes(row)}."
             )
             continue
-        yield _with_losses(results, row, f"{subject} leaves {shown(row.figure())} of mAP.")
+        left, clean = shown(row.figure()), shown(Row(results, CLEAN).figure())
+        sentence = f"{subject} leaves an mAP of {left}, where clean images give {clean}."
+        yield _with_losses(results, row, sentence)
         other = max(rivals, key=_lost_share)
         if _lost_share(other) > _lost_share(row):
             sentence = f"Under the budget {row.budget}, {other.name} loses more objects."
@@ -121,8 +131,12 @@ def _losses(results: RunResults, row: AttackRow) -> str:
     by_label = results.diagnosis.objects.by_label
     labels = [str(label) for label in row.threat.labels] or list(by_label)
     objects = sum(by_label.get(label, 0) for label in labels)
-    found = f"{count_shown(loss.counts[1])} of {objects:,} objects{_of_classes(row)}"
-    sentence = f"{start}, the detector finds {found} in the clean images"
+    found, images = count_shown(loss.counts[1]), "the clean images"
+    if results.data["test"].unlabelled:  # its own detections are the truth, so it misses none
+        images += ", which have no labels"
+    else:
+        found += f" of {objects:,}"
+    sentence = f"{start}, the detector finds {found} objects{_of_classes(row)} in {images}"
     if loss.share is None:
         return f"{sentence}, so none can be lost."
 
@@ -172,24 +186,32 @@ def _half_lost(results: RunResults, kind: str, setting: str, rows: dict[float, A
     """`rows` has the attack that loses most at each amount, the smallest amount first."""
 
     def at(amount: float) -> str:
-        loss = own_loss(rows[amount])
+        row = rows[amount]
+        loss = own_loss(row)
         if loss.counts is None:
             return f"{setting} {amount:g}"
         lost, found = map(count_shown, loss.counts)
-        mean = "on average " if rows[amount].parts > 1 else ""
-        return f"{setting} {amount:g} ({mean}{lost} of {found} lost)"
+        counts = f"{'on average ' if row.parts > 1 else ''}{lost} of {found} lost"
+        controls = [loss_of(control, row.threat.classes).counts for control in row.controls]
+        by_controls = [each[0] for each in controls if each is not None]
+        if by_controls:
+            counts += f", against {count_shown(max(by_controls))} under a control"
+        return f"{setting} {amount:g} ({counts})"
 
     amounts = list(rows)
     half = f"half of the objects{_of_classes(rows[amounts[0]])} found clean"
     first = next((amount for amount in amounts if _lost_share(rows[amount]) >= 0.5), None)
     if first is None:
-        finding = f"no budget loses {half}, up to {at(amounts[-1])}"
+        finding = f"no attack that was tried loses {half}, up to {at(amounts[-1])}"
     elif first == amounts[0]:
         finding = f"even the smallest budget, {at(first)}, loses at least {half}"
     else:
         finding = f"{half} are lost between {at(amounts[amounts.index(first) - 1])} and {at(first)}"
     doubts = [_doubt(results, rows[each]) for each in amounts if first is None or each <= first]
-    return f"Under {kind}, at a threshold of {results.threshold:g}, {finding}.{max(doubts)}"
+    under = f"Under {kind}"
+    if rows[amounts[0]].threat.patch is not None:
+        under = "Under a simulated patch, whose size is a share of the object's diagonal"
+    return f"{under}, at a threshold of {results.threshold:g}, {finding}.{max(doubts)}"
 
 
 def _corruption_sentences(results: RunResults) -> Iterator[str]:
