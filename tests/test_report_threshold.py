@@ -142,7 +142,8 @@ def test_the_headline_says_where_half_are_lost(lost, words, budgets):
 def test_without_labels_the_headline_claims_no_recall(tmp_path):
     root, _ = write_pictures(tmp_path, range(3))
     images = mart.data.CocoDetection(root, unlabelled=True)
-    results = mart.evaluate(Tiny(), images, {"fgsm": attacks.fgsm(eps=16)}, resamples=0)
+    chosen = {"fgsm": attacks.fgsm(eps=16)}
+    results = mart.evaluate(Tiny(), images, chosen, class_names=["red", "green"], resamples=0)
     assert re.search(r"finds \d+ objects in the clean images, which have no labels", str(results))
 
 
@@ -209,6 +210,7 @@ def test_the_patchs_section(patched):
     assert "12 cm wide" in section
     assert "sticker/grey" not in page.partition("Why it fails")[2].partition("Self-checks")[0]
     assert RED not in page
+    assert "over all classes, including any that an attack" in page
     assert "The checks passed, without a control for fgsm." in page
 
     results = read_results(patched)
@@ -299,6 +301,7 @@ def test_an_attack_that_hides_one_class_is_judged_by_that_class(tmp_path):
     sentence = re.search("hide tries to hide.*", str(results))[0]
     assert f"finds {found} of 5 objects of the class green" in sentence
     assert f"loses {lost} of those" in sentence
+    assert "The lost_rate of hide counts all classes" in str(results)
 
 
 def test_an_extra_budget_casts_no_doubt_on_the_columns_that_agree(budgets, tmp_path, capsys):

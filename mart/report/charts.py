@@ -128,7 +128,9 @@ def _curves(results: RunResults, stored: Mapping[str, Sequence[Figure]]) -> dict
 def threshold_plots(results: RunResults) -> Iterator[Plot]:
     curves = _curves(results, results.recall_at_threshold)
     if curves:
-        title = f"Recall against the threshold, over all classes. Yours is {results.threshold:g}"
+        title = f"Recall against the threshold (yours is {results.threshold:g}), over all classes"
+        if any(row.threat.classes for row in attack_rows(results)):
+            title += ", including any that an attack doesn't aim at"
         yield Plot(title, "threshold", "recall", _lines(curves), mark=results.threshold)
 
 

@@ -67,6 +67,12 @@ def table_notes(results: RunResults) -> Iterator[str]:
         yield "The counts of an attack with several views or parts are means over those."
     if any(row.aim for row in patch_rows(results)):
         yield "The lost_rate of a patch and its controls counts only the objects that bear it."
+    aimed = [
+        row.name for row in attack_rows(results) if row.threat.classes and not row.threat.patch
+    ]
+    if aimed:
+        names = first_few(aimed, 10)
+        yield f"The lost_rate of {names} counts all classes, and not only those aimed at."
 
 
 def verdict(results: RunResults) -> list[str]:
