@@ -304,6 +304,15 @@ def test_an_attack_that_hides_one_class_is_judged_by_that_class(tmp_path):
     assert "The lost_rate of hide counts all classes" in str(results)
 
 
+def test_a_standard_that_hides_doesnt_pass_for_the_plain_one(tmp_path, capsys):
+    chosen = {"standard": attacks.standard(eps=8, max_gradients=4, objective="hide")}
+    results = evaluate(tmp_path, chosen, resamples=0)
+    assert re.search(r"standard \(version [0-9.]+, hiding all classes", str(results))
+    assert "The aim of standard is to hide objects" in str(results)
+    columns, _ = filled_columns(capsys, tmp_path, "--metrics=map")
+    assert any("eps 8, hiding all classes" in name for name in columns)
+
+
 def test_an_extra_budget_casts_no_doubt_on_the_columns_that_agree(budgets, tmp_path, capsys):
     def only(name):
         def change(content):

@@ -170,12 +170,12 @@ def _amount(loss: Loss, of: str = "") -> str:
 
 def _half_lost_sentences(results: RunResults) -> Iterator[str]:
     """For each threat model with several budgets, say where half of the objects are lost."""
-    series: dict[tuple[str, str, str], dict[float, AttackRow]] = {}
+    series: dict[tuple[str, str, frozenset[str]], dict[float, AttackRow]] = {}
     for row in attack_rows(results):
         if row.is_control or row.scale is None or own_loss(row).share is None:
             continue
         kind, setting, amount = row.scale
-        worst = series.setdefault((kind, setting, row.aim), {})
+        worst = series.setdefault((kind, setting, frozenset(row.threat.classes)), {})
         worst[amount] = max(worst.get(amount, row), row, key=_lost_share)
     for (kind, setting, _), worst in series.items():
         if len(worst) > 1:

@@ -98,7 +98,7 @@ class Row:
 
     @property
     def aim(self) -> str:
-        """Such as `aimed at car, bus`. Empty where all classes are attacked."""
+        """Such as `hiding bus, car`. Empty for an attack on `map`, and a patch on all classes."""
         return ""
 
     @property
@@ -153,9 +153,10 @@ class AttackRow(Row):
 
     @property
     def aim(self) -> str:
-        if not self.threat.classes:
-            return ""
-        return f"aimed at {', '.join(sorted(self.threat.classes))}"
+        classes = ", ".join(sorted(self.threat.classes))
+        if self.hides and self.threat.patch is None:
+            return f"hiding {classes or 'all classes'}"
+        return f"aimed at {classes}" if classes else ""
 
     @property
     def hides(self) -> bool:

@@ -121,9 +121,7 @@ def _work_sentence(results: RunResults, row: AttackRow) -> str:
     about = f"version {row.version}"
     if not row.name.startswith("standard"):
         about = f"standard, {about}"
-    (effort,) = efforts([row])
-    if effort:
-        about += f", {effort}"
+    about = ", ".join(filter(None, [about, row.aim, *efforts([row])]))
     work = f"{row.checks.gradients:,} gradients and {row.checks.queries:,} queries"
     may_be_recalled = results.recalled_outcomes and not results.recalled
     if row.recalled >= row.checks.images > 0:

@@ -6,6 +6,7 @@ from pathlib import Path
 from rich.cells import cell_len
 from rich.console import Console
 
+from mart.errors import first_few
 from mart.report.checks import FALSE_MARK, false_rows
 from mart.report.failures import leading_classes
 from mart.report.headline import headline
@@ -72,6 +73,9 @@ def _map_table(results: RunResults) -> Iterator[str]:
     yield from _laid_out(lines)
     if results.attacks:
         yield "The last two columns give the largest change that the attack made to an image."
+    hiding = [row.name for row in rows_of(results) if row.hides]
+    if hiding:
+        yield f"The aim of {first_few(hiding, 10)} is to hide objects, and not to lower mAP."
     yield from why_no_intervals(results)
 
 
