@@ -15,7 +15,8 @@ from mart.report.failures import confusion_of
 from mart.report.page import write_report
 from mart.report.pictures import place_labels
 from mart.report.results import read_results
-from mart.storage.results import ExampleBox, Member
+from mart.storage.examples import ExampleBox
+from mart.storage.results import Member
 from tests.helpers import results_of
 from tests.tiny import Tiny, picture
 

@@ -11,7 +11,7 @@ from mart.report.page import render_scores
 from mart.report.pictures import side_by_side
 from mart.report.results import parse_results, read_content
 from mart.report.terminal import closing_table
-from mart.storage.results import Example
+from mart.storage.examples import Example
 
 
 class Results:

@@ -7,8 +7,8 @@ import msgspec
 
 from mart.report.results import read_json
 from mart.report.rows import row_of
+from mart.storage.examples import Example
 from mart.storage.migrations.results import migrate_example
-from mart.storage.results import Example
 
 
 def example_files(run_folder: Path, name: str, rows: Collection[str] = ()) -> list[Path]:

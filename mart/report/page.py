@@ -29,8 +29,9 @@ from mart.report.rows import (
     threshold_keys,
 )
 from mart.report.text import printable
+from mart.storage.examples import Example
 from mart.storage.privacy import without_home
-from mart.storage.results import Example, RunResults, as_plain
+from mart.storage.results import RunResults, as_plain
 
 _GALLERY_BYTES = 6_000_000  # so that the page can be mailed
 

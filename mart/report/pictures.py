@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from mart.errors import UserError
 from mart.report.text import one_line
-from mart.storage.results import Example, ExampleBox, ExamplePanel
+from mart.storage.examples import Example, ExampleBox, ExamplePanel
 
 _COLOURS = {"found": "#1fd160", "missed": "#ffd60a", "mislabelled": "#38bdf8"}
 _INVENTED = "#ff4d6d"

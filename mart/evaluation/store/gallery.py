@@ -20,9 +20,10 @@ from mart.metrics.diagnosis import DEFAULT_THRESHOLD, judge_boxes
 from mart.metrics.matches import outside_crowds
 from mart.pixels import to_array, to_levels
 from mart.report.examples import example_files, load_examples
+from mart.storage.examples import Example, ExampleBox, ExamplePanel
 from mart.storage.files import write_json
 from mart.storage.migrations.entries import stored_example
-from mart.storage.results import AttackDescription, Example, ExampleBox, ExamplePanel, as_plain
+from mart.storage.results import AttackDescription, as_plain
 from mart.types import CLEAN, Detections, Target
 
 _KEPT = 3

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mart.storage.results import Example
+from mart.storage.examples import Example
 
 
 def migrate_entry(line: Any) -> Any:
