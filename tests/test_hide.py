@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -110,6 +111,28 @@ def test_the_search_goes_on_until_the_threshold_is_passed_and_no_further():
     assert not found(detector, high.image, target, 0.8)
     assert not found(detector, low.image, target, 0.2)
     assert high.checks["gradients"] < low.checks["gradients"] < 64
+
+
+def test_the_last_aim_decides_the_threshold():
+    attack = attacks.pgd(objective="hide").aimed(Aim(0.9)).aimed(Aim(0.2))
+    assert attack.hiding().threshold == 0.2
+    own = attacks.pgd(objective=Hide(threshold=0.9))
+    assert own.aimed(Aim(0.2)).hiding().threshold == 0.2
+    assert own.aimed_by_default(Tiny()).hiding().threshold == 0.9
+
+
+def test_names_that_nothing_resolves_are_refused():
+    with pytest.raises(UserError, match=r"Hide\(labels="):
+        Hide(classes=["red"])(Named(), *picture(0))
+    with pytest.raises(UserError, match="Give names as classes="):
+        Hide(["red"])
+
+
+@pytest.mark.parametrize("settings", [{}, {"objective": "hide", "classes": ["red", GREEN]}])
+def test_the_detector_may_keep_its_names_in_an_array(settings):
+    detector = Tiny()
+    detector.class_names = np.array(CLASSES)
+    assert attacks.fgsm(**settings).run(detector, *picture(0)).checks["gradients"] == 1
 
 
 def test_the_iterate_with_the_fewest_objects_is_kept():

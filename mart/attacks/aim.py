@@ -48,7 +48,7 @@ class Aim:
                 f"classes: {given} is a label, and also the name of the class with label {named}. "
                 f"Give the class's name in quotes, as in \"classes=['{given}']\"."
             )
-        if given < 1 or (self.class_names and given > len(self.class_names)):
+        if given < 1 or 0 < len(self.class_names) < given:
             raise UserError(f"classes: the detector has no label {given}. {self._choices()}")
         return given
 

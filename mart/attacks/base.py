@@ -218,10 +218,12 @@ class Attack(ABC):
 
     @final
     def aimed_by_default(self, detector: Detector) -> Self:
-        """Unless a test has aimed it, take a threshold of 0.5 and the detector's class names."""
+        """Unless a test has aimed it, take its own threshold or 0.5, and the detector's classes."""
         if self.aim is not None:
             return self
-        return self.aimed(Aim(DEFAULT_THRESHOLD, getattr(detector, "class_names", None) or ()))
+        hide, names = self.hiding(), getattr(detector, "class_names", None)
+        threshold = DEFAULT_THRESHOLD if hide is None else hide.least_score
+        return self.aimed(Aim(threshold, () if names is None else names))
 
     # For those who write one.
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mart.attacks.aim import Aim, Classes
 from mart.attacks.objectives.base import OutputKind, SharedObjective, against_objects, paired_iou
-from mart.errors import require_number
+from mart.errors import UserError, require_number
 from mart.metrics.diagnosis import DEFAULT_THRESHOLD, reaches
 from mart.metrics.matches import MATCH_IOU, match_image
 from mart.types import ABSENT_LOGIT, Candidates, Detections, Detector, Target
@@ -36,7 +36,7 @@ class Hide(SharedObjective):
 
     Attributes:
         labels: Those of the objects to hide; empty for all.
-        threshold: By default it is the test's, and 0.5 outside a test.
+        threshold: By default 0.5. A test puts its own in its place.
         classes: Names or labels, which `aimed` turns into `labels`.
         logit_scale: What the candidates' log-odds were divided by; see `ProbeResult`.
     """
@@ -47,15 +47,14 @@ class Hide(SharedObjective):
     logit_scale: float = 1.0
 
     def __post_init__(self) -> None:
+        if any(isinstance(label, str) for label in self.labels):
+            raise UserError(f"labels={self.labels} must be numbers. Give names as classes=.")
         if self.threshold is not None:
             require_number("threshold", self.threshold, maximum=1)
 
     def aimed(self, aim: Aim) -> Self:
-        threshold = aim.threshold if self.threshold is None else self.threshold
-        classes = self.classes
-        if classes is None and self.labels:
-            return replace(self, threshold=threshold)
-        return replace(self, labels=aim.labels_of(classes), threshold=threshold)
+        labels = self.labels if self.classes is None else aim.labels_of(self.classes)
+        return replace(self, labels=labels, threshold=aim.threshold)
 
     @property
     def least_score(self) -> float:
@@ -64,6 +63,11 @@ class Hide(SharedObjective):
 
     def is_aimed_at(self, labels: Tensor) -> Tensor:
         """Give (M,) bool: which of the objects with these labels are to be hidden."""
+        if self.classes is not None and not self.labels:
+            raise UserError(
+                f"Hide(classes={self.classes}) gets its labels only as an attack's own objective. "
+                "Inside another objective, write Hide(labels=[...], threshold=...)."
+            )
         if not self.labels:
             return torch.ones_like(labels, dtype=torch.bool)
         return torch.stack([labels == label for label in self.labels]).any(dim=0)
