@@ -113,6 +113,13 @@ def test_the_search_goes_on_until_the_threshold_is_passed_and_no_further():
     assert high.checks["gradients"] < low.checks["gradients"] < 64
 
 
+def test_standard_also_loses_the_objects_whose_box_can_be_moved():
+    # Within this budget the scores stay above the threshold, so Hide alone loses neither object.
+    detector, (image, target) = Named(), picture(2)
+    attack = attacks.standard(eps=12, objective="hide")
+    assert not found(detector, attack.run(detector, image, target).image, target)
+
+
 def test_the_last_aim_decides_the_threshold():
     attack = attacks.pgd(objective="hide").aimed(Aim(0.9)).aimed(Aim(0.2))
     assert attack.hiding().threshold == 0.2

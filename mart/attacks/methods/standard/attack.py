@@ -11,8 +11,8 @@
 4. Where the calibration set is the whole set, the set's own `map` chooses which round's result
    each image keeps (`calibration.py`).
 
-With `objective="hide"`, the same rounds follow `Hide`. A lost object counts alike whatever the
-other images hold, so steps 3 and 4 fall away.
+With `objective="hide"`, the lost objects judge every round, and all but one follow `Hide`. A lost
+object counts alike whatever the other images hold, so steps 3 and 4 fall away.
 """
 
 from functools import partial
@@ -33,7 +33,13 @@ from mart.attacks.methods.standard.calibration import (
     samples_to_state,
     sensitivity_is_unreliable,
 )
-from mart.attacks.methods.standard.rounds import ImageState, Plan, as_image, gradient_round
+from mart.attacks.methods.standard.rounds import (
+    BOX_ROUND,
+    ImageState,
+    Plan,
+    as_image,
+    gradient_round,
+)
 from mart.attacks.methods.standard.schedule import Round, schedule
 from mart.attacks.objectives.classic import TrainingLoss
 from mart.attacks.objectives.hide import Hide
@@ -182,7 +188,7 @@ class Standard(FittedAttack):
     def describe(self) -> AttackDescription:
         members = []
         for number, each in enumerate(self._rounds):
-            objective = "SetAPLoss" if self.hide is None else "Hide"
+            objective = "SetAPLoss" if self.hide is None or number == BOX_ROUND else "Hide"
             if self._plan is not None and number == self._plan.outrank_round:
                 objective = "Outrank"
             if not each.by_queries:

@@ -28,6 +28,9 @@ from mart.pixels import from_levels, to_levels
 from mart.runtime.randomness import Draws, derive_seed
 from mart.types import Detections, Detector, capabilities
 
+# `Hide` has next to no gradient in a box that fits well, so it misses the objects that are easier
+# to lose by moving their box. This round, counted from 0, follows `SetAPLoss`, which moves boxes.
+BOX_ROUND = 1
 _QUERIES = 1000
 _CHECKPOINT_KEYS = {"levels", "seen", "values", "dead", "queries"}
 
@@ -60,7 +63,7 @@ class Plan:
         sensitivities: The AP sensitivity of each round. The last also serves all later rounds.
         outrank_round: The round, counted from 0, that follows `Outrank` in place of `SetAPLoss`.
         checkpoints: The finished rounds of an interrupted test, which need not run again.
-        hide: If given, it takes the place of `SetAPLoss` in every round.
+        hide: If given, it judges every round, and all but the `BOX_ROUND` follow it.
     """
 
     detector: Detector
@@ -105,7 +108,7 @@ class Plan:
             attack = Square(threat=self.threat, queries=_QUERIES, loss=loss, hide=self.hide)
         elif "candidates" not in capabilities(self.detector):
             attack = gradient_round(self.threat, this_round, TrainingLoss())
-        elif self.hide is not None:
+        elif self.hide is not None and number != BOX_ROUND:
             scaled = replace(self.hide, logit_scale=self.probe_result.logit_scale)
             attack = gradient_round(self.threat, this_round, scaled)
         elif number == self.outrank_round:
