@@ -17,8 +17,7 @@ from tests.helpers import CHECKOUT
 from tests.tiny import Tiny, picture
 
 CONFIGS = sorted((CHECKOUT / "configs" / "attack").glob("*.yaml"))
-# One needs a surrogate, and the other only changes the settings of `standard_patch`.
-CONFIGS = [path for path in CONFIGS if path.stem not in ("transfer", "demo_patch")]
+CONFIGS = [path for path in CONFIGS if path.stem != "transfer"]  # which needs a surrogate
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda p: p.stem)
