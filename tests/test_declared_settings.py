@@ -34,7 +34,7 @@ def test_a_config_and_its_builder_declare_every_setting_alike(path):
         takes.add("version")  # which is no setting, but keeps the journals of two versions apart
     if path.stem == "universal_patch":
         takes.add("revision")
-    if path.stem in ("square", "standard"):
+    if path.stem in ("square", "standard", "universal_patch"):
         takes.discard("objective")  # as `classes`, it is declared only where it is set
     takes.discard("width_cm")  # which changes only the print
     assert declared.keys() - {"builder", "picture"} == takes - {"search", "file", "classes"}
