@@ -8,6 +8,7 @@ killed goes on exactly.
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mart.attacks.fitting import FitContext, State
@@ -27,9 +28,9 @@ from mart.errors import UserError, warn
 from mart.pixels import resized, to_levels
 from mart.runtime.randomness import Draws, derive_seed
 
-RESOLUTION = 32
-_LAYER_SIDES = (RESOLUTION, RESOLUTION // 2, RESOLUTION // 4)
-_IMAGES_PER_STEP = 2
+RESOLUTION = 64
+_LAYER_SIDES = (RESOLUTION, 32, 16, 8)
+_IMAGES_PER_STEP = 4
 _LEARNING_RATE = 0.1
 _CHECKPOINT = "fit"
 
@@ -106,7 +107,7 @@ def fit_picture(
                 search = _gradient(context, stickers, objective, scene, picture)
                 searches.append(drawing_from(draws, search, lambda: None))
             answers = batcher.run(searches)
-            total = torch.stack([each.gradients[0] for each in answers]).sum(dim=0)
+            total = torch.stack([_weighted(each) for each in answers]).sum(dim=0)
             layers.step(total, _LEARNING_RATE * (1 + math.cos(math.pi * done / gradients)) / 2)
 
             done, dead = numbers.stop, dead + sum(each.dead for each in answers)
@@ -121,6 +122,18 @@ def fit_picture(
             false_figures_of=context.name,
         )
     return to_levels(layers.picture()).cpu()
+
+
+def _weighted(answer: ValueAndGradient) -> Tensor:
+    """Give an image's gradient the length of the chance that one of its objects is still found.
+
+    Raw gradients differ so much in length that a few images would decide every step.
+    """
+    (gradient,) = answer.gradients
+    if answer.dead:
+        return torch.zeros_like(gradient)
+    # `Hide`'s value is the log of the chance that all objects are lost.
+    return F.normalize(gradient, dim=(0, 1, 2), eps=1e-30) * -math.expm1(answer.value)
 
 
 def _image_order(context: FitContext, stickers: Stickers, count: int) -> list[int]:

@@ -23,6 +23,7 @@ from mart.types import Detector
 # Results and the journal's key hold it. Raise it whenever the fit or the views change.
 STANDARD_PATCH_VERSION = 1
 VIEWS = 4
+_RANDOM_CELLS = 16  # along a side. Finer noise would shrink to grey on a small object
 
 
 @dataclass(kw_only=True)
@@ -99,7 +100,7 @@ class ShownPatch(Attack):
             return _as_square(from_levels(self._fitted_picture()))
         colours = torch.full((3, RESOLUTION, RESOLUTION), 0.5)
         if self.control == "random":
-            colours.uniform_()
+            colours = resized(torch.rand(3, _RANDOM_CELLS, _RANDOM_CELLS), RESOLUTION, RESOLUTION)
         if self.picture is None:
             return colours
         opacity = _as_square(from_levels(self.picture))[3:]
