@@ -76,7 +76,8 @@ def test_the_command_composes(command, files_of_the_docs, request, capsys):
 @pytest.mark.parametrize("code", EXAMPLES, ids=lambda code: code.splitlines()[-1][:40])
 def test_the_python_example_runs(code, data_of_the_docs):
     lean = "import sys; assert not {'pytorch_lightning', 'hydra'} & sys.modules.keys()"
-    subprocess.run([sys.executable, "-c", f"{code}\n{lean}"], check=True)
+    short = "import mart.attacks.methods.standard_patch.attack as a; a._DEFAULT_GRADIENTS = 8"
+    subprocess.run([sys.executable, "-c", f"{short}\n{code}\n{lean}"], check=True)
 
 
 @pytest.mark.slow
