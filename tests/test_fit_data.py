@@ -12,7 +12,7 @@ from mart import attacks, detectors
 from mart.attacks.methods.standard_patch.attack import StandardPatch
 from mart.attacks.search.best_iterate import as_truth
 from mart.data import CocoDetection
-from mart.errors import MartWarning, UserError
+from mart.errors import MartWarning, UserError, warn
 from mart.evaluation.store.fit_files import CheckpointFolder
 from mart.evaluation.store.journal import Journal
 from tests.helpers import files_in, finish, pixels, refusal, results_of, run, start
@@ -302,6 +302,20 @@ def test_only_what_changes_the_patch_fits_it_again(calls, train, tmp_path):
     assert work() == (0, set())
     shutil.copy(train[0] / "12.png", train[0] / "11.png")  # under the same annotations
     assert work() == (1, {NAME})
+
+
+def test_a_recalled_fit_that_failed_still_calls_its_figures_false(monkeypatch, tmp_path):
+    fit_on = StandardPatch.fit_on
+
+    def failing(attack, context):
+        fit_on(attack, context)
+        warn("Its gradients were dead.", false_figures_of=context.name)
+
+    monkeypatch.setattr(StandardPatch, "fit_on", failing)
+    first = call(tmp_path, data=samples([1])).content["false_figures"]
+    monkeypatch.setattr(StandardPatch, "fit_on", None)
+    assert first
+    assert call(tmp_path, data=samples([1])).content["false_figures"] == first
 
 
 def test_another_threshold_recalls_the_attacks_that_dont_depend_on_it(tmp_path):
