@@ -318,6 +318,28 @@ def test_a_recalled_fit_that_failed_still_calls_its_figures_false(monkeypatch, t
     assert call(tmp_path, data=samples([1])).content["false_figures"] == first
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mishap", ["killed after a new fit", "damaged state"])
+def test_a_second_fit_gets_no_figures_of_the_first(mishap, calls, monkeypatch, tmp_path):
+    call(tmp_path, data=samples([1]))
+    fit_on = StandardPatch.fit_on
+
+    def with_other_rounding(attack, context):
+        fit_on(attack, context)
+        attack.picture = attack.picture ^ 1
+
+    monkeypatch.setattr(StandardPatch, "fit_on", with_other_rounding)
+    if mishap == "damaged state":
+        next(tmp_path.glob(f"journal/{NAME}/*/state.npz")).write_bytes(b"")
+    else:
+        calls(Journal, "record", fatal=2)
+        with pytest.raises(Killed):
+            call(tmp_path, data=samples([1]), recall=False)
+    recalled = call(tmp_path, data=samples([1])).content["recalled"]
+    assert f"{NAME}/grey/view1" in recalled
+    assert not [name for name in recalled if name.startswith(f"{NAME}/view")]
+
+
 def test_another_threshold_recalls_the_attacks_that_dont_depend_on_it(tmp_path):
     call(tmp_path, attacks.pgd(steps=2))
     again = call(tmp_path, attacks.pgd(steps=2), threshold=0.9)

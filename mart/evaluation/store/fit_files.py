@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from mart.attacks.fitting import State
+from mart.storage.checkpoints import tensors_sha256
 from mart.storage.files import json_object, write_bytes, write_json
 from mart.storage.journals import DOUBTS_FILE, ROUNDS_FOLDER, STATE_FILE, list_artifacts
 from mart.storage.migrations.fitted_state import older_state
@@ -74,6 +75,12 @@ class FitFiles:
             list_artifacts(self.journal, artifacts)
         for name, content in artifacts.items():
             write_bytes(self.outputs / name, content())
+
+
+def state_sha256(journal: Path) -> str | None:
+    """A hash of the finished fit that a journal holds, if it holds one."""
+    state = _read(journal / STATE_FILE)
+    return tensors_sha256(state) if state else None
 
 
 def _read(path: Path) -> State | None:

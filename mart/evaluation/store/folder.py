@@ -122,6 +122,11 @@ class RunFolder:
                     *self.parts.fitted_wholes,
                     *filter(self._aim_of, self._journaled),
                 },
+                fitted_as={
+                    name: chosen.part.row
+                    for name, chosen in self.attacks.items()
+                    if chosen.part and data_to_fit_on(chosen.part.whole)
+                },
             )
             recall.prepare(resumed=self.earlier, anew=not self.recall)
         gather_to_all(None)  # the others wait for the folders

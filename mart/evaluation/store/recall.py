@@ -22,6 +22,7 @@ from mart.detectors.verification import runs_as_it_is
 from mart.evaluation.scoreboard import Outcome
 from mart.evaluation.splits import Split
 from mart.evaluation.store import run_files
+from mart.evaluation.store.fit_files import state_sha256
 from mart.evaluation.store.journal import digest_and_key, outcome_of
 from mart.pixels import on_device
 from mart.runtime.console import say
@@ -173,6 +174,7 @@ class Recall:
         folders: The journal of each attack and of `clean`, relative to a run folder.
         command: None for a test that is started from Python.
         unknown_to_first_release: The names for which no journal of that release can be right.
+        fitted_as: For each part of an attack that is yet to be fitted, the name of the whole.
     """
 
     run: Path
@@ -180,6 +182,7 @@ class Recall:
     test: CurrentTest
     command: CommandSettings | None = None
     unknown_to_first_release: set[str] = field(default_factory=set)
+    fitted_as: Mapping[str, str] = field(default_factory=dict)
 
     def prepare(self, *, resumed: Path | None, anew: bool) -> None:
         """Leave in the run's folder what this test can use, from wherever it is, and no more.
@@ -192,6 +195,9 @@ class Recall:
         usable = {name for name, folder in own.items() if journals.is_reusable(folder)}
         if anew or CLEAN not in usable or not self._is_confirmed(self.run):
             usable = set()
+        for part, whole in self.fitted_as.items():
+            if whole not in usable or state_sha256(own[whole]) is None:
+                usable.discard(part)
         self._set_aside(run_files.own_names(self.run) - usable)
         for name in own.keys() - usable:
             journals.mark(own[name])
@@ -236,6 +242,17 @@ class Recall:
                 return False
         return True
 
+    def _has_our_fit(self, source: Path, name: str) -> bool:
+        """Whether a name's entries in another run folder go with the fit that this run has.
+
+        Two fits with the same settings may differ, since rounding grows over their steps.
+        """
+        folder = self.folders[self.fitted_as.get(name, name)]
+        ours = state_sha256(self.run / folder)
+        if ours is None:  # an attack brings its fit along, but a part doesn't
+            return name not in self.fitted_as
+        return ours == state_sha256(source / folder)
+
     def _set_aside(self, names: set[str]) -> None:
         stale = [path for name in sorted(names) for path in run_files.own_files(self.run, name)]
         if stale:  # with the clean entries, by which it can be confirmed if it is wanted again
@@ -244,7 +261,7 @@ class Recall:
     def _take_over(self, source: Path, name: str) -> bool:
         """Copy a name's journal and its images from another run folder, if that has any."""
         stored = self._stored(source, name)
-        if stored is None:
+        if stored is None or not self._has_our_fit(source, name):
             return False
         folder = self.run / self.folders[name]
         copies = {}
