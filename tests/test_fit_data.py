@@ -340,6 +340,14 @@ def test_a_second_fit_gets_no_figures_of_the_first(mishap, calls, monkeypatch, t
     assert not [name for name in recalled if name.startswith(f"{NAME}/view")]
 
 
+def test_a_patch_is_set_aside_even_if_its_journal_was_deleted(tmp_path):
+    call(tmp_path, data=samples([1]))
+    before = files_in(tmp_path / "attacks")
+    shutil.rmtree(tmp_path / "journal")
+    call(tmp_path, patch(size=0.6), data=samples([1]))
+    assert files_in(tmp_path / "earlier/1/attacks") == before
+
+
 def test_another_threshold_recalls_the_attacks_that_dont_depend_on_it(tmp_path):
     call(tmp_path, attacks.pgd(steps=2))
     again = call(tmp_path, attacks.pgd(steps=2), threshold=0.9)

@@ -27,6 +27,7 @@ _SUMMARIES = ("results.json", "report.html", "images.csv", "resamples.json", "te
 _ATTACK_SUMMARIES = ("prediction.json", "annotations.json")
 _PICTURE_FOLDERS = ("images", "depth")
 _EXAMPLES = f"examples/{'[0-9]' * 8}.json"
+_FIRST_VIEW = "view1"  # of a patch, whose own folder has no predictions
 _EARLIER = "earlier"
 _MOVING = ".moving"  # gets its number once everything has arrived
 
@@ -80,6 +81,9 @@ def own_names(run: Path) -> set[str]:
             name = file.parent.relative_to(run / "attacks")
             if name.parts and name.parts[0] in attacks:
                 names.add(name.as_posix())
+        for file in (run / "attacks").glob("*/picture.png"):
+            if f"{file.parent.name}/{_FIRST_VIEW}" in names:
+                names.add(file.parent.name)
     return names
 
 
@@ -166,6 +170,8 @@ def _fixed_files(run: Path, name: str) -> list[Path]:
     """The files of an attack whose names don't depend on the data. Some may not exist."""
     folder = run / "attacks" / name
     fixed = [folder / each for each in (*_ATTACK_SUMMARIES, "picture.png")]
+    if (folder / _FIRST_VIEW).is_dir():
+        fixed.append(folder / "print.pdf")
     for journal in journal_folders(run, name):
         others = (path for path in folder.glob("*") if path not in fixed)
         fixed += [path for path in others if is_artifact(journal, path.name)]
