@@ -48,6 +48,7 @@ class Progress(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LitModular) -> None:
         pl_module.attack_step_listeners.remove(self._show_attack_step)
+        pl_module.ready_listeners.remove(self._restart_clock)
         self._bars.pop().close()
 
     on_test_batch_end = on_validation_batch_end
@@ -63,6 +64,11 @@ class Progress(Callback):
     def _open(self, title: str, batches: list[int], model: LitModular) -> None:
         self._bars.append(progress_bar(title, sum(batches), "image", shown=True))
         model.attack_step_listeners.append(self._show_attack_step)
+        model.ready_listeners.append(self._restart_clock)
+
+    def _restart_clock(self) -> None:
+        """Or the time of a fit would count into the time that remains."""
+        self._bars[-1].reset()
 
     def _show_attack_step(self) -> None:
         self._attack_steps += 1

@@ -53,6 +53,7 @@ class LitModular(LightningModule):
         figures: The latest value of every figure, under flat keys such as `test_metrics/pgd/map`.
         history: The `[step, value]` pairs of the loss and of each mAP in training and validation.
         attack_step_listeners: Each is called after every gradient of an attack.
+        ready_listeners: Each is called once an evaluation has fitted its attacks.
         run_folder: Where the test keeps its journal, images and predictions, if anywhere.
         splits: By stage, all the images that will come, so that attacks can study them first.
     """
@@ -98,6 +99,7 @@ class LitModular(LightningModule):
         self._loss_scale: LossScale | None = None
         self.stopwatch = Stopwatch()
         self.attack_step_listeners: list[Callable[[], None]] = []
+        self.ready_listeners: list[Callable[[], None]] = []
         self._attack_steps_in_batch = 0
         self._flops = FlopCounts(detector)
         self._guard = DivergenceGuard()
@@ -249,6 +251,8 @@ class LitModular(LightningModule):
                 stopwatch=self.stopwatch,
                 on_step=self._stepped,
             )
+            for listener in self.ready_listeners:
+                listener()
         return self._evaluator
 
     def _finish(self, stage: str) -> None:
