@@ -399,7 +399,7 @@ def test_a_file_tests_the_patch_on_a_detector_without_gradients(tmp_path):
         return json.loads(answer)
 
     fitted = call(tmp_path / "fitted")
-    with pytest.raises(UserError, match="no gradient"):
+    with pytest.raises(UserError, match="this one has none.*file="):
         call(tmp_path / "refused", model=black_box)
     assert not (tmp_path / "refused").exists()
     from_file = patch(file=tmp_path / "fitted/attacks" / NAME / "picture.png")
