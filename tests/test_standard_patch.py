@@ -9,6 +9,7 @@ from PIL import Image
 import mart
 from mart.attacks import BudgetError, Scene, standard_patch
 from mart.attacks.aim import Aim
+from mart.attacks.methods.standard_patch.fit import RESOLUTION
 from mart.attacks.threats.stickers import Stickers
 from mart.errors import UserError
 from mart.pixels import to_levels
@@ -53,7 +54,7 @@ def test_crowds_bear_no_sticker(tmp_path):
 
 def test_the_controls_have_the_patchs_views_and_each_view_is_another(tmp_path):
     # The grey control is 127.5, so a picture of 128 can only differ by rounding.
-    attack = from_file(tmp_path, Image.new("RGB", (32, 32), (128, 128, 128)))
+    attack = from_file(tmp_path, Image.new("RGB", (RESOLUTION, RESOLUTION), (128, 128, 128)))
     controls = {name: each.parts() for name, each in attack.controls().items()}
     seen = []
     for name, view in attack.parts().items():
