@@ -91,14 +91,14 @@ def test_a_released_run_resumes_from_its_journal(released_run, attacked_images, 
     # A universal patch of 0.2.0 had other pixels, so it is fitted and scored again.
     redone = stored["attacks"].keys() & {"universal_patch"}
     kept = {name: attack for name, attack in stored["attacks"].items() if name not in redone}
-    # The diagnosis is made anew from the detections, and takes no notice of very faint ones.
-    changed = ("/universal_patch/", "/errors/")
+    # The cost of the misses is worked out anew, by a rule that one faint detection can't flip.
+    changed = ("/universal_patch/", "/errors/missed")
     metrics = {
         key: value
         for key, value in stored["metrics"].items()
         if not any(part in key for part in changed)
     }
-    pictures = [name for name in files if name.endswith(".png") and "universal" not in name]
+    pictures = [name for name in files if name.endswith(".png") and "universal_patch" not in name]
     everything = dict.fromkeys(["clean", *kept], 2)
     for folder in (tmp_path / "resumed", released_run):
         resumed = run(folder, f"resume={released_run}", "fit=false")
