@@ -17,6 +17,8 @@ from mart.evaluation.fitting import CalibrationImages
 from mart.evaluation.store.fit_files import CheckpointFolder, FitFiles
 from mart.evaluation.store.journal import Journal
 from mart.pixels import from_levels
+from mart.report.checks import reasons_against
+from mart.report.results import read_results
 from tests.helpers import CHECKOUT, files_in, run
 from tests.tiny import Tiny, picture
 
@@ -182,21 +184,28 @@ def test_its_artifact_replaces_no_file_of_the_users(is_used, calls, tmp_path):
     assert not fits
 
 
-def test_a_fit_on_dead_gradients_calls_its_figures_false(evaluate, monkeypatch, tmp_path):
+@pytest.mark.parametrize("builder", [attacks.universal_patch, attacks.universal_perturbation])
+@pytest.mark.slow
+def test_a_fit_on_dead_gradients_calls_its_figures_false(builder, calls, monkeypatch, tmp_path):
     count = AttackStats.count
 
     def with_a_dead_gradient(stats, value, *, dead):
         count(stats, value, dead=not stats.values)
 
-    warned = []
+    def reasons(attack, **options):
+        mart.evaluate(Tiny(), SAMPLES, {"a": attack}, resamples=0, output_dir=tmp_path, **options)
+        return reasons_against(read_results(tmp_path), "test_metrics/a/map")
+
     monkeypatch.setattr(AttackStats, "count", with_a_dead_gradient)
-    monkeypatch.setattr(
-        "mart.attacks.methods.universal.warn", lambda text, **about: warned.append((text, about))
-    )
-    run(tmp_path, *evaluate, "attack=universal_patch", "attack.universal_patch.steps=2")
-    ((text, about),) = warned
-    assert "not finite in 1 of 2 fitting steps" in text
-    assert about == {"false_figures_of": "universal_patch"}
+    fits, train = calls(attacks.UniversalAttack, "fit_on"), [picture(100), picture(101)]
+    (reason,) = reasons(builder(steps=2), fit_data=train)
+    assert "1 of the 2 gradients of its fit were zero or not finite" in reason
+    assert reasons(builder(steps=2), fit_data=train) == [reason]
+    assert len(fits) == 1
+
+    fitted = builder(steps=2)
+    fitted.fit(mart.as_detector(Tiny()), train)
+    assert reasons(fitted) == [reason]
 
 
 def test_a_released_plan_json_serves_as_the_state_of_standard(calls, tmp_path):

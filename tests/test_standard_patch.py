@@ -7,14 +7,17 @@ import torch
 from PIL import Image
 
 import mart
-from mart.attacks import BudgetError, Scene, standard_patch
+from mart.attacks import BudgetError, Scene, standard_patch, universal_patch
 from mart.attacks.aim import Aim
-from mart.attacks.methods.standard_patch.fit import RESOLUTION
-from mart.attacks.threats.stickers import Stickers
+from mart.attacks.methods.standard_patch.views import VIEWS
+from mart.attacks.threats.stickers import RESOLUTION, Stickers
 from mart.errors import UserError
+from mart.evaluation.store.fit_files import CheckpointFolder
 from mart.pixels import to_levels
+from mart.report.checks import reasons_against
+from mart.report.results import read_results
 from mart.runtime.randomness import seeded
-from tests.helpers import pixels
+from tests.helpers import files_in, pixels
 from tests.tiny import Tiny, picture
 
 AIM = Aim(0.5, ["red", "green"])
@@ -128,6 +131,7 @@ def fitted(folder, **options):
     return results, torch.tensor(pixels(folder / "attacks/patch/picture.png")).float() / 255
 
 
+@pytest.mark.slow
 def test_the_fit_beats_its_controls_with_a_smooth_picture_in_any_batch(tmp_path):
     results, patch = fitted(tmp_path / "one")
     lost = {
@@ -139,3 +143,102 @@ def test_the_fit_beats_its_controls_with_a_smooth_picture_in_any_batch(tmp_path)
     assert patch.diff(dim=0).abs().mean() < 0.11  # a random picture has 0.33
     assert torch.equal(fitted(tmp_path / "shared", batch_size=4)[1], patch)
     assert not torch.equal(fitted(tmp_path / "seed", seed=1)[1], patch)
+
+
+def briefly_fitted(folder, model, attack=None, changed=lambda image, target: (image, target)):
+    """Give the results, and the reasons for which the run calls the patch's figure false."""
+    attack = attack or standard_patch(classes=[1], size=0.4, max_gradients=5)
+    val, train = ([changed(*picture(n)) for n in numbers] for numbers in ((0, 1), (100, 101, 102)))
+    results = mart.evaluate(
+        model, val, {"a": attack}, fit_data=train, resamples=0, output_dir=folder
+    )
+    return results, reasons_against(read_results(folder), "test_metrics/a/lost_rate")
+
+
+class TopRowOnly(Tiny):
+    """Sees only the top row of each cell, which no small sticker reaches."""
+
+    def __init__(self):
+        super().__init__()
+        with torch.no_grad():
+            self.weight[:, :, 0] = self.weight.sum(dim=2)
+            self.weight[:, :, 1:] = 0
+
+
+@pytest.mark.slow
+def test_a_recalled_fit_keeps_the_mark_of_its_dead_gradients(monkeypatch, tmp_path):
+    for _ in range(2):
+        attack = standard_patch(classes=[1], size=0.27, max_gradients=5)
+        _, reasons = briefly_fitted(tmp_path, TopRowOnly(), attack)
+        assert any("of the 5 gradients of its fit were zero" in each for each in reasons)
+        monkeypatch.setattr(type(attack), "fit_on", lambda *_: pytest.fail("fitted again"))
+
+
+class OnlyDetections(torch.nn.Module):
+    """Finds so little that a grey square hides it. Its scores have a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(Tiny().weight.detach())
+
+    def forward(self, images):
+        found = []
+        for each in Tiny.candidates(self, images):
+            kept = each.scores[:, 0] > 0.4
+            scores = each.scores[kept, 0]
+            labels = torch.ones_like(scores).long()
+            found.append({"boxes": each.boxes[kept, 0], "scores": scores, "labels": labels})
+        return found
+
+
+@pytest.mark.parametrize(
+    "attack",
+    [
+        standard_patch(classes=[1], size=0.7, max_gradients=5),
+        universal_patch(placement="objects", size=1, steps=2),
+        universal_patch(placement="objects", size=1, steps=2, objective="outrank"),
+    ],
+)
+def test_no_gradient_is_dead_where_the_objects_are_hidden_already(attack, tmp_path):
+    results, reasons = briefly_fitted(tmp_path, OnlyDetections(), attack)
+    assert results.content["probe"]["follows_detections"]
+    assert results.metrics["test_metrics/a/lost_rate"] == 1
+    assert "dead_in_fit" not in results.content["attacks"]["a"]["threat"]
+    assert not reasons
+
+
+@pytest.mark.slow
+def test_a_damaged_checkpoint_starts_the_fit_again(monkeypatch, tmp_path):
+    monkeypatch.setattr(CheckpointFolder, "clear", lambda _: None)  # as a kill leaves it
+    briefly_fitted(tmp_path, Tiny())
+    whole, (path,) = files_in(tmp_path / "attacks"), tmp_path.glob("journal/a/*/rounds")
+    checkpoints = CheckpointFolder(path)
+    state = checkpoints.read("fit")
+    lacking = {key: value for key, value in state.items() if key != "exp_avg_2"}
+    for damaged in lacking, state | {"layer_0": state["layer_0"][:, :1]}:
+        checkpoints.write("fit", damaged)
+        (path.parent / "state.npz").unlink()
+        briefly_fitted(tmp_path, Tiny())
+        assert files_in(tmp_path / "attacks") == whole
+
+
+class WithDepth(Tiny):
+    def candidates(self, images):
+        return super().candidates([each[:3] for each in images])
+
+
+def test_depth_stays_and_images_without_objects_are_passed_over(tmp_path):
+    def changed(image, target):
+        if target["image_id"] % 2:
+            target |= {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0).long()}
+        return torch.cat([image, torch.full_like(image[:1], 0.123)]), target
+
+    results, _ = briefly_fitted(tmp_path, WithDepth(), changed=changed)
+    assert results.content["counts"]["test_metrics/a/lost_rate"][1] == VIEWS
+    assert "dead_in_fit" not in results.content["attacks"]["a"]["threat"]
+
+    attack = standard_patch(file=tmp_path / "attacks/a/picture.png")
+    (image, target), empty = changed(*picture(0)), changed(*picture(1))
+    attacked = attack.run(WithDepth(), image, target).image
+    assert torch.equal(attacked[3], image[3]) and not torch.equal(attacked, image)
+    assert torch.equal(attack.run(WithDepth(), *empty).image, empty[0])

@@ -121,6 +121,8 @@ def _signs_in_the_figures(results: Scores) -> Iterator[FalseFigureSign]:
         if _has_many_dead_gradients(row):
             reason = f"{_dead_gradients(row)}, so the attack may be too weak."
             yield FalseFigureSign(row.name, reason)
+        for reason in _against_a_fit(row):
+            yield FalseFigureSign(row.name, reason)
     for row, other in permutations(attacks, 2):
         for reason in _against_another(row, other):
             yield FalseFigureSign(row.name, reason)
@@ -155,7 +157,26 @@ def _ties_with_a_control(row: AttackRow) -> Iterator[str]:
         yield f"{tie}: covering the objects does the harm, and the picture adds nothing."
 
 
+def _against_a_fit(row: AttackRow) -> Iterator[str]:
+    if row.threat.dead_in_fit is None:
+        return
+    dead, total = row.threat.dead_in_fit
+    probe = row.results.probe
+    if row.threat.patch is not None:  # it counts single images, and each step has several
+        is_weak = dead > total / 2
+    elif probe is not None and probe.follows_detections:  # those near the picture may be gone
+        is_weak = dead == total
+    else:
+        is_weak = dead > 0
+    if is_weak:
+        yield (
+            f"{row.name}: {dead} of the {total} gradients of its fit were zero or not finite, so "
+            "the attack may be too weak."
+        )
+
+
 def _against_a_patch(row: AttackRow) -> Iterator[str]:
+    yield from _against_a_fit(row)
     for control in row.controls:
         _, highest_lead = row.bounds(f"{LOST_RATE}_minus_{control.name.rpartition('/')[2]}")
         if highest_lead is not None and highest_lead < 0:

@@ -82,6 +82,7 @@ class AttackDescription(Struct, frozen=True, kw_only=True, omit_defaults=True):
         classes, labels: What it aims at, by name and by label. Empty stands for all classes.
         hides: Whether it aims to lose objects at the threshold, and not to lower the mAP.
         patch: That of `standard_patch` or of a control of it. The objects of `labels` bear it.
+        dead_in_fit: How many gradients of its fit were zero or not finite, if any, and of how many.
     """
 
     kind: str
@@ -102,6 +103,7 @@ class AttackDescription(Struct, frozen=True, kw_only=True, omit_defaults=True):
     labels: list[int] = []
     hides: bool = False
     patch: PatchDescription | None = None
+    dead_in_fit: tuple[Count, Count] | None = None
 
 
 class AttackChecks(Struct, kw_only=True):

@@ -23,6 +23,7 @@ from mart.attacks.base import AttackStats, Needs
 from mart.attacks.fitting import FitContext, FittedAttack, State
 from mart.attacks.methods.fit_batches import Sample, going_round, under_labels_of, useful_batches
 from mart.attacks.objectives.hide import Hide
+from mart.attacks.probe.bpda import GradientSource
 from mart.attacks.probe.following import FollowsGradients
 from mart.attacks.probe.probing import probe
 from mart.attacks.probe.result import ProbeResult
@@ -32,7 +33,7 @@ from mart.attacks.search.requests import GradientRequest, Point, Search, ValueAn
 from mart.attacks.steppers import Stepper
 from mart.attacks.threats.balls import LinfBall
 from mart.attacks.threats.patches import Patch
-from mart.errors import UserError, require_int, warn
+from mart.errors import UserError, require_int
 from mart.pixels import encode_png, from_levels, on_device, require_image, to_levels
 from mart.runtime.devices import asked_device, placed
 from mart.runtime.randomness import seeded
@@ -57,6 +58,7 @@ class UniversalAttack(FollowsGradients, FittedAttack):
         step_size: On the images' scale; by default it follows the picture's range and `steps`.
         resolution: The side of a fitted picture, in pixels.
         picture: uint8 (3, h, w). A patch that is partly transparent has a fourth channel.
+        dead_steps: Those of its fit whose gradient was zero or not finite.
     """
 
     stepper: type[Stepper]
@@ -64,6 +66,7 @@ class UniversalAttack(FollowsGradients, FittedAttack):
     step_size: float | None
     resolution: int
     picture: Tensor | None = field(default=None, repr=False)
+    dead_steps: int = field(default=0, init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,7 +86,8 @@ class UniversalAttack(FollowsGradients, FittedAttack):
         return self.picture is not None
 
     def describe(self) -> AttackDescription:
-        return replace(super().describe(), control=self.steps == 0)
+        dead = (self.dead_steps, self.steps) if self.dead_steps else None
+        return replace(super().describe(), control=self.steps == 0, dead_in_fit=dead)
 
     @abstractmethod
     def bounds(self) -> tuple[float, float]:
@@ -139,6 +143,7 @@ class UniversalAttack(FollowsGradients, FittedAttack):
         rounds = going_round(under_labels_of(detector, data), seed)
         with placed(detector, asked_device(device)) as used:
             self.picture = attack._fit(detector, rounds, used, seed, stats, probe_result)
+        self.dead_steps = stats.dead_gradients
         return stats
 
     def fit_on(self, context: FitContext) -> None:
@@ -159,20 +164,14 @@ class UniversalAttack(FollowsGradients, FittedAttack):
                 context.probe_result,
                 context.batch_size,
             )
-        # Final detections give no gradient once the picture has hidden them all.
-        may_be_success = context.probe_result.follows_detections
-        if stats.dead_gradients and (stats.dead_gradients == self.steps or not may_be_success):
-            warn(
-                f"{context.name}: the gradient was zero or not finite in {stats.dead_gradients} of "
-                f"{self.steps} fitting steps, so the attack may be too weak.",
-                false_figures_of=context.name,
-            )
+        self.dead_steps = stats.dead_gradients
 
     def state_dict(self) -> State:
-        return {"picture": self._fitted_picture()}
+        return {"picture": self._fitted_picture(), "dead_steps": torch.tensor(self.dead_steps)}
 
     def load_state_dict(self, state: State) -> None:
-        self.picture = state["picture"]
+        # The state of an older release has no count.
+        self.picture, self.dead_steps = state["picture"], int(state.get("dead_steps", 0))
 
     def artifacts(self) -> dict[str, Callable[[], bytes]]:
         return {"picture.png": self.to_png}
@@ -182,7 +181,7 @@ class UniversalAttack(FollowsGradients, FittedAttack):
 
     def load(self, path: Path) -> None:
         """Take the picture from an image file, in place of a fit."""
-        self.picture = read_picture(path)
+        self.picture, self.dead_steps = read_picture(path), 0
 
     def _fitted_picture(self) -> Tensor:
         if self.picture is None:
@@ -249,9 +248,9 @@ class UniversalAttack(FollowsGradients, FittedAttack):
             return torch.cat([view(point[0]), scene.depth])
 
         request = GradientRequest(self.objective, scene.target, [picture], show, scene.image.shape)
-        request.detector = self.source(detector).seen
-        answer: ValueAndGradient = yield request
-        return answer
+        # The probe has settled whether BPDA is needed.
+        source = GradientSource(detector, self.gradient or "true", self.logit_scale)
+        return (yield from source.ask(request))
 
     @property
     def _needs_objects(self) -> bool:
@@ -303,7 +302,7 @@ class UniversalPerturbation(UniversalAttack):
                 f"eps={self.threat.eps:g} is less than file={path} needs: it changes a value by "
                 f"{needed} levels, where grey {_ZERO_LEVEL} is no change. Set eps={needed}."
             )
-        self.picture = (change + _ZERO_LEVEL).byte()
+        self.picture, self.dead_steps = (change + _ZERO_LEVEL).byte(), 0
 
     def _stored(self, picture: Tensor) -> Tensor:
         whole = math.floor(self.threat.eps)  # rounding may leave a budget such as 2.6

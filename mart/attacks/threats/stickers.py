@@ -10,9 +10,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mart.attacks.objectives.hide import Hide
 from mart.attacks.scene import Scene
 from mart.attacks.threats.base import ThreatModel
 from mart.attacks.threats.patches import jitter, paste, verify_inside
+from mart.pixels import resized
+
+RESOLUTION = 64  # the side of a picture that mart makes itself
+_RANDOM_CELLS = 16  # along a side. Finer noise would shrink to grey on a small object
 
 # The most by which a view differs from the plain picture, in either direction.
 _TURN_DEGREES = 20
@@ -57,9 +62,7 @@ class Stickers(ThreatModel):
 
     def bears(self, labels: Tensor) -> Tensor:
         """Give (M,) bool: which of the objects with these labels bear a sticker."""
-        if not self.labels:
-            return torch.ones_like(labels, dtype=torch.bool)
-        return torch.isin(labels, labels.new_tensor(self.labels))
+        return Hide(self.labels).is_aimed_at(labels)
 
     def sides(self, boxes: Tensor) -> Tensor:
         """Give the (M,) sides in pixels of the stickers on these boxes, before any view."""
@@ -82,7 +85,11 @@ class Stickers(ThreatModel):
         return scene.everywhere
 
     def initialize(self, scene: Scene, *, random: bool) -> Tensor:
-        raise NotImplementedError("The picture belongs to no scene, so its attack provides it.")
+        """Give a grey picture, or one of random colours."""
+        if not random:
+            return scene.colours.new_full((3, RESOLUTION, RESOLUTION), 0.5)
+        cells = torch.rand(3, _RANDOM_CELLS, _RANDOM_CELLS)
+        return resized(cells, RESOLUTION, RESOLUTION).to(scene.image.device)
 
     def project(self, variable: Tensor, scene: Scene) -> Tensor:
         return variable.clamp(0, 1)

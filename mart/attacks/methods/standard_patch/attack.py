@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from mart.attacks.aim import Aim, Classes, as_class_list
@@ -19,6 +20,7 @@ from mart.attacks.objectives.hide import Hide
 from mart.attacks.threats.stickers import Stickers
 from mart.errors import HOW_TO_GET_A_GRADIENT, UserError, require_int, require_number
 from mart.pixels import encode_png
+from mart.storage.results import AttackDescription
 from mart.types import Detector, capabilities
 
 _DEFAULT_GRADIENTS = 1000
@@ -72,6 +74,7 @@ class StandardPatch(ShownPatch, FittedAttack):
 
     classes: Classes
     max_gradients: int
+    dead_gradients: int = 0  # those of its fit that were zero or not finite
 
     @property
     def needs(self) -> Needs:
@@ -82,6 +85,10 @@ class StandardPatch(ShownPatch, FittedAttack):
     @property
     def is_fitted(self) -> bool:
         return self.picture is not None
+
+    def describe(self) -> AttackDescription:
+        dead = (self.dead_gradients, self.gradients) if self.dead_gradients else None
+        return structs.replace(super().describe(), dead_in_fit=dead)
 
     def aimed(self, aim: Aim) -> Self:
         return aimed_copy(
@@ -115,14 +122,16 @@ class StandardPatch(ShownPatch, FittedAttack):
 
     def fit_on(self, context: FitContext) -> None:
         objective = replace(self._objective(), logit_scale=context.probe_result.logit_scale)
-        self.picture = fit_picture(context, self.threat, objective, self.max_gradients)
-        self.gradients = self.max_gradients
+        self.picture, dead = fit_picture(context, self.threat, objective, self.max_gradients)
+        self.gradients, self.dead_gradients = self.max_gradients, dead
 
     def state_dict(self) -> State:
-        return {"picture": self._fitted_picture(), "gradients": torch.tensor(self.gradients)}
+        counts = torch.tensor([self.gradients, self.dead_gradients])
+        return {"picture": self._fitted_picture(), "counts": counts}
 
     def load_state_dict(self, state: State) -> None:
-        self.picture, self.gradients = state["picture"], int(state["gradients"])
+        self.gradients, self.dead_gradients = state["counts"].tolist()
+        self.picture = state["picture"]
 
     def artifacts(self) -> dict[str, Callable[[], bytes]]:
         return {"picture.png": lambda: encode_png(self._fitted_picture()), "print.pdf": self._pdf}

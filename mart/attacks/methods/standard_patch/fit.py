@@ -23,16 +23,21 @@ from mart.attacks.search.requests import (
     ValueAndGradient,
     drawing_from,
 )
-from mart.attacks.threats.stickers import Stickers
-from mart.errors import UserError, warn
+from mart.attacks.threats.stickers import RESOLUTION, Stickers
+from mart.errors import UserError
 from mart.pixels import resized, to_levels
 from mart.runtime.randomness import Draws, derive_seed
 
-RESOLUTION = 64
 _LAYER_SIDES = (RESOLUTION, 32, 16, 8)
 _IMAGES_PER_STEP = 4
 _LEARNING_RATE = 0.1
 _CHECKPOINT = "fit"
+# A checkpoint with anything else is damaged, and the fit starts again.
+_CHECKPOINT_SHAPES = {"counts": (2,)} | {
+    f"{name}_{index}": () if name == "step" else (3, side, side)
+    for index, side in enumerate(_LAYER_SIDES)
+    for name in ("layer", "step", "exp_avg", "exp_avg_sq")
+}
 
 
 class _Layers:
@@ -64,7 +69,7 @@ class _Layers:
 
     def state_dict(self) -> State:
         return {
-            f"{name}_{index}": value
+            f"{name}_{index}": value.cpu()
             for index, layer in enumerate(self._layers)
             for name, value in {"layer": layer, **self._adam.state[layer]}.items()
         }
@@ -84,23 +89,24 @@ def _summed(layers: Point) -> Tensor:
 
 def fit_picture(
     context: FitContext, stickers: Stickers, objective: Objective, gradients: int
-) -> Tensor:
-    """Give uint8 (3, h, w) on the CPU, from this many gradients of one image each."""
+) -> tuple[Tensor, int]:
+    """Spend this many gradients, of one image each.
+
+    Returns:
+        The picture as uint8 (3, h, w) on the CPU, and how many gradients were zero or not finite.
+    """
     order = _image_order(context, stickers, gradients)
     layers, done, dead = _Layers(context.device), 0, 0
     stored = context.checkpoints.read(_CHECKPOINT) if context.checkpoints else None
-    if stored:
+    if stored and {name: value.shape for name, value in stored.items()} == _CHECKPOINT_SHAPES:
         layers.load_state_dict(stored)
         done, dead = stored["counts"].tolist()
 
     batcher = Batcher[ValueAndGradient](context.detector, context.device, context.batch_size)
     with context.progress(gradients, done, "gradient") as advance:
         while done < gradients:
-            numbers, picture = (
-                range(done, min(done + _IMAGES_PER_STEP, gradients)),
-                layers.picture(),
-            )
-            searches = []
+            numbers = range(done, min(done + _IMAGES_PER_STEP, gradients))
+            picture, searches = layers.picture(), []
             for number in numbers:
                 scene = Scene(*context.training_set[order[number]])
                 draws = Draws(derive_seed(context.seed, "patch view", number), context.device)
@@ -115,13 +121,7 @@ def fit_picture(
                 counts = torch.tensor([done, dead])
                 context.checkpoints.write(_CHECKPOINT, {**layers.state_dict(), "counts": counts})
             advance(len(numbers))
-    if dead > gradients / 2:
-        warn(
-            f"{context.name}: {dead} of the {gradients} gradients of its fit were zero or not "
-            "finite, so the patch may be too weak.",
-            false_figures_of=context.name,
-        )
-    return to_levels(layers.picture()).cpu()
+    return to_levels(layers.picture()).cpu(), dead
 
 
 def _weighted(answer: ValueAndGradient) -> Tensor:

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from mart.attacks.base import Attack, AttackStats
 from mart.attacks.declared import declare
-from mart.attacks.methods.standard_patch.fit import RESOLUTION
 from mart.attacks.scene import Scene
 from mart.attacks.search.best_iterate import draw_seed
 from mart.attacks.search.requests import Search
-from mart.attacks.threats.stickers import Stickers
+from mart.attacks.threats.stickers import RESOLUTION, Stickers
 from mart.errors import UserError
 from mart.pixels import from_levels, resized
 from mart.runtime.randomness import derive_seed, seeded
@@ -23,7 +22,6 @@ from mart.types import Detector
 # Results and the journal's key hold it. Raise it whenever the fit or the views change.
 STANDARD_PATCH_VERSION = 1
 VIEWS = 4
-_RANDOM_CELLS = 16  # along a side. Finer noise would shrink to grey on a small object
 
 
 @dataclass(kw_only=True)
@@ -68,7 +66,7 @@ class ShownPatch(Attack):
         # The image's own stream is the same for a patch and for its controls.
         with seeded(derive_seed(draw_seed(), self.view or 1), scene.image.device):
             self.threat.draw_view(scene)
-            picture = self._painted().to(scene.image.device)
+            picture = self._painted(scene)
         return torch.cat([self.threat.quantize(picture, scene), scene.depth])
 
     def _variant(self, control: Literal["grey", "random"] | None, view: int | None) -> "ShownPatch":
@@ -94,17 +92,15 @@ class ShownPatch(Attack):
             )
         return self.picture
 
-    def _painted(self) -> Tensor:
+    def _painted(self, scene: Scene) -> Tensor:
         """Give the float picture that is shown, as a square."""
         if self.control is None:
-            return _as_square(from_levels(self._fitted_picture()))
-        colours = torch.full((3, RESOLUTION, RESOLUTION), 0.5)
-        if self.control == "random":
-            colours = resized(torch.rand(3, _RANDOM_CELLS, _RANDOM_CELLS), RESOLUTION, RESOLUTION)
+            return _as_square(from_levels(self._fitted_picture())).to(scene.image.device)
+        colours = self.threat.initialize(scene, random=self.control == "random")
         if self.picture is None:
             return colours
         opacity = _as_square(from_levels(self.picture))[3:]
-        return torch.cat([colours, resized(opacity, RESOLUTION, RESOLUTION)])
+        return torch.cat([colours, resized(opacity, RESOLUTION, RESOLUTION).to(colours.device)])
 
 
 def _is_opaque_square(picture: Tensor) -> bool:
