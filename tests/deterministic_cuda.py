@@ -11,8 +11,11 @@ import runpy
 import sys
 import tempfile
 import warnings
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +26,8 @@ from torchvision.ops import roi_align
 import mart
 from mart import attacks, detectors
 from mart.__main__ import main
+from mart.attacks.methods.universal import read_picture
+from mart.evaluation.store.fit_files import CheckpointFolder
 from mart.pixels import sampled_at
 from mart.runtime.freezing import frozen
 from tests import families
@@ -40,6 +45,10 @@ DEFENSES = [
 ]
 PICTURE = families.pictures(1, size=(72, 108))[0]  # which every family resizes
 TARGET = {"boxes": torch.tensor([[8.0, 6, 50, 44]]), "labels": torch.tensor([1])}
+
+
+class Killed(BaseException):
+    pass
 
 
 class Refusing(TorchDispatchMode):
@@ -145,6 +154,41 @@ def every_defense_and_attack():
     # A refused backward pass would be taken for a defence that has no gradient.
     on_cpu = [detectors.Defended(detector, each).examine(PICTURE) for each in DEFENSES]
     assert results.content["probe"]["defenses"] == on_cpu, on_cpu
+
+
+def fitted_patches():
+    """The fit of `standard_patch` is killed at its second checkpoint, and then goes on."""
+    model = families.yolo_model("yolov8n")
+    train = [(PICTURE.flip(-1), TARGET)]
+
+    def picture_in(folder, chosen, precision):
+        settings = {"fit_data": train, "precision": precision, "resamples": 0, "threshold": 0.01}
+        results = evaluate(model, chosen, output_dir=folder, **settings)
+        for name in chosen:
+            assert "dead_in_fit" not in results.content["attacks"][name]["threat"], name
+        return read_picture(folder / "attacks/sticker/picture.png")
+
+    sticker = {"sticker": attacks.standard_patch(max_gradients=5)}
+    universal = {"universal": attacks.universal_patch(placement="objects", steps=1)}
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        assert picture_in(folder / "32", sticker | universal, 32).float().std() > 5
+        whole = picture_in(folder / "16", sticker | universal, 16)
+        assert whole.float().std() > 5
+
+        write, written = CheckpointFolder.write, []
+
+        def killed_once(*arguments):
+            written.append(1)
+            if len(written) == 2:
+                raise Killed
+            write(*arguments)
+
+        with mock.patch.object(CheckpointFolder, "write", killed_once):
+            with suppress(Killed):
+                picture_in(folder / "killed", sticker, 16)
+            assert torch.equal(picture_in(folder / "killed", sticker, 16), whole)
+        assert len(written) == 3
 
 
 def operators():

@@ -40,6 +40,13 @@ def test_every_family_defense_and_attack_runs():
 
 @needs_simulation
 @pytest.mark.slow
+def test_patches_are_fitted_resumed_and_scored_in_either_precision():
+    pytest.importorskip("ultralytics")
+    simulate("fitted_patches")
+
+
+@needs_simulation
+@pytest.mark.slow
 def test_the_command_trains_and_attacks(scenes, tmp_path):
     # DETR's class loss has no repeatable kernel, and neither has its processor's resizing.
     for part in families.transformers_model("detr"):
