@@ -1,7 +1,8 @@
 """The attacks make the pixels, and the metrics give the figures, that `traces/` has on record.
 
 A failure means that results have changed. If that is meant, write the records anew with
-`python -m tests.test_traces [NAME ...]`, and say so in the changelog.
+`python -m tests.test_traces [NAME ...]`, and say so in the changelog. If the pixels of `standard`
+or `standard_patch` have changed, first raise its version.
 """
 
 import hashlib
@@ -14,10 +15,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
 
 import mart
 from mart import attacks, detectors
+from mart.attacks.methods.universal import read_picture
 from mart.types import Candidates, DetectorOutput
 from tests.tiny import Tiny, picture
 
@@ -163,6 +166,31 @@ def fitted(folder, attack):
     return trace(folder, attack)
 
 
+def standard_patch(folder):
+    """Mean levels stand for the pixels, since another CPU rounds a few of so many otherwise."""
+
+    def means(levels, side):
+        return F.avg_pool2d(levels.double(), side).flatten().tolist()
+
+    data, settings = pictures(1), {"classes": [1], "size": 0.5}
+    chosen = {"attack": attacks.standard_patch(max_gradients=18, **settings)}
+    fitting = pictures(5, first=100)
+    results = mart.evaluate(Tiny(), data, chosen, fit_data=fitting, resamples=0, output_dir=folder)
+    file = folder / "attacks/attack/picture.png"
+    levels = read_picture(file).double()
+    found = {
+        "version": results.content["attacks"]["attack"]["threat"]["version"],
+        "picture": means(levels, 16),
+        "roughness": means((levels - levels.roll(1, dims=2)).abs(), 32),
+    }
+    patch, (image, target) = attacks.standard_patch(file=file, **settings), data[0]
+    for row, whole in {"patch": patch, **patch.controls()}.items():
+        for name, view in whole.parts().items():
+            change = 255 * (view.run(Tiny(), image, target).image - image)
+            found[f"{row}/{name}"] = means(change.abs(), 8)
+    return found
+
+
 class Scripted(torch.nn.Module):
     """Gives the detections that were written for a picture, and worse ones once it is changed."""
 
@@ -264,23 +292,26 @@ CASES = {
     "universal_perturbation": lambda folder: fitted(
         folder, attacks.universal_perturbation(eps=8, resolution=8, steps=8)
     ),
+    "standard_patch": standard_patch,
     "figures": figures,
 }
+# By how much a record's floats may be off, where that is more than rounding alone.
+TOLERANCES = {"standard_patch": 0.1}
 
 
-def nearly(value):
+def nearly(value, tolerance):
     """Allow every float in it the rounding of another CPU."""
     if isinstance(value, dict):
-        return {key: nearly(part) for key, part in value.items()}
+        return {key: nearly(part, tolerance) for key, part in value.items()}
     if isinstance(value, list):
-        return [nearly(part) for part in value]
-    return pytest.approx(value, rel=1e-4, abs=1e-6) if isinstance(value, float) else value
+        return [nearly(part, tolerance) for part in value]
+    return pytest.approx(value, rel=1e-4, abs=tolerance) if isinstance(value, float) else value
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_results_are_those_on_record(name, tmp_path):
     expected = json.loads((TRACES / f"{name}.json").read_text())
-    assert CASES[name](tmp_path / "run") == nearly(expected)
+    assert CASES[name](tmp_path / "run") == nearly(expected, TOLERANCES.get(name, 1e-6))
 
 
 def rewrite(name):
