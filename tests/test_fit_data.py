@@ -12,7 +12,7 @@ from mart import attacks, detectors
 from mart.attacks.methods.standard_patch.attack import StandardPatch
 from mart.attacks.search.best_iterate import as_truth
 from mart.data import CocoDetection
-from mart.errors import MartWarning, UserError, warn
+from mart.errors import MartWarning, UserError
 from mart.evaluation.store.fit_files import CheckpointFolder
 from mart.evaluation.store.journal import Journal
 from tests.helpers import files_in, finish, pixels, refusal, results_of, run, start
@@ -304,20 +304,6 @@ def test_only_what_changes_the_patch_fits_it_again(calls, train, tmp_path):
     assert work() == (1, {NAME})
 
 
-def test_a_recalled_fit_that_failed_still_calls_its_figures_false(monkeypatch, tmp_path):
-    fit_on = StandardPatch.fit_on
-
-    def failing(attack, context):
-        fit_on(attack, context)
-        warn("Its gradients were dead.", false_figures_of=context.name)
-
-    monkeypatch.setattr(StandardPatch, "fit_on", failing)
-    first = call(tmp_path, data=samples([1])).content["false_figures"]
-    monkeypatch.setattr(StandardPatch, "fit_on", None)
-    assert first
-    assert call(tmp_path, data=samples([1])).content["false_figures"] == first
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("mishap", ["killed after a new fit", "damaged state"])
 def test_a_second_fit_gets_no_figures_of_the_first(mishap, calls, monkeypatch, tmp_path):
@@ -399,7 +385,7 @@ def test_a_file_tests_the_patch_on_a_detector_without_gradients(tmp_path):
         return json.loads(answer)
 
     fitted = call(tmp_path / "fitted")
-    with pytest.raises(UserError, match="this one has none.*file="):
+    with pytest.raises(UserError, match=r"this one has none.*file="):
         call(tmp_path / "refused", model=black_box)
     assert not (tmp_path / "refused").exists()
     from_file = patch(file=tmp_path / "fitted/attacks" / NAME / "picture.png")

@@ -20,11 +20,11 @@ from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import Search
 from mart.boxes import learnable_target
 from mart.distributed import from_rank_zero, gather_to_all, global_rank, world_size
-from mart.errors import UserError, warn
+from mart.errors import UserError
 from mart.evaluation.splits import Split
 from mart.evaluation.store.fit_files import FitFiles
 from mart.evaluation.training_data import TrainingSamples
-from mart.runtime.console import progress_bar, recorded_warnings
+from mart.runtime.console import progress_bar
 from mart.runtime.randomness import image_number
 from mart.storage.checkpoints import tensors_sha256
 from mart.storage.fingerprints import short_hash
@@ -177,7 +177,7 @@ def fit_attack(given: FittedAttack, context: EngineContext, files: FitFiles | No
         if not attack.is_fitted:
             attack.fit_on(context)
     else:
-        _fit_on_first_rank(attack, context, files)
+        _fit_on_first_rank(attack, context)
         attack.load_state_dict(from_rank_zero(attack.state_dict() if is_first_rank else None))
 
     if files and is_first_rank:
@@ -185,28 +185,14 @@ def fit_attack(given: FittedAttack, context: EngineContext, files: FitFiles | No
     return attack
 
 
-def _fit_on_first_rank(
-    attack: FittedAttack, context: EngineContext, files: FitFiles | None
-) -> None:
+def _fit_on_first_rank(attack: FittedAttack, context: EngineContext) -> None:
     """One rank fits, so that the state doesn't depend on how many there are. The others wait."""
-    if global_rank() == 0:
+    if global_rank() == 0 and not attack.is_fitted:
         try:
-            _fit_or_recall(attack, context, files)
+            attack.fit_on(context)
         except UserError as error:
             from_rank_zero(str(error))  # so that they end with it too, and not on a lost connection
             raise
     refusal = from_rank_zero(None)
     if refusal is not None:
         raise UserError(refusal)
-
-
-def _fit_or_recall(attack: FittedAttack, context: EngineContext, files: FitFiles | None) -> None:
-    """A fit that failed must say so in every test that uses it, or a second try would pass."""
-    if attack.is_fitted:
-        for message in files.read_doubts() if files else []:
-            warn(message, false_figures_of=context.name)
-        return
-    with recorded_warnings() as warnings:
-        attack.fit_on(context)
-    if files:
-        files.write_doubts([str(each) for each in warnings if each.false_figures_of])

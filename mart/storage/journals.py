@@ -6,7 +6,6 @@ A run folder has a journal for each attack, and one for `clean`:
         made_by.json        the version and the sources of the mart that writes here
         rank<R>-<id>.jsonl  one `Entry` a line, and one file for each process
         state.npz           the state of an attack that is fitted
-        doubts.json         the warnings of its fit that call its figures false, if there were any
         artifacts.json      the names of the files that it has written into attacks/<name>/
         rounds/             what such an attack has finished of its fitting, until the test ends
 
@@ -32,14 +31,13 @@ from mart.storage.migrations.fitted_state import OLDER_STATE_FILES
 from mart.version import __version__
 
 STATE_FILE = "state.npz"
-DOUBTS_FILE = "doubts.json"
 ROUNDS_FOLDER = "rounds"
 
 _FINGERPRINT = "[0-9a-f]" * 16
 _MARK = "made_by.json"
 _ARTIFACTS = "artifacts.json"
 _ENTRIES = "rank*.jsonl"
-_ATTACK_STATE = (f"{ROUNDS_FOLDER}/*.npz", DOUBTS_FILE, STATE_FILE, _ARTIFACTS, *OLDER_STATE_FILES)
+_ATTACK_STATE = (f"{ROUNDS_FOLDER}/*.npz", STATE_FILE, _ARTIFACTS, *OLDER_STATE_FILES)
 # The parts of mart that decide which pixels are made, and what is detected in them.
 _DECIDING_SOURCES = (
     "attacks/**/*.py",

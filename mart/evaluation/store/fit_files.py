@@ -12,8 +12,8 @@ import torch
 
 from mart.attacks.fitting import State
 from mart.storage.checkpoints import tensors_sha256
-from mart.storage.files import json_object, write_bytes, write_json
-from mart.storage.journals import DOUBTS_FILE, ROUNDS_FOLDER, STATE_FILE, list_artifacts
+from mart.storage.files import write_bytes
+from mart.storage.journals import ROUNDS_FOLDER, STATE_FILE, list_artifacts
 from mart.storage.migrations.fitted_state import older_state
 
 
@@ -58,17 +58,6 @@ class FitFiles:
 
     def write_state(self, state: State) -> None:
         _write(self.journal / STATE_FILE, state)
-
-    def read_doubts(self) -> list[str]:
-        """The warnings of the stored fit that call the attack's figures false."""
-        stored = json_object(self.journal / DOUBTS_FILE).get("warnings")
-        return list(map(str, stored)) if isinstance(stored, list) else []
-
-    def write_doubts(self, warnings: list[str]) -> None:
-        if warnings:
-            write_json(self.journal / DOUBTS_FILE, {"warnings": warnings})
-        else:
-            (self.journal / DOUBTS_FILE).unlink(missing_ok=True)
 
     def write_artifacts(self, artifacts: Mapping[str, Callable[[], bytes]]) -> None:
         if artifacts:  # the list comes first, so that a kill leaves no file that seems the user's
