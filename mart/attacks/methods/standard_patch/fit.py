@@ -132,8 +132,9 @@ def _weighted(answer: ValueAndGradient) -> Tensor:
     (gradient,) = answer.gradients
     if answer.dead:
         return torch.zeros_like(gradient)
+    direction = F.normalize(gradient.flatten(), dim=0, eps=1e-30)
     # `Hide`'s value is the log of the chance that all objects are lost.
-    return F.normalize(gradient, dim=(0, 1, 2), eps=1e-30) * -math.expm1(answer.value)
+    return direction.view_as(gradient) * -math.expm1(answer.value)
 
 
 def _image_order(context: FitContext, stickers: Stickers, count: int) -> list[int]:
