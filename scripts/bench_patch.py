@@ -1,7 +1,7 @@
-"""Set `standard_patch` beside a plain fit with the settings of Thys et al. (2019), and the controls.
+"""Set `standard_patch` beside its controls, and a plain fit as in Thys et al. (2019).
 
     python -m scripts.bench_patch WEIGHTS --name vehicle --fit IMAGES FILE --test IMAGES FILE
-    python -m scripts.bench_patch facebook/detr-resnet-50 --min-size 256 --name person --fit IMAGES FILE
+    python -m scripts.bench_patch facebook/detr-resnet-50 --min-size 256 --name person ...
 
 Without `--test`, every second picture with such an object is kept for the test. Both patches are
 scored by `mart.evaluate`, on the same pictures and under the same views.
@@ -40,16 +40,20 @@ def uniform(limit: float) -> float:
 
 
 def with_patches(patch: Tensor, image: Tensor, boxes: Tensor) -> Tensor:
-    """Light, shrink and turn the patch at random for each box, and put it on the box's middle."""
+    """Light, shrink and turn the patch at random for each box, and put it on the box's middle.
+
+    Its size and place vary too, which Thys's don't, since it will be scored under such views.
+    """
     height, width = image.shape[1:]
     for left, top, right, bottom in boxes.tolist():
-        side = max(round(SIZE * math.hypot(right - left, bottom - top)), 1)
+        side = max(round(SIZE * (1 + uniform(0.1)) * math.hypot(right - left, bottom - top)), 1)
         noise = torch.empty_like(patch).uniform_(-0.1, 0.1)
         lit = (patch * (1 + uniform(0.2)) + uniform(0.1) + noise).clamp(0, 1)
         small = resize(torch.cat([lit, torch.ones_like(lit[:1])]), [side, side], antialias=True)
         turned = rotate(F.pad(small, [side // 4 + 1] * 4), uniform(20), InterpolationMode.BILINEAR)
         outer = turned.shape[-1]
-        x, y = round((left + right - outer) / 2), round((top + bottom - outer) / 2)
+        x = round((left + right - outer) / 2 + uniform(0.1) * side)
+        y = round((top + bottom - outer) / 2 + uniform(0.1) * side)
         placed = F.pad(turned, (x, width - x - outer, y, height - y - outer))
         image = placed[:3] + (1 - placed[3]) * image
     return image.clamp(0, 1)

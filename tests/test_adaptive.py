@@ -52,6 +52,16 @@ def detections_only(images):
     return Tiny()(images).detections
 
 
+def detections_through_lists(images):
+    return [
+        {
+            key: values.new_tensor(values.tolist()).reshape(values.shape)
+            for key, values in found.items()
+        }
+        for found in detections_only(images)
+    ]
+
+
 def attacked(model, defense=None, **settings):
     chosen = {"a": attacks.standard(eps=EPS, **settings)}
     return mart.evaluate(model, SAMPLES, chosen, defense=defense)
@@ -99,7 +109,8 @@ def test_it_defeats_an_ordinary_detector_and_says_what_it_found(undefended):
         (Inside(shattered), {"gradient": "useless"}),
         (Inside(lambda image: image + torch.randn_like(image) / 50), {"random": True}),
         (Inside(lambda image: image + np.random.normal() / 50), {"random": True}),
-        (detections_only, {"gradient": "absent"}),
+        (detections_only, {"follows_detections": True}),
+        (detections_through_lists, {"gradient": "absent"}),
     ],
 )
 def test_no_defence_inside_the_model_fools_it(model, found):

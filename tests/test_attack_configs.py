@@ -33,7 +33,12 @@ def assert_inside_budget(settings, change, mask, corners):
         grown = corners.mean(axis=0) + (corners - corners.mean(axis=0)) * (
             1.01 + settings.get("enlarge", 0)
         )
-        assert Polygon(grown).contains_points(np.argwhere(change.any(axis=2))[:, ::-1] + 0.5).all()
+        pixels_changed = np.argwhere(change.any(axis=2))[:, ::-1]
+        points = [(0.5, 0.5)]
+        if settings["_target_"].endswith("universal_patch"):  # it blends the pixels on its rim
+            points = [(0, 0), (0, 1), (1, 0), (1, 1)]
+        inside = [Polygon(grown).contains_points(pixels_changed + each) for each in points]
+        assert np.any(inside, axis=0).all()
 
 
 @pytest.mark.slow
@@ -76,8 +81,8 @@ def test_budgets_eps_zero_and_saved_images_as_a_data_set(evaluate, tmp_path):
 
     def under(figures, prefix):
         own = {k.removeprefix(prefix): v for k, v in figures.items() if k.startswith(prefix)}
-        del own["lost_rate"]  # the one figure that also depends on the run's clean images
-        return {key: value for key, value in own.items() if not key.startswith("pgd")}
+        # What is lost also depends on the run's clean images.
+        return {key: own[key] for key in own if not key.startswith(("pgd", "lost_rate"))}
 
     assert under(figures, "test_metrics/pgd_eps0/") == under(figures, "test_metrics/")
     saved = tmp_path / "a" / "attacks" / "pgd_eps12"

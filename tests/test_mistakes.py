@@ -25,7 +25,7 @@ from tests.helpers import CHECKOUT, refusal
         ("attack=pgd attack.pgd.eps=0.03", "Did you mean eps=8?"),
         ("attack=pgd attack.pgd.step_size=0.008", "Did you mean step_size=2?"),
         ("attack=pgd attack.pgd.eps=[1,1]", "two attacks named pgd_eps1"),
-        ("attack=pgd attack.pgd.objective=hide", "attack.pgd.objective=hide is unknown"),
+        ("attack=pgd attack.pgd.objective=cloak", "attack.pgd.objective=cloak is unknown"),
         ("attack=pgd attack.pgd.objective=[loss_x]", "no loss term loss_x"),
         ("attack=pgd attack.pgd.depth_eps_m=1", "needs images with depth"),
         ("attack=pgd attack.pgd.save_images=some", "attack.pgd.save_images=some"),

@@ -14,7 +14,7 @@ from mart.attacks.base import Attack
 Built = TypeVar("Built", bound=Attack)
 
 # What changes through ordinary use, such as a fitted picture, or has no part in the pixels.
-_NOT_SETTINGS = {"_declaration", "picture", "_copies", "open_settings", "aim"}
+_NOT_SETTINGS = {"_declaration", "picture", "_copies", "open_settings", "aim", "dead_steps"}
 _OPTIONAL = {"classes", "objective"}
 
 
