@@ -33,6 +33,9 @@ from mart.types import Target, candidates_of
 
 Sample = tuple[Tensor, Target]
 SIZE = 0.2
+THYS_SIDE = 32
+# The published weight is for a picture of 300 px, whose neighbouring pixels differ far less.
+THYS_VARIATION_WEIGHT = 2.5 * THYS_SIDE / 300
 
 
 def uniform(limit: float) -> float:
@@ -63,7 +66,7 @@ def fit_as_thys(
     detector: Adapter, samples: Sequence[Sample], label: int, gradients: int, batch: int
 ) -> Tensor:
     """Adam at 0.03 from grey, against the class's top score and the patch's total variation."""
-    patch = torch.full((3, 32, 32), 0.5, requires_grad=True)
+    patch = torch.full((3, THYS_SIDE, THYS_SIDE), 0.5, requires_grad=True)
     adam = torch.optim.Adam([patch], lr=0.03)
     rounds = [torch.randperm(len(samples)) for _ in range(gradients // len(samples) + 1)]
     with frozen(detector):
@@ -76,7 +79,7 @@ def fit_as_thys(
                 (candidates,) = candidates_of(detector, [shown])
                 (candidates.scores[:, label - 1].max() / len(indices)).backward()
             variation = patch.diff(dim=1).abs().mean() + patch.diff(dim=2).abs().mean()
-            (2.5 * variation).clamp(min=0.1).backward()
+            (THYS_VARIATION_WEIGHT * variation).clamp(min=0.1).backward()
             adam.step()
             patch.data.clamp_(0, 1)
     return patch.detach()
