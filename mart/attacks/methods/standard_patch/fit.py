@@ -132,7 +132,7 @@ def _weighted(answer: ValueAndGradient) -> Tensor:
     (gradient,) = answer.gradients
     if answer.dead:
         return torch.zeros_like(gradient)
-    direction = F.normalize(gradient.flatten(), dim=0, eps=1e-30)
+    direction = F.normalize(gradient.flatten(), dim=0)
     # `Hide`'s value is the log of the chance that all objects are lost.
     return direction.view_as(gradient) * -math.expm1(answer.value)
 
