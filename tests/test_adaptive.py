@@ -290,8 +290,9 @@ def test_a_detection_on_a_crowd_is_no_harm():
 def test_the_gallery_calls_no_detection_on_a_crowd_invented(tmp_path):
     image, target = SAMPLES[0]
     samples = [(image, {**target, "iscrowd": torch.tensor([0, 1])})]
-    mart.evaluate(Tiny(), samples, {"a": attacks.fgsm(eps=1)}, output_dir=tmp_path)
+    mart.evaluate(Tiny(), samples, {"a": attacks.fgsm(eps=32)}, output_dir=tmp_path)
     example = json.loads(next(tmp_path.glob("attacks/a/examples/*.json")).read_text())
+    assert example["shown_from"] == 0.5  # a weaker attack would be drawn with weaker boxes too
     assert [box["verdict"] for box in example["clean"]["boxes"]] == ["found"]
 
 
