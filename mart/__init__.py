@@ -8,9 +8,10 @@ from mart.version import __version__
 if TYPE_CHECKING:
     from mart.assembly.loading import load_detector
     from mart.detectors import as_detector
+    from mart.detectors.exporting import save_detector
     from mart.evaluation import Results, evaluate
 
-__all__ = ["Results", "__version__", "as_detector", "evaluate", "load_detector"]
+__all__ = ["Results", "__version__", "as_detector", "evaluate", "load_detector", "save_detector"]
 
 # Loaded on first use, so that `import mart` and the command's help don't wait for torch.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "as_detector": "mart.detectors",
     "evaluate": "mart.evaluation",
     "load_detector": "mart.assembly.loading",
+    "save_detector": "mart.detectors.exporting",
 }
 _LIBRARIES = ("attacks", "data", "detectors", "metrics")
 

@@ -21,7 +21,7 @@ STORED_TARGETS = {
 }
 # What the hand-written docs show besides.
 DOCUMENTED = {
-    "mart": "Results Results.load Results.show as_detector evaluate load_detector",
+    "mart": "Results Results.load Results.show as_detector evaluate load_detector save_detector",
     "mart.attacks": "Cascade GradientAttack Mislabel SharedObjective Stepper ThreatModel "
     "UniversalAttack.fit apgd armory_patch fgsm pgd_l2",
     "mart.callbacks": "get_device_stats",

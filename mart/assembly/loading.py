@@ -34,11 +34,18 @@ def load_detector(path: str | Path, *, trust_code: bool = False) -> Adapter:
     return open_detector(Path(path).expanduser(), Trust(everything=trust_code))
 
 
-def open_detector(path: Path, trust: Trust) -> Adapter:
-    """As `load_detector`, with a finer choice of the code that a run folder may name."""
+def open_detector(path: Path, trust: Trust, *, as_in_its_run: bool = False) -> Adapter:
+    """As `load_detector`, with a finer choice of the code that a run folder may name.
+
+    Args:
+        as_in_its_run: Build a checkpoint of mart by its run's config too, as a folder is built.
+    """
     file = weights_file(path)
     checkpoint = open_weights(file)
-    config = _config_of_run(file, trust) if path.is_dir() else _config_of(path, checkpoint)
+    if path.is_dir() or (as_in_its_run and checkpoint.config is not None):
+        config = _config_of_run(file, trust)
+    else:
+        config = _config_of(path, checkpoint)
     # Building draws weights, but not from the caller's stream. Inference tensors take no gradient.
     with seeded(0, torch.device("cpu")), torch.inference_mode(False):
         detector = rebuild_detector(config, file, checkpoint).eval()

@@ -99,6 +99,11 @@ class Adapter(nn.Module):
         return None
 
     @property
+    def label_shift(self) -> int:
+        """What it adds to the labels of a network that has a background: 1 if that is a class."""
+        return 0
+
+    @property
     def detection_limit(self) -> int | None:
         """The most detections that an image gets, where that is known."""
         return None

@@ -35,8 +35,32 @@ class ModelChoice:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Export:
+    """How one detector is saved for its own library.
+
+    Attributes:
+        kind: What is written, as words for a message, such as "a state dict".
+        suffixes: Those that the file may have, with the usual one first. A folder has none.
+        write: Makes the file or folder at a new path, and leaves the detector as it is.
+        usage: Gives the Python code that opens the file or folder at a path.
+        left_out: A sentence for each thing that shaped mart's detections and is not saved.
+    """
+
+    kind: str
+    suffixes: Sequence[str]
+    write: Callable[[Path], None]
+    usage: Callable[[Path], str]
+    left_out: Sequence[str] = ()
+
+    @property
+    def suffix(self) -> str:
+        """The usual suffix, which is empty for a folder."""
+        return self.suffixes[0] if self.suffixes else ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Family:
-    """How to recognise, adapt, load and build the detectors of one library.
+    """How to recognise, adapt, load, build and export the detectors of one library.
 
     Each function gives None, or leaves its argument as it is, for what is not the family's. None
     of them may run code from a file. Only `library` and `adapt` are needed.
@@ -61,6 +85,8 @@ class Family:
         models_to_try: The models that a bare state dict is tried in, where the run's own model is
             one of them and doesn't fit it.
         pretrained_models: Those that download their weights, by the names that `surrogate=` takes.
+        export: Says how an adapter is saved, or raises `UserError` if it can't be. A detector that
+            no family exports is saved as a state dict.
     """
 
     library: str
@@ -75,6 +101,8 @@ class Family:
     restore: Callable[[nn.Module, Checkpoint, Path, Mapping[str, object]], Blueprint] | None = None
     models_to_try: Sequence[ModelChoice] = ()
     pretrained_models: Mapping[str, ModelChoice] = field(default_factory=dict)
+    # Exporting
+    export: Callable[[Adapter], Export | None] | None = None
 
 
 def families() -> tuple[Family, ...]:

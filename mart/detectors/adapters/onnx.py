@@ -193,4 +193,11 @@ def onnx_model(*, channels: int = 3, saved: Checkpoint | None = None) -> OnnxDet
     return OnnxDetector(saved.state_dict["graph"], first_label if first_label in (0, 1) else None)
 
 
-ONNX = Family(library="onnxruntime", adapt=_adapt, read_file=_read_file)
+def _export(detector: Adapter) -> None:
+    if isinstance(detector, OnnxDetector):
+        raise UserError(
+            "An ONNX model is exported already, and mart never changes it. Use the file as it is."
+        )
+
+
+ONNX = Family(library="onnxruntime", adapt=_adapt, read_file=_read_file, export=_export)

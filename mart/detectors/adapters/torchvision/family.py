@@ -17,6 +17,7 @@ from mart.detectors.adapters.torchvision.pickled_models import (
     differences,
     read_settings,
 )
+from mart.detectors.adapters.torchvision.saving import export
 from mart.detectors.registry import Family, ModelChoice, StateDict
 from mart.errors import UserError
 from mart.storage.checkpoints import Checkpoint, find_weight
@@ -102,4 +103,5 @@ TORCHVISION = Family(
         *(model for arch, model in _STOCK_MODELS.items() if arch not in _OWN_MODELS.values()),
     ],
     pretrained_models=_STOCK_MODELS,
+    export=export,
 )

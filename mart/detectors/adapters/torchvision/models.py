@@ -58,7 +58,7 @@ def torchvision_model(
     """
     require_choice("arch", arch, ARCHITECTURES)
     require_colours("torchvision", channels)
-    model = _pretrained(arch) if pretrained else _shaped_like(arch, num_classes, saved)
+    model = _pretrained(arch) if pretrained else shaped_like(arch, num_classes, saved)
     model.requires_grad_(True)  # torchvision would choose by where the weights come from
     if norm_eps is None and saved is not None and saved.blueprint:
         norm_eps = saved.blueprint.get("norm_eps")
@@ -102,7 +102,7 @@ def _pretrained(arch: str) -> Any:
         ) from error
 
 
-def _shaped_like(arch: str, num_classes: int | None, saved: Checkpoint | None) -> Any:
+def shaped_like(arch: str, num_classes: int | None, saved: Checkpoint | None) -> Any:
     """Build `arch` with random weights, in the variant whose layers `saved` fits."""
     weights = {} if saved is None else saved.state_dict
     keypoints = find_weight(weights, "kps_score_lowres.bias") if "keypoint" in arch else None

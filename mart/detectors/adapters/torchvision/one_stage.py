@@ -33,6 +33,10 @@ class OneStageDetector(TorchvisionDetector):
         count = super().class_count
         return None if count is None else count + self._shift
 
+    @property
+    def label_shift(self) -> int:
+        return self._shift
+
     def settings(self) -> Settings:
         return {**super().settings(), "shift": self._shift}
 

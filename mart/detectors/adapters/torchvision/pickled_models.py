@@ -12,6 +12,7 @@ import msgspec
 from torch import nn
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 
+from mart.detectors.adapter import Blueprint
 from mart.errors import UserError
 from mart.storage.checkpoints import MOST_SIDE, Checkpoint, checked_checkpoint, require_type
 from mart.storage.unpickling import layers_of, require_plain
@@ -74,7 +75,15 @@ def read_settings(content: object, checkpoint: Checkpoint, path: Path) -> Checkp
                 f"The {place or 'model'} in {path} has a hook or a forward of its own, and a file "
                 f"never runs code. {_WAY_OUT}"
             )
-    blueprint = {
+    blueprint = describe_layers(layers)
+    require_plain(blueprint, str(path))
+    stored = {"state_dict": checkpoint.state_dict, "blueprint": blueprint}
+    return checked_checkpoint(stored | {"model_settings": _model_settings(layers)}, path)
+
+
+def describe_layers(layers: Mapping[str, object]) -> Blueprint:
+    """Give what `differences` compares, for the layers of a model or for their placeholders."""
+    return {
         "attributes": {place: _attributes_of(layer) for place, layer in layers.items()},
         "kinds": {
             place: type(layer).__name__
@@ -82,9 +91,6 @@ def read_settings(content: object, checkpoint: Checkpoint, path: Path) -> Checkp
             if not any(vars(layer).get(group) for group in ("_modules", "_parameters", "_buffers"))
         },
     }
-    require_plain(blueprint, str(path))
-    stored = {"state_dict": checkpoint.state_dict, "blueprint": blueprint}
-    return checked_checkpoint(stored | {"model_settings": _model_settings(layers)}, path)
 
 
 def differences(

@@ -42,6 +42,10 @@ class ScriptedDetector(GraphDetector):
         limits = (getattr(part, "detections_per_img", None) for part in self.network.modules())
         return next(filter(None, limits), None)
 
+    @property
+    def label_shift(self) -> int:
+        return self._shift
+
     def settings(self) -> Settings:
         return {**super().settings(), "shift": self._shift}
 

@@ -66,8 +66,7 @@ class HuggingFaceDetector(Adapter):
         own = None if processor is None else OwnPreprocessing(processor)
         self.preprocessing = own or Preprocessing(min_size=min_size, max_size=max_size)
         if detections_per_image is None:
-            queries = getattr(config, "num_queries", None) or config.num_detection_tokens
-            detections_per_image = (own and own.top_k) or queries
+            detections_per_image = self.limit_of_processor
         self.limit = require_int("detections_per_image", detections_per_image, minimum=1)
         names = [config.id2label.get(index) for index in range(config.num_labels)]
         if not all(re.fullmatch(r"LABEL_\d+", str(name)) for name in names):
@@ -80,6 +79,13 @@ class HuggingFaceDetector(Adapter):
     @property
     def detection_limit(self) -> int:
         return self.limit
+
+    @property
+    def limit_of_processor(self) -> int:
+        """How many detections the processor's own post-processing keeps."""
+        config = self.model.config
+        queries = getattr(config, "num_queries", None) or config.num_detection_tokens
+        return self.preprocessing.top_k or int(queries)
 
     @property
     def input_size(self) -> InputSize:

@@ -15,6 +15,7 @@ from mart.detectors.adapters.transformers.inputs import (
     usual_processor,
 )
 from mart.detectors.adapters.transformers.loading import load_model, require_detr_outputs
+from mart.detectors.adapters.transformers.saving import export
 from mart.detectors.registry import Family
 from mart.errors import UserError, warn
 
@@ -116,4 +117,4 @@ def transformers_model(
     return _with_processor(model, saved, (min_size, max_size), detections_per_image)
 
 
-TRANSFORMERS = Family(library="transformers", adapt=_adapt)
+TRANSFORMERS = Family(library="transformers", adapt=_adapt, export=export)

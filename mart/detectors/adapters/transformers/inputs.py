@@ -64,6 +64,17 @@ class Preprocessing:
         """The size that every picture is padded to, if there is one."""
         return None
 
+    @property
+    def top_k(self) -> int | None:
+        """How many detections post-processing keeps, where that isn't one for each query."""
+        return None
+
+    def as_processor(self) -> Any:
+        """Give the image processor of transformers that takes these steps."""
+        from transformers import DetrImageProcessor
+
+        return DetrImageProcessor(size=dict(zip(_SIZE_KEYS[0], self.sides, strict=True)))
+
     def settings(self) -> Settings:
         return dict(vars(self))
 
@@ -88,8 +99,7 @@ class OwnPreprocessing(Preprocessing):
             expected = self._by_itself(noise.clone().requires_grad_()).detach()
         self._antialias: bool | None = None  # None if our steps don't give its pixels
         # Code of the user's may act on only some pictures.
-        is_stock = type(processor).__module__.startswith("transformers.")
-        if is_stock and not any(map(inspect.isroutine, vars(processor).values())):
+        if not has_users_code(processor):
             for antialias in (True, False):
                 ours = self._by_steps(noise, antialias)
                 if ours.shape == expected.shape and torch.allclose(ours, expected, atol=1e-3):
@@ -118,9 +128,11 @@ class OwnPreprocessing(Preprocessing):
 
     @property
     def top_k(self) -> int | None:
-        """How many detections its post-processing keeps, where that isn't one for each query."""
         given = inspect.signature(self.processor.post_process_object_detection).parameters
         return given["top_k"].default if "top_k" in given else None
+
+    def as_processor(self) -> Any:
+        return self.processor
 
     def settings(self) -> Settings:
         stored = {"processor": self.processor.to_json_string()}
@@ -154,6 +166,11 @@ class OwnPreprocessing(Preprocessing):
         if image.requires_grad and torch.is_grad_enabled() and not pixels.requires_grad:
             raise UserError(refusal)
         return pixels
+
+
+def has_users_code(processor: Any) -> bool:
+    is_stock = type(processor).__module__.startswith("transformers.")
+    return not is_stock or any(map(inspect.isroutine, vars(processor).values()))
 
 
 def is_stored(source: str) -> bool:

@@ -19,6 +19,7 @@ from mart.detectors.adapters.ultralytics.boxes_only import PoseDetector, Segment
 from mart.detectors.adapters.ultralytics.building import build, layers_of_arch
 from mart.detectors.adapters.ultralytics.refusals import require_known_head
 from mart.detectors.adapters.ultralytics.rt_detr import RtDetrDetector
+from mart.detectors.adapters.ultralytics.saving import export
 from mart.detectors.registry import Family
 from mart.errors import UserError
 from mart.storage.checkpoints import Checkpoint, checked_checkpoint
@@ -134,4 +135,4 @@ def _longer_side(arguments: Mapping[str, Any]) -> int:
     return int(max(size) if isinstance(size, list | tuple) else size)
 
 
-ULTRALYTICS = Family(library="ultralytics", adapt=_adapt, read_pickle=_read_pickle)
+ULTRALYTICS = Family(library="ultralytics", adapt=_adapt, read_pickle=_read_pickle, export=export)

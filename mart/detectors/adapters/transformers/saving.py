@@ -1,0 +1,83 @@
+"""Export a model as the folder that `from_pretrained` opens, with its image processor."""
+
+import copy
+import inspect
+import os
+from functools import partial
+from pathlib import Path
+
+from torch import nn
+
+from mart.detectors.adapter import Adapter
+from mart.detectors.adapters.alterations import Alteration, alterations
+from mart.detectors.adapters.transformers.adapter import HuggingFaceDetector
+from mart.detectors.adapters.transformers.inputs import has_users_code
+from mart.detectors.registry import Export
+
+# These give each query one class, so no limit can bring more detections than there are queries.
+_WITH_SOFTMAX = ("detr", "table-transformer", "yolos")
+
+
+def export(detector: Adapter) -> Export | None:
+    if not isinstance(detector, HuggingFaceDetector):
+        return None
+    return Export(
+        kind="a folder for from_pretrained",
+        suffixes=(),
+        write=partial(_write, detector),
+        usage=_usage,
+        left_out=_left_out(detector),
+    )
+
+
+def _left_out(detector: HuggingFaceDetector) -> list[str]:
+    sentences = [
+        f"{each}, which is not in the exported folder."
+        for each in alterations(detector.model)
+        if not _is_built_again(detector.model, each)
+    ]
+    if has_users_code(detector.preprocessing.as_processor()):
+        sentences.append("Your own code in the image processor is not in the exported folder.")
+    limit, usual = detector.limit, detector.limit_of_processor
+    if limit < usual or (limit > usual and detector.model.config.model_type not in _WITH_SOFTMAX):
+        sentences.append(
+            f"detections_per_image={limit} is not in the exported folder, whose processor keeps "
+            f"{usual} detections in a picture."
+        )
+    return sentences
+
+
+def _is_built_again(model: nn.Module, alteration: Alteration) -> bool:
+    """Whether `from_pretrained` brings this code by itself, or code that does the same."""
+    layer = model.get_submodule(alteration.path)
+    if alteration.what.startswith("its own"):  # a backbone of timm, or our quicker copy of one
+        return type(layer).__module__.startswith(("timm.", "mart.detectors.adapters."))
+    if alteration.what == "a forward hook":  # transformers records hidden states by hooks
+        homes = [getattr(hook, "__module__", "") for hook in layer._forward_hooks.values()]
+        return all(home.startswith("transformers.") for home in homes)
+    return False
+
+
+def _usage(path: Path) -> str:
+    return (
+        "from transformers import AutoImageProcessor, AutoModelForObjectDetection\n\n"
+        f"model = AutoModelForObjectDetection.from_pretrained({str(path)!r})\n"
+        f"processor = AutoImageProcessor.from_pretrained({str(path)!r})"
+    )
+
+
+def _write(detector: HuggingFaceDetector, path: Path) -> None:
+    model = copy.copy(detector.model)
+    model.config = copy.deepcopy(model.config)  # saving writes into it too
+    if detector.class_names:
+        names = [name or "N/A" for name in detector.class_names]
+        model.config.id2label = dict(enumerate(names))
+        model.config.label2id = {name: index for index, name in enumerate(names)}
+    model.save_pretrained(path)
+    processor = copy.copy(detector.preprocessing.as_processor())
+    for name in [name for name, value in vars(processor).items() if inspect.isroutine(value)]:
+        delattr(processor, name)
+    processor.save_pretrained(path)
+    for file in path.iterdir():
+        with file.open("r+b") as written:
+            os.fsync(written.fileno())
