@@ -13,6 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from mart.__main__ import main
 from mart.data.__main__ import build_parser as data_parser
+from mart.export import build_parser as export_parser
 from mart.report.__main__ import build_parser as report_parser
 from scripts.write_reference import reference
 from tests.helpers import CHECKOUT, run
@@ -25,6 +26,7 @@ EXAMPLES = [code for kind, code in BLOCKS if kind == "python" and code not in FI
 # test_own_detector.py runs these, with the models that they need.
 EXAMPLES = [code for code in EXAMPLES if code not in (CHECKOUT / "docs/detectors.md").read_text()]
 COMMANDS = re.findall(r"-m (mart[.\w]* [^`\n]+)", TEXT.replace("\\\n", " "))
+PARSERS = {"mart.data": data_parser, "mart.export": export_parser, "mart.report": report_parser}
 
 
 @pytest.fixture
@@ -60,8 +62,7 @@ def test_the_command_composes(command, files_of_the_docs, request, capsys):
     trained = request.getfixturevalue("trained") if "RUN" in command else None
     module, *arguments = arguments_of(command, trained)
     if module != "mart":
-        parser = {"mart.data": data_parser, "mart.report": report_parser}[module]()
-        assert vars(parser.parse_args(arguments))
+        assert vars(PARSERS[module]().parse_args(arguments))
         return
     jobs = [arguments]
     if "-m" in arguments:
