@@ -10,7 +10,7 @@ from tests.helpers import CHECKOUT
 # What configs have written into run folders as a `_target_`.
 STORED_TARGETS = {
     "mart.attacks": "corruptions mask noise patch pgd random_patch square standard transfer "
-    "standard_patch universal_patch universal_perturbation",
+    "standard_patch stickers universal_patch universal_perturbation",
     "mart.callbacks": "DeviceStatsMonitor SpeedMonitor",
     "mart.datamodules": "DetectionDataModule",
     "mart.detectors": "BitDepth Blur Jpeg Median Noise RandomResize faster_rcnn fcos from_factory "

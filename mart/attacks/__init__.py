@@ -27,6 +27,7 @@ from mart.attacks.methods.corruptions import corruptions
 from mart.attacks.methods.gradient import GradientAttack
 from mart.attacks.methods.standard.attack import standard
 from mart.attacks.methods.standard_patch.attack import standard_patch
+from mart.attacks.methods.stickers import stickers
 from mart.attacks.methods.universal import UniversalAttack
 from mart.attacks.objectives.base import Objective, SharedObjective
 from mart.attacks.objectives.classic import Fabricate, Mislabel, TrainingLoss, Vanish
@@ -82,6 +83,7 @@ __all__ = [
     "square",
     "standard",
     "standard_patch",
+    "stickers",
     "transfer",
     "universal_patch",
     "universal_perturbation",

@@ -10,14 +10,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mart.attacks.aim import Classes
 from mart.attacks.objectives.hide import Hide
 from mart.attacks.scene import Scene
 from mart.attacks.threats.base import ThreatModel
 from mart.attacks.threats.patches import jitter, paste, verify_inside
+from mart.errors import UserError, require_number
 from mart.pixels import resized
 
 RESOLUTION = 64  # the side of a picture that mart makes itself
 _RANDOM_CELLS = 16  # along a side. Finer noise would shrink to grey on a small object
+_LEAST_SIDE = 3  # pixels
 
 # The most by which a view differs from the plain picture, in either direction.
 _TURN_DEGREES = 20
@@ -29,6 +32,12 @@ _NOISE = 0.05
 
 _UNIT_SQUARE = torch.tensor([[-1, -1], [1, -1], [1, 1], [-1, 1]])
 _VIEW = "view"  # its key in `Scene.known`
+
+
+def checked_size(size: float) -> float:
+    if not require_number("size", size, maximum=1):
+        raise UserError("size=0 is no patch. It is a share of the box's diagonal, such as 0.2.")
+    return size
 
 
 @dataclass(frozen=True)
@@ -69,9 +78,28 @@ class Stickers(ThreatModel):
         sides: Tensor = self.size * (boxes[:, 2:] - boxes[:, :2]).norm(dim=1)
         return sides
 
+    def require_objects(self, boxes: Tensor, labels: Tensor, where: str, classes: Classes) -> None:
+        """Refuse a split without bearers, or with too small ones. `classes` are as the user's."""
+        sides = self.sides(boxes[self.bears(labels)].float())
+        if not len(sides):
+            of_classes = f" of classes={classes}" if classes else ""
+            raise UserError(f"There is no object{of_classes} in {where} to put the patch on.")
+        side = sides.median().item()
+        if side < _LEAST_SIDE:
+            raise UserError(
+                f"With size={self.size:g}, the patch is {side:.1f} px wide on the median "
+                f"object of {where}. Under {_LEAST_SIDE} px it can't show a picture. Raise size "
+                f"above {self.size * _LEAST_SIDE / side:.2f}, or choose larger classes."
+            )
+
+    def covered_boxes(self, scene: Scene) -> Tensor:
+        """Give the (P, 4) boxes that get a sticker on their middle, on the CPU."""
+        boxes: Tensor = scene.target["boxes"].cpu()
+        return boxes[self.bears(scene.target["labels"].cpu())]
+
     def draw_view(self, scene: Scene) -> None:
         """Draw from torch's generators how the stickers appear in this scene."""
-        boxes = scene.target["boxes"].cpu()[self.bears(scene.target["labels"].cpu())]
+        boxes = self.covered_boxes(scene)
         middles, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, self.sides(boxes)[:, None]
         squares = middles[:, None] + _UNIT_SQUARE * sides[:, None] / 2
         places = jitter(squares, shift=_SHIFT * sides, scale=_SCALE, degrees=_TURN_DEGREES)

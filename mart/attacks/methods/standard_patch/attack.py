@@ -17,14 +17,13 @@ from mart.attacks.methods.standard_patch.fit import fit_picture
 from mart.attacks.methods.standard_patch.views import STANDARD_PATCH_VERSION, ShownPatch
 from mart.attacks.methods.universal import read_picture
 from mart.attacks.objectives.hide import Hide
-from mart.attacks.threats.stickers import Stickers
+from mart.attacks.threats.stickers import Stickers, checked_size
 from mart.errors import HOW_TO_GET_A_GRADIENT, UserError, require_int, require_number
 from mart.pixels import encode_png
 from mart.storage.results import AttackDescription
 from mart.types import Detector, capabilities
 
 _DEFAULT_GRADIENTS = 1000
-_LEAST_SIDE = 3  # pixels
 _WIDEST_CM = 490  # PDF readers open no page of more than 200 inches
 
 
@@ -45,14 +44,12 @@ def standard_patch(
         width_cm: The patch's side in `print.pdf`. No figure depends on it.
     """
     listed = as_class_list(classes) or None
-    if not require_number("size", size, maximum=1):
-        raise UserError("size=0 is no patch. It is a share of the box's diagonal, such as 0.2.")
     if max_gradients is not None:
         require_int("max_gradients", max_gradients, minimum=1)
     if width_cm is not None and not require_number("width_cm", width_cm, maximum=_WIDEST_CM):
         raise UserError("width_cm=0 can't be printed. Give the patch's side in centimetres.")
     attack = StandardPatch(
-        threat=Stickers(size=size),
+        threat=Stickers(size=checked_size(size)),
         picture=None if file is None else read_picture(Path(file)),
         classes=listed,
         max_gradients=max_gradients or _DEFAULT_GRADIENTS,
@@ -108,17 +105,7 @@ class StandardPatch(ShownPatch, FittedAttack):
         return {"grey": self._variant("grey", None), "random": self._variant("random", None)}
 
     def require_objects(self, boxes: Tensor, labels: Tensor, where: str) -> None:
-        sides = self.threat.sides(boxes[self.threat.bears(labels)].float())
-        if not len(sides):
-            of_classes = f" of classes={self.classes}" if self.classes else ""
-            raise UserError(f"There is no object{of_classes} in {where} to put the patch on.")
-        side = sides.median().item()
-        if side < _LEAST_SIDE:
-            raise UserError(
-                f"With size={self.threat.size:g}, the patch is {side:.1f} px wide on the median "
-                f"object of {where}. Under {_LEAST_SIDE} px it can't show a picture. Raise size "
-                f"above {self.threat.size * _LEAST_SIDE / side:.2f}, or choose larger classes."
-            )
+        self.threat.require_objects(boxes, labels, where, self.classes)
 
     def fit_on(self, context: FitContext) -> None:
         objective = replace(self._objective(), logit_scale=context.probe_result.logit_scale)

@@ -1,0 +1,12 @@
+# Against standard_patch: a new sticker for each image, on most objects and on some empty places.
+stickers:
+  _target_: mart.attacks.stickers
+  classes: null # all
+  size: 0.2 # of the box's diagonal
+  share: 0.75
+  decoys: true
+  steps: 1
+  step_size: 64
+  objective: loss
+  clean_share: 0.0
+  warmup_steps: 0
