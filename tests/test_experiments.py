@@ -16,6 +16,7 @@ from tests.helpers import CHECKOUT, checkpoint_of, finish, results_of, start
 from tests.tiny import Tiny, picture
 
 EXPERIMENTS = sorted(path.stem for path in (CHECKOUT / "configs" / "experiment").glob("*.yaml"))
+EXPERIMENTS.remove("harden")  # it needs trained weights, and has test_hardening.py
 ATTACKS = {
     "demo": ["standard", "noise", "standard_patch"],
     "COCO_TorchvisionFasterRCNN_Adv": ["mask"],

@@ -19,15 +19,13 @@ def assemble_callbacks(run: Run, signals: Signals) -> list[Callback]:
     config, progress = run.job.config, run.start.progress
     run.built.describe_in(progress)
     _make_private(progress, run.job)
-    # The first validation attack chooses `best.ckpt`, or without one the clean figure.
-    chooser = next((f"{name}/" for name in run.model.attacks["validation"]), "")
     writer = CheckpointWriter(
         folder=run.record.path / "checkpoints",
         checkpoint=progress,
         network=run.built.network,
         schedule=run.schedule,
         signals=signals,
-        monitor=f"validation_metrics/{chooser}map",
+        monitor=monitored_figure(run),
         every_seconds=60 * config["checkpoint_every_minutes"],
     )
     shows_progress = config["trainer"].get("enable_progress_bar", True)
@@ -38,6 +36,14 @@ def assemble_callbacks(run: Run, signals: Signals) -> list[Callback]:
     ]
     bars = [Progress()] if shows_progress else []
     return [StepStarts(), signals, run.schedule, *bars, writer, *chosen, DataWaits()]
+
+
+def monitored_figure(run: Run) -> str:
+    """The key that chooses `best.ckpt`: the first validation attack's, or else the clean one."""
+    for name in run.model.attacks["validation"]:
+        # A sticker is meant to hide objects at the threshold, which may leave the mAP high.
+        return f"validation_metrics/{name}/{'recall' if name.startswith('stickers') else 'map'}"
+    return "validation_metrics/map"
 
 
 def _make_private(checkpoint: Checkpoint, job: Job) -> None:

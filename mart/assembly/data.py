@@ -44,7 +44,8 @@ def build_data(
             raise UserError("val_attack needs a validation split. Set datamodule.val_dataset.")
         else:
             say("No validation split is given, so validation is skipped and there is no best.ckpt.")
-    if config["test"]:
+    # The training of a hardening runs no test, but its weights will face one.
+    if config["test"] or config.get("harden"):
         splits.append("test")
     value_range = _shared_value_range(settings, weights)
     if fits_attack and not config["fit"]:
@@ -65,6 +66,8 @@ def build_data(
         # The recipe is made from the config, and takes the range along with the weights.
         settings["train_dataset"]["value_range"] = list(trained_range)
     held_out = settle_overlap(config, datasets, weights, value_range)
+    if not config["test"]:
+        datasets.pop("test", None)
 
     data: DetectionDataModule = create(
         "datamodule",

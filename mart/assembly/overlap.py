@@ -19,6 +19,7 @@ from mart.data.images import ValueRange
 from mart.distributed import from_rank_zero, global_rank
 from mart.errors import UserError, warn
 from mart.evaluation.splits import AnnotatedSplit
+from mart.runtime.console import say
 from mart.storage.checkpoints import Checkpoint, Settings, require_type
 from mart.storage.migrations.recipes import trained_on, trained_on_whole_split
 from mart.storage.privacy import with_home
@@ -35,7 +36,7 @@ _HELD_OUT_IMAGES = "datamodule.held_out.images"  # the numbers of the images tha
 
 def settle_overlap(
     config: Mapping[str, Any],
-    datasets: Mapping[str, CocoDetection],
+    datasets: dict[str, CocoDetection],
     weights: Checkpoint | None,
     value_range: ValueRange | None,
 ) -> Settings:
@@ -72,6 +73,8 @@ def settle_overlap(
     for name, split in scored.items():
         if split is not None and _hold_out(train, name, split, keep, is_used=name in datasets):
             held_out.append(split.annotations.sha256)
+    if config.get("harden") and "val" in datasets:
+        _keep_from_validation(datasets)
     left_out = np.setdiff1d(before, train.annotations.image_numbers).tolist()
     return {_HELD_OUT_SPLITS: held_out, _HELD_OUT_IMAGES: left_out}
 
@@ -94,6 +97,18 @@ def _keep_from_the_fit(train: CocoDetection, test: CocoDetection, keep: bool) ->
             "datamodule.train_dataset other pictures, or set datamodule.keep_overlap=true to test "
             "the attack on what it was fitted on."
         )
+
+
+def _keep_from_validation(datasets: dict[str, CocoDetection]) -> None:
+    """Take the test pictures out of a validation split that chooses the weights to be tested."""
+    ours, theirs = _pictures(datasets["val"]), _pictures(datasets["test"])
+    shared = from_rank_zero(shared_pictures(ours, theirs) if global_rank() == 0 else None)
+    if len(shared) == len(ours):
+        del datasets["val"]
+        say("All validation pictures are test pictures too, so validation is skipped.")
+    elif shared:
+        datasets["val"].leave_out(shared)
+        say(f"Validation leaves out {len(shared)} of its pictures, which are test pictures too.")
 
 
 def _hold_out(

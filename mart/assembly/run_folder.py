@@ -7,7 +7,7 @@ from mart.assembly.run import Run
 from mart.callbacks.checkpoints import CheckpointWriter
 from mart.errors import UserError
 from mart.evaluation.store.run_files import refuse_to_replace
-from mart.storage.configs import read_config_file
+from mart.storage.configs import read_config_file, stored_hardening
 from mart.storage.files import copy_file, write_bytes
 
 
@@ -15,6 +15,11 @@ def require_free_folder(run: Run) -> None:
     """Refuse a folder in which the run would replace a file of the user's."""
     if not _goes_on_in_place(run):
         folder = run.record.path
+        if not run.job.is_stage and stored_hardening(folder) is not None:
+            raise UserError(
+                f"{folder} holds a hardening. Go on with resume={folder}, or choose another "
+                "hydra.run.dir."
+            )
         files = [folder / "checkpoints" / "best.ckpt"]
         if not _is_a_runs_config(folder / ".hydra" / "config.yaml"):
             files += [folder / ".hydra" / name for name in run.job.hydra_files]

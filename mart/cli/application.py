@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from mart.assembly.job import CONFIGS, Job
 from mart.cli.arguments import Arguments, key_of, list_experiments
+from mart.cli.hardening import require_the_threats_test, settle_hardening
 from mart.cli.launch import launch
 from mart.cli.old_spellings import refuse_old_spellings
 from mart.cli.saved_settings import pin_paths, register_saved_config
@@ -81,7 +82,10 @@ def _make_job(config: DictConfig, given: list[str]) -> Job:
             "Start it once, with trainer=ddp."
         )
 
+    overrides = list(settings.overrides.task)
+    overridden = [key_of(override) for override in overrides]
     saved = pin_paths(config)
+    settle_hardening(config, saved, overridden)
     # These two come last, so that a file that was cut short lacks them.
     saved["experiment_name"] = saved.pop(
         "experiment_name", settings.runtime.choices.get("experiment")
@@ -91,7 +95,7 @@ def _make_job(config: DictConfig, given: list[str]) -> Job:
     resolved: Any = OmegaConf.to_container(
         OmegaConf.create(saved), resolve=True, throw_on_missing=True
     )
-    overrides = list(settings.overrides.task)
+    require_the_threats_test(resolved)
     if in_sweep:  # the command that repeats this job alone
         arguments = Arguments.parse(given)
         resume = [word for word in arguments.overrides if key_of(word) == "resume"]
@@ -104,7 +108,7 @@ def _make_job(config: DictConfig, given: list[str]) -> Job:
             "overrides.yaml": OmegaConf.to_yaml(overrides),
             "hydra.yaml": OmegaConf.to_yaml({"hydra": raw}),
         },
-        overridden=[key_of(override) for override in overrides],
+        overridden=overridden,
         command=repeatable(shlex.join(["python", "-m", "mart", *given])),
         in_sweep=in_sweep,
         variables=variables_read_by(OmegaConf.to_yaml(saved) + OmegaConf.to_yaml(raw["run"])),

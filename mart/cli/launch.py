@@ -23,6 +23,7 @@ from mart.errors import HANDLED_SIGNALS, Interrupted, RankFailed, UserError, req
 from mart.runtime.memory import keep_freed_memory
 from mart.runtime.ranks import Ranks, launched_ranks
 from mart.runtime.streams import forgiving_output
+from mart.storage.configs import stored_hardening
 
 _STOPPED = (130, 143)  # the exit codes after Ctrl-C and SIGTERM
 
@@ -137,7 +138,7 @@ def _failure(code: int, rank: int, folder: Path) -> RankFailed:
             " The system does that when memory runs out: if nobody killed it, ask for more "
             "memory, or lower trainer.devices, datamodule.ims_per_batch or datamodule.num_workers."
         )
-    saved = (folder / "checkpoints" / "last.ckpt").is_file()
+    saved = (folder / "checkpoints" / "last.ckpt").is_file() or stored_hardening(folder)
     advice = f"Go on with resume={folder}" if saved else "Nothing was saved yet, so start again."
     return RankFailed(
         f"{what} The other ranks were stopped. {advice}", 128 - code if code < 0 else 1

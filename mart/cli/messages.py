@@ -67,6 +67,11 @@ def one_word_on_a_full_disk() -> Iterator[None]:
 def _config_message(error: Exception) -> str:
     text = str(error) or str(error.__cause__)
     unknown = re.match(r"Could not override '(.+?)'", text)
+    if unknown and unknown[1].startswith("harden."):
+        return (
+            f"{unknown[1]} is no setting of this run. experiment=harden has harden.eps, and with "
+            "harden.threat=patch it has harden.classes and harden.size instead."
+        )
     if unknown:
         return (
             f"{unknown[1]} is no setting of this run; --cfg job lists them. An attack's settings "

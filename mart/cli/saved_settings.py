@@ -14,7 +14,7 @@ from mart.assembly.trust import require_allowed
 from mart.cli.arguments import Arguments, key_of
 from mart.cli.own_settings import keep_output_at_home, trust_of
 from mart.errors import UserError
-from mart.storage.configs import VERSION_KEY, read_run_config
+from mart.storage.configs import VERSION_KEY, read_run_config, stored_hardening
 
 _OUR_PATHS = re.compile(r"weights|paths\.(data|log)_dir|datamodule\.\w+_dataset\.(root|annFile)")
 _OF_ONE_COMMAND = ("trust_code", "recall", "resume", VERSION_KEY)  # never inherited
@@ -46,13 +46,19 @@ def register_saved_config(arguments: Arguments) -> str:
 
     A group that the command line chooses again replaces what was saved of it.
     """
-    checkpoint = _find_checkpoint(str(arguments.value_of("resume")))
+    checkpoint = _find_checkpoint(arguments)
     saved, source = read_run_config(checkpoint)
     experiment = arguments.value_of("experiment")
     if experiment not in (None, saved["experiment_name"]):
         raise UserError(
             f"resume= keeps that run's experiment, {saved['experiment_name']}. To use its "
             f"weights in experiment={experiment}, write weights={checkpoint} instead."
+        )
+    threat = arguments.value_of("harden.threat")
+    if threat not in (None, (saved.get("harden") or {}).get("threat")):
+        raise UserError(
+            f"resume= keeps that run's threat, which is not harden.threat={threat}. For a new "
+            "run, give experiment=harden in place of resume=."
         )
     base = yaml.safe_load((CONFIGS / "mart.yaml").read_text())
     choices = [entry for entry in base.pop("defaults") if isinstance(entry, dict)]
@@ -76,15 +82,22 @@ def register_saved_config(arguments: Arguments) -> str:
         # A key that the first run added is there now.
         f"++{word.lstrip('+')}" if word.startswith("+") and key_of(word) not in groups else word
         for word in arguments.overrides
-        if key_of(word) not in ("resume", "experiment")
+        if key_of(word) not in ("resume", "experiment", "harden.threat")
     ]
     return "resumed"
 
 
-def _find_checkpoint(value: str) -> Path:
+def _find_checkpoint(arguments: Arguments) -> Path:
+    """Give the checkpoint to resume. That of an unfinished hardening is still to be written."""
+    value = str(arguments.value_of("resume"))
     path = Path(value).expanduser().absolute()
     checkpoint = path / "checkpoints" / "last.ckpt" if path.is_dir() else path
-    if not checkpoint.is_file():
+    if not checkpoint.is_file() and stored_hardening(path) is not None:
+        if (arguments.value_of("fit") or "").lower() == "false":
+            raise UserError(
+                f"{value} has no hardened weights yet. To go on with it, leave out fit=false."
+            )
+    elif not checkpoint.is_file():
         raise UserError(
             f"resume={value} is neither a checkpoint nor a run folder with checkpoints/last.ckpt."
         )

@@ -130,6 +130,9 @@ class Scoreboard:
             of_names, of_rows = from_rank_zero(self._test_figures())
             for name, own in of_names.items():
                 figures[name] |= own
+        elif self.stage == "validation" and len(self.metrics) > 1:
+            for name, recall in from_rank_zero(self._recalls()).items():
+                figures[name]["recall"] = recall
         rows = self.parts.pooled_figures(figures)
         for row, own in of_rows.items():
             rows[row] |= own
@@ -166,6 +169,14 @@ class Scoreboard:
                 f"An image has {most_objects} objects, but the detector gives at most {most_found} "
                 "detections. The figures are this detector's own: its limit caps its recall."
             )
+
+    def _recalls(self) -> Figures:
+        """The share of the objects that is found at the threshold, which a patch aims to lower."""
+        recalls = {}
+        for name, records in self.records.items():
+            found = diagnose(records, self.detection_limit, self.threshold).found[records.is_object]
+            recalls[name] = float(found.mean()) if len(found) else np.nan
+        return recalls
 
     def _test_figures(self) -> tuple[dict[str, Figures], dict[str, Figures]]:
         """Compute the figures that only a test has: all by name, and the ratios by row too."""

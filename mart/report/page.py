@@ -12,6 +12,7 @@ from mart.errors import first_few
 from mart.report import charts, failures, sentences
 from mart.report.checks import FALSE_MARK, false_figure_signs, false_rows
 from mart.report.examples import damaged_example_files, load_examples
+from mart.report.hardening import change_lines, verdict_of
 from mart.report.headline import headline, strongest_by_budget
 from mart.report.outputs import write_page
 from mart.report.patches import patch_sections
@@ -94,6 +95,8 @@ def write_report(run_folder: Path) -> Path:
         rows=rows,
         diagnosed=diagnosed,
         keys=summary_keys(results),
+        hardening_lines=change_lines(results.hardening) if results.hardening else [],
+        hardening_verdict=verdict_of(results.hardening) if results.hardening else [],
         training=sentences.training_stages(results),
         headline=headline(results),
         verdict=sentences.verdict(results),

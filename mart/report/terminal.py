@@ -9,6 +9,7 @@ from rich.console import Console
 from mart.errors import first_few
 from mart.report.checks import FALSE_MARK, false_rows
 from mart.report.failures import leading_classes
+from mart.report.hardening import change_lines, verdict_of
 from mart.report.headline import headline
 from mart.report.results import read_results
 from mart.report.rows import (
@@ -25,7 +26,7 @@ from mart.report.rows import (
 )
 from mart.report.sentences import table_notes, tested_images, verdict, why_no_intervals
 from mart.report.text import one_line, printable
-from mart.storage.results import RunResults
+from mart.storage.results import Hardening, RunResults
 
 _WIDTH, _GAP = 80, 2  # columns of a terminal
 _NARROWEST_NAMES = 10
@@ -40,8 +41,11 @@ def print_summary(run_folder: Path) -> None:
         console.print(f"\n{closing_table(results)}")
     seconds = results.time_budget_seconds
     spent = ", ".join(f"{name} {value:.0f} s" for name, value in seconds.items() if value >= 0.5)
-    console.print(f"\nTime: {spent or 'under a second'}")
+    title = "Time of the last test" if results.hardening else "Time"
+    console.print(f"\n{title}: {spent or 'under a second'}")
     console.print(printable(f"Run folder, with report.html: {run_folder}"))
+    if results.hardening:
+        console.print(printable(f"Hardened detector: {run_folder / results.hardening.exported}"))
 
 
 def closing_table(results: RunResults) -> str:
@@ -49,6 +53,8 @@ def closing_table(results: RunResults) -> str:
     if not results.has_test:
         return "This run made no test."
     blocks = [_map_table(results), _threshold_table(results), headline(results), verdict(results)]
+    if results.hardening:
+        blocks += [_hardening_table(results.hardening), verdict_of(results.hardening)]
     return printable("\n\n".join("\n".join(lines) for lines in map(list, blocks) if lines))
 
 
@@ -99,6 +105,12 @@ def _threshold_table(results: RunResults) -> Iterator[str]:
     yield from table_notes(results)
     if len(classes) > _CLASSES_SHOWN:
         yield f"These are {_CLASSES_SHOWN} of {len(classes)} classes. The report has them all."
+
+
+def _hardening_table(hardening: Hardening) -> Iterator[str]:
+    yield "Before and after the hardening, on the same images"
+    yield from _laid_out([list(map(one_line, line)) for line in change_lines(hardening)])
+    yield from hardening.notes
 
 
 def _named_rows(results: RunResults) -> Iterator[tuple[Row, str]]:

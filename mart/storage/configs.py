@@ -7,6 +7,7 @@ import copy
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Required, TypedDict
 
@@ -69,6 +70,7 @@ class _Shape(TypedDict, total=False):
     defense: _Group | None
     callbacks: _Group | None
     logger: _Group | None
+    harden: _Group | None
 
 
 def read_run_config(checkpoint: Path) -> tuple[dict[str, Any], Path]:
@@ -92,6 +94,25 @@ def read_run_config(checkpoint: Path) -> tuple[dict[str, Any], Path]:
     if damage:
         print(f"{damage} The checkpoint's copy of the settings is used.", file=sys.stderr)
     return config, checkpoint
+
+
+def is_hardening(config: Mapping[str, Any]) -> bool:
+    """Whether these are the settings of `experiment=harden`, and not of one of its stages."""
+    harden = config.get("harden")
+    return isinstance(harden, Mapping) and "stage" not in harden
+
+
+def stored_hardening(folder: Path) -> dict[str, Any] | None:
+    """Give the `harden` settings of the hardening in this folder, or None if it holds none."""
+    with suppress(UserError):
+        checkpoint = folder / "checkpoints" / "last.ckpt"
+        if checkpoint.is_file():
+            config, _ = read_run_config(checkpoint)
+        else:  # only the hardened weights are ever saved there
+            config = read_config_file(folder / ".hydra" / "config.yaml")
+        if is_hardening(config):
+            return dict(config["harden"])
+    return None
 
 
 def read_config_file(file: Path) -> dict[str, Any]:

@@ -229,6 +229,37 @@ class ScoreFloor(Struct, frozen=True, kw_only=True):
     source: Literal["settings", "detections"]
 
 
+class Change(Struct, kw_only=True):
+    """One figure of one row, such as `map` under `standard`, before and after a hardening.
+
+    Attributes:
+        interval: The 95% interval of the difference, from a paired bootstrap.
+        is_false: Whether either test shows a sign of a false figure in this row.
+    """
+
+    attack: str
+    key: str
+    before: Figure
+    after: Figure
+    difference: Figure
+    interval: tuple[Figure, Figure]
+    is_false: bool = False
+
+
+class Hardening(Struct, kw_only=True):
+    """The outcome of `experiment=harden`.
+
+    Attributes:
+        notes: Which weights were kept, and whatever else bears on the comparison or the export.
+        exported: The name of the hardened detector's file or folder, in the run folder.
+    """
+
+    changes: list[Change]
+    failure_signs: list[str]
+    notes: list[str]
+    exported: str
+
+
 class Scores(Struct, kw_only=True):
     """The part of `results.json` that the gate reads: the figures, and whether to believe them.
 
@@ -291,6 +322,7 @@ class RunResults(Scores, kw_only=True):
     recall_at_threshold: dict[str, list[Figure]] = {}  # at the thresholds 0, 0.01, ... 1
     score_floor: ScoreFloor | None = None
     time_budget_seconds: dict[str, Number]
+    hardening: Hardening | UnsetType = UNSET
 
     @property
     def is_synthetic(self) -> bool:

@@ -126,14 +126,18 @@ def earlier_folders(run: Path) -> list[Path]:
     return sorted(numbered, key=lambda path: int(path.name), reverse=True)
 
 
-def set_results_aside(run: Path, *, with_checkpoints: bool = False) -> None:
+def set_results_aside(
+    run: Path, *, with_checkpoints: bool = False, along: Iterable[Path] = ()
+) -> None:
     """Move a finished evaluation away, whole, so that none of its figures passes for a new one.
 
     Args:
         with_checkpoints: Keep a copy of them too, since training is about to replace them.
+        along: Further files or folders that belong to these results, and move with them.
     """
     names = sorted(own_names(run))
     summaries = [run / name for name in _SUMMARIES if (run / name).is_file()]
+    summaries += filter(Path.exists, along)
     # The config in this folder is about to be replaced.
     if not (summaries or with_checkpoints or _is_moving(run) or needs_its_config(run, names)):
         return

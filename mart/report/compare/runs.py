@@ -163,7 +163,7 @@ def cautions(runs: Sequence[Run]) -> Iterator[str]:
     untested = [run.name for run in runs if not run.results.has_test]
     if untested:
         yield f"Left out, having run no test: {first_few(sorted(untested))}."
-    yield from _differences(tested)
+    yield from unlike_tests(tested)
     doubtful = [run.name for run in tested if run.false_rows]
     if doubtful:
         yield f"These runs show signs of a false figure; see their reports: {first_few(doubtful)}."
@@ -177,7 +177,7 @@ def cautions(runs: Sequence[Run]) -> Iterator[str]:
         yield f"On synthetic images: {first_few(synthetic)}."
 
 
-def _differences(runs: Sequence[Run]) -> Iterator[str]:
+def unlike_tests(runs: Sequence[Run]) -> Iterator[str]:
     """Say where the runs were not tested alike."""
     aspects: dict[str, dict[str, object]] = {
         "their test data and can't be compared": {run.name: run.test_data for run in runs},

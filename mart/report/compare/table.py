@@ -47,6 +47,7 @@ class Heading:
     attack: str
     detail: str  # the budget, the aim, the version, the effort, and a threshold that differs
     key: str
+    row: str = field(default="", compare=False)  # the attack's name in a run that has it
 
 
 Cell = str | float | Estimate | Heading | None
@@ -160,7 +161,7 @@ def _rows_by_heading(
         at_threshold = ", ".join(filter(None, [detail, f"threshold {run.results.threshold:g}"]))
         for key in filter(row.has, keys or _default_keys(row)):
             is_apart = name_threshold and depends_on_threshold(row, key)
-            found[Heading(name, at_threshold if is_apart else detail, key)] = row
+            found[Heading(name, at_threshold if is_apart else detail, key, row.name)] = row
     return found
 
 
@@ -175,7 +176,7 @@ def _in_order(headings: Sequence[Heading], keys: Sequence[str]) -> list[Heading]
     attacks = dict.fromkeys((heading.attack, heading.detail) for heading in headings)
     keys = keys or list(dict.fromkeys(heading.key for heading in headings))
     possible = [Heading(attack, detail, key) for attack, detail in attacks for key in keys]
-    ordered = [heading for heading in possible if heading in headings]
+    ordered = [headings[headings.index(each)] for each in possible if each in headings]
     return sorted(ordered, key=lambda heading: heading.attack != CLEAN)
 
 

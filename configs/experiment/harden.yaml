@@ -1,0 +1,8 @@
+# @package _global_
+# Tests weights=, trains them against harden.eps on your data, tests them again and exports them.
+defaults:
+  - /harden.threat: linf
+
+task_name: harden
+datamodule:
+  val_dataset: { limit: 50 } # each of them is attacked at every validation
