@@ -209,7 +209,6 @@ MISTAKES = {
     "val_attack=pgd": "needs a validation split",
     "trainer.max_steps=0": "hardens nothing",
     "model.optimizer.name=lion": "model.optimizer.name=lion",
-    "+trainer.no_such_key=1": "trainer.no_such_key",
     "optimized_metric=test_metrics/pgd/map": "is no figure",
     "fit=false": "resume=RUN fit=false",
     "test=false": "datamodule.test_dataset.limit",
@@ -221,6 +220,14 @@ def test_a_mistake_is_refused_before_any_work(mistake, without_val, tmp_path, ca
     words = [each for each in without_val if not (mistake.startswith("model=") and each in MODEL)]
     assert MISTAKES[mistake] in refusal(capsys, tmp_path / "run", *words, *mistake.split())
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_a_refused_command_leaves_its_folder_free(command, tmp_path, capsys):
+    assert "trainer.no_such" in refusal(capsys, tmp_path, *command, "+trainer.no_such=1")
+    assert "logger.mine" in refusal(capsys, tmp_path, *command, "+logger.mine._target_=no.Such")
+    assert not (tmp_path / "before" / "journal").exists()
+    assert "hardening" in run(tmp_path, *command)
 
 
 def test_training_on_the_test_pictures_alone_is_refused(data, command, tmp_path, capsys):

@@ -108,8 +108,10 @@ def stored_hardening(folder: Path) -> dict[str, Any] | None:
         checkpoint = folder / "checkpoints" / "last.ckpt"
         if checkpoint.is_file():
             config, _ = read_run_config(checkpoint)
-        else:  # only the hardened weights are ever saved there
+        elif (folder / "before" / "checkpoints" / "last.ckpt").is_file():  # it is unfinished
             config = read_config_file(folder / ".hydra" / "config.yaml")
+        else:
+            return None
         if is_hardening(config):
             return dict(config["harden"])
     return None

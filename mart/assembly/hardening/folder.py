@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mart.assembly.hardening.jobs import BEFORE, TRAINING, stored_config
 from mart.assembly.job import Job
+from mart.assembly.objects import without
 from mart.assembly.run import Run
 from mart.assembly.run_folder import require_free_folder
 from mart.distributed import gather_to_all, global_rank
@@ -18,6 +19,7 @@ from mart.storage.configs import read_config_file, stored_hardening
 from mart.storage.files import write_bytes
 
 _FOR_A_NEW_RUN = "For a new run, give experiment=harden and another hydra.run.dir."
+_OF_NO_FIGURE = ("trust_code", "recall", "task_name", "tags", "paths", "logger", "callbacks")
 
 
 def last_checkpoint(folder: Path) -> Path:
@@ -36,16 +38,17 @@ def find_earlier(job: Job) -> Path | None:
         _require_stages(earlier, Path(resume))
 
     if not (earlier and earlier.samefile(folder)):
+        if holds_hardening:
+            raise UserError(
+                f"{folder} already holds a run. Add resume=auto to go on with it, or choose "
+                "another hydra.run.dir."
+            )
         for each in (folder, folder / BEFORE, folder / TRAINING):
-            if holds_hardening:
-                raise UserError(
-                    f"{folder} already holds a run. Add resume=auto to go on with it, or choose "
-                    "another hydra.run.dir."
-                )
             if last_checkpoint(each).is_file():
                 raise UserError(
                     f"{each} holds a run that is no hardening. Choose another hydra.run.dir."
                 )
+    refuse_to_replace([path for path in (folder / BEFORE, folder / TRAINING) if path.is_file()])
     if earlier:
         _require_stages(earlier, last_checkpoint(earlier))
         _require_same_threat(job, earlier)
@@ -116,7 +119,9 @@ def is_finished(stage: Run) -> bool:
         stored, results = read_config_file(folder / ".hydra" / "config.yaml"), read_results(folder)
         hashes = {name: each.annotations.sha256 for name, each in stage.data.datasets.items()}
         is_same_data = hashes == {n: each.annotations_sha256 for n, each in results.data.items()}
-        return is_same_data and stored == stored_config(stage.job) and stored["recall"]
+        now = stored_config(stage.job)
+        is_same = without(stored, *_OF_NO_FIGURE) == without(now, *_OF_NO_FIGURE)
+        return is_same and is_same_data and now["recall"]
     return False
 
 

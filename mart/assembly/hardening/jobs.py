@@ -21,7 +21,7 @@ _MODEL_KEYS_OF_TRAINING = (
 
 def first_test(job: Job, detection_limit: int | None = None) -> Job:
     """Give the test of the given weights. `detection_limit` is one that the training has raised."""
-    changes: dict[str, Any] = {"fit": False, "train_attack": {}, "val_attack": {}, "logger": {}}
+    changes: dict[str, Any] = {"fit": False, "train_attack": {}, "val_attack": {}}
     overridden = _keys_of_the_model(job)
     if detection_limit is not None:
         changes["model.detections_per_image"] = detection_limit
