@@ -67,6 +67,11 @@ def test_its_files_give_the_same_detector(registered, model, name, tmp_path):
     assert loaded.fingerprint() == mart.as_detector(model).fingerprint()
 
 
+def test_its_detectors_are_exported_in_its_own_format(registered, model, tmp_path):
+    loaded = mart.load_detector(mart.save_detector(model, tmp_path / "model.toy"))
+    assert loaded.fingerprint() == mart.as_detector(model).fingerprint()
+
+
 def test_the_command_chooses_its_model_by_the_weights(registered, model, demo, tmp_path):
     model.save(tmp_path / "model.toy")
     run(tmp_path / "run", *demo[:2], "attack=[]", "fit=false", f"weights={tmp_path / 'model.toy'}")

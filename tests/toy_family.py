@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from mart.detectors.adapter import Adapter
-from mart.detectors.registry import Family
+from mart.detectors.registry import Export, Family
 from mart.storage.checkpoints import Checkpoint
 from mart.storage.unpickling import weights_of
 from mart.types import Candidates, DetectorOutput
@@ -90,9 +90,21 @@ def _read_pickle(content, _path):
     )
 
 
+def _export(detector):
+    if not isinstance(detector, SquaresDetector):
+        return None
+    return Export(
+        kind="a toy",
+        suffixes=[".toy"],
+        write=detector.model.save,
+        usage=lambda path: f"json.load(open({str(path)!r}))",
+    )
+
+
 TOY = Family(
     library="tests",
     adapt=_adapt,
     read_file=_read_file,
     read_pickle=_read_pickle,
+    export=_export,
 )

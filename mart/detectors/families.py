@@ -27,6 +27,7 @@ from mart.storage.unpickling import read_inertly
 
 # The methods by which libraries' predictors and pipelines run the network that they hold.
 _PREDICTOR_METHODS = ("__call__", "predict", "preprocess", "_forward", "postprocess")
+_ALL_LAYERS = 5
 
 
 def as_detector(model: object, *, class_names: Sequence[str | None] | None = None) -> Adapter:
@@ -47,8 +48,17 @@ def as_detector(model: object, *, class_names: Sequence[str | None] | None = Non
     return detector
 
 
-def from_factory(*, factory: str | None) -> Adapter:
-    """Call the function with this dotted name, and adapt the model that it returns."""
+def from_factory(*, factory: str | None, trainable_backbone_layers: int | None = None) -> Adapter:
+    """Call the function with this dotted name, and adapt the model that it returns.
+
+    Args:
+        trainable_backbone_layers: 5 lets all layers learn, and None those that it leaves unfrozen.
+    """
+    if trainable_backbone_layers not in (None, _ALL_LAYERS):
+        raise UserError(
+            f"trainable_backbone_layers={trainable_backbone_layers} must be 5 for all layers, or "
+            "null for those that your function leaves unfrozen."
+        )
     if factory is None:
         raise UserError("factory= must be set, to a function such as my_package.build.")
     try:
@@ -60,7 +70,10 @@ def from_factory(*, factory: str | None) -> Adapter:
         ) from error
     if not callable(build):
         raise UserError(f"factory={factory} must be a function that returns the detector.")
-    return in_float32(as_detector(build()))
+    detector = in_float32(as_detector(build()))
+    if trainable_backbone_layers is not None:
+        _unfreeze(detector.network)
+    return detector
 
 
 def open_weights(path: Path) -> Checkpoint:
@@ -102,6 +115,17 @@ def restore(
         if family.restore:
             restored |= family.restore(network, checkpoint, path, config)
     return restored
+
+
+def _unfreeze(network: nn.Module) -> None:
+    """Let torch's layers learn. Another frozen parameter is a constant, such as a mean colour."""
+    for layer in network.modules():
+        kinds = [kind for kind in type(layer).__mro__ if kind is not nn.Module]
+        if not any(kind.__module__.startswith("torch.nn.modules.") for kind in kinds):
+            continue
+        for weight in layer.parameters(recurse=False):
+            if weight.is_floating_point() and not weight.is_inference():
+                weight.requires_grad_(True)
 
 
 def _adapt(model: Any, class_names: Sequence[str | None] | None) -> Adapter:

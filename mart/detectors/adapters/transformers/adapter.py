@@ -102,6 +102,11 @@ class HuggingFaceDetector(Adapter):
         return str(self.preprocessing)
 
     @property
+    def _has_auxiliary_loss(self) -> bool:
+        """A YOLOS's config has this setting too, but transformers fails to compute that loss."""
+        return self.model.config.auxiliary_loss and self.model.config.model_type != "yolos"
+
+    @property
     def _takes_mask(self) -> bool:
         """Whether the model takes a `pixel_mask`, also through a subclass's `**kwargs`."""
         own = inspect.signature(self.model.forward).parameters
@@ -127,7 +132,7 @@ class HuggingFaceDetector(Adapter):
         inputs, extents = self._inputs(images)
         labels = None if targets is None else list(map(as_labels, targets, extents))
         # The inner layers' losses and the denoising queries serve training alone.
-        trains_inner_layers = labels and self.training and self.model.config.auxiliary_loss
+        trains_inner_layers = labels and self.training and self._has_auxiliary_loss
         predictions, outputs = self._predict(inputs, labels if trains_inner_layers else None)
         output = DetectorOutput()
         if trains_inner_layers:

@@ -16,6 +16,7 @@ from mart.detectors.registry import Export
 
 # These give each query one class, so no limit can bring more detections than there are queries.
 _WITH_SOFTMAX = ("detr", "table-transformer", "yolos")
+_STOCK_CODE = ("transformers.", "timm.", "mart.detectors.adapters.")
 
 
 def export(detector: Adapter) -> Export | None:
@@ -31,15 +32,14 @@ def export(detector: Adapter) -> Export | None:
 
 
 def _left_out(detector: HuggingFaceDetector) -> list[str]:
-    sentences = [
-        f"{each}, which is not in the exported folder."
-        for each in alterations(detector.model)
-        if not _is_built_again(detector.model, each)
-    ]
+    model, sentences = detector.model, []
+    lost = [each for each in alterations(model) if not _is_built_again(model, each)]
+    if lost:
+        sentences.append(f"{lost[0]}, and no such code is in the exported folder.")
     if has_users_code(detector.preprocessing.as_processor()):
         sentences.append("Your own code in the image processor is not in the exported folder.")
     limit, usual = detector.limit, detector.limit_of_processor
-    if limit < usual or (limit > usual and detector.model.config.model_type not in _WITH_SOFTMAX):
+    if limit < usual or (limit > usual and model.config.model_type not in _WITH_SOFTMAX):
         sentences.append(
             f"detections_per_image={limit} is not in the exported folder, whose processor keeps "
             f"{usual} detections in a picture."
@@ -50,11 +50,11 @@ def _left_out(detector: HuggingFaceDetector) -> list[str]:
 def _is_built_again(model: nn.Module, alteration: Alteration) -> bool:
     """Whether `from_pretrained` brings this code by itself, or code that does the same."""
     layer = model.get_submodule(alteration.path)
-    if alteration.what.startswith("its own"):  # a backbone of timm, or our quicker copy of one
-        return type(layer).__module__.startswith(("timm.", "mart.detectors.adapters."))
-    if alteration.what == "a forward hook":  # transformers records hidden states by hooks
-        homes = [getattr(hook, "__module__", "") for hook in layer._forward_hooks.values()]
-        return all(home.startswith("transformers.") for home in homes)
+    if alteration.what.startswith("its own"):  # a layer of theirs, or our quicker copy of one
+        return type(layer).__module__.startswith(_STOCK_CODE)
+    if alteration.what.endswith("hook"):  # by which transformers records, and mart converts
+        hooks = [*layer._forward_hooks.values(), *layer._forward_pre_hooks.values()]
+        return all(getattr(hook, "__module__", "").startswith(_STOCK_CODE) for hook in hooks)
     return False
 
 

@@ -70,11 +70,11 @@ def _arguments_for_predictor(detector: UltralyticsDetector[Any]) -> list[str]:
 
 
 def _left_out(model: nn.Module, arguments: list[str]) -> list[str]:
-    sentences = [
-        f"{each}, which is not in the exported file."
-        for each in alterations(model)
-        if not each.what.startswith("its own")  # such a method comes with its class
-    ]
+    sentences = []
+    # A method of the user's own class comes with that class.
+    lost = [each for each in alterations(model) if not each.what.startswith("its own")]
+    if lost:
+        sentences.append(f"{lost[0]}, and no such code is in the exported file.")
     kinds = {type(layer) for layer in model.modules()}
     own = [each for each in kinds if not each.__module__.startswith(("torch.", "ultralytics."))]
     if own:
