@@ -2,6 +2,7 @@
 _target_: mart.detectors.from_factory
 name: python
 factory: null # such as my_package.build
+trainable_backbone_layers: null # those that your function leaves unfrozen; 5 for all
 class_names: null
 training_metrics: true
 gradient_clip_norm: null
