@@ -131,6 +131,10 @@ def test_a_yolo_s_own_layer_is_named_and_one_of_mart_is_refused():
         plan_export(model)
 
 
+def test_whoever_may_read_a_folder_s_config_may_read_its_weights():
+    assert len({file.stat().st_mode for file in mart.save_detector(yolos(), "a").iterdir()}) == 1
+
+
 def test_what_a_folder_lacks_is_said():
     model = yolos()
     model(torch.stack(pictures()), output_hidden_states=True)  # transformers leaves its own hooks

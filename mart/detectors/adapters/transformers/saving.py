@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -79,5 +80,6 @@ def _write(detector: HuggingFaceDetector, path: Path) -> None:
         delattr(processor, name)
     processor.save_pretrained(path)
     for file in path.iterdir():
+        shutil.copymode(path / "config.json", file)  # safetensors lets only the owner read
         with file.open("r+b") as written:
             os.fsync(written.fileno())
