@@ -46,6 +46,12 @@ def split(name, folder):
     return f"{key}.root={folder}", f"{key}.annFile={folder / 'annotations.json'}"
 
 
+@pytest.fixture(autouse=True)
+def without_charts(monkeypatch):
+    """Drawing those of three reports would take longer than the hardening."""
+    monkeypatch.setattr("mart.report.charts.inline_svg", lambda *_: "")
+
+
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
@@ -155,6 +161,7 @@ def test_test_pictures_leave_the_training_and_the_validation(command, tmp_path):
     assert (used["train"]["images"], used["val"]["images"]) == (3, 2)
 
 
+@pytest.mark.slow
 def test_the_users_own_choices_count(without_val, tmp_path, capsys):
     own = "train_attack=pgd", "train_attack.pgd.steps=2", "attack=[standard,pgd,noise]"
     own += "attack.pgd.eps=6", "threshold=0.3", "defense=bit_depth", "harden.eps=2"
@@ -169,6 +176,7 @@ def test_the_users_own_choices_count(without_val, tmp_path, capsys):
     assert "is not in the exported file" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_patch_is_fitted_anew(data, without_val, tmp_path):
     further = "harden.classes=[red]", "model.optimizer.lr=0.02", *split("val", data / "val")
     results = run(tmp_path, *without_val, *PATCH, *further)
@@ -210,6 +218,7 @@ MISTAKES = {
     "trainer.max_steps=0": "hardens nothing",
     "model.optimizer.name=lion": "model.optimizer.name=lion",
     "optimized_metric=test_metrics/pgd/map": "is no figure",
+    "datamodule.test_dataset.unlabelled=true": "could not be compared",
     "fit=false": "resume=RUN fit=false",
     "test=false": "datamodule.test_dataset.limit",
 }
@@ -271,6 +280,7 @@ def kill_in(stage, monkeypatch):
     monkeypatch.setattr(LitModular, "training_step", stepping)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_place", [True, False])
 @pytest.mark.parametrize("stage", ["before", "training", "after"])
 def test_a_killed_run_goes_on(stage, in_place, command, hardened, tmp_path, monkeypatch, capsys):
@@ -293,6 +303,7 @@ def test_a_killed_run_goes_on(stage, in_place, command, hardened, tmp_path, monk
     assert in_place or files_in(killed) == left
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_passes_for_no_other(data, command, tmp_path, monkeypatch, capsys):
     killed = tmp_path / "killed"
     with monkeypatch.context() as patches:
@@ -322,6 +333,7 @@ def test_the_hardened_weights_are_tested_again_as_any_runs(hardened, tmp_path):
     assert not (tmp_path / "training").exists()
 
 
+@pytest.mark.slow
 def test_another_threshold_tests_both_again_and_trains_nothing(copied, tmp_path, capsys):
     shutil.rmtree(copied / ".hydra")  # as when the folder was sent
     folder, again = tmp_path / "new", (f"resume={copied}", TRUST)
@@ -333,6 +345,7 @@ def test_another_threshold_tests_both_again_and_trains_nothing(copied, tmp_path,
     assert not (tmp_path / "no").exists()
 
 
+@pytest.mark.slow
 def test_a_longer_training_sets_the_first_outcome_aside(command, hardened, copied, monkeypatch):
     longer = *command, "resume=auto", "trainer.max_steps=12"
     with monkeypatch.context() as patches:
@@ -346,9 +359,36 @@ def test_a_longer_training_sets_the_first_outcome_aside(command, hardened, copie
     assert tensors_sha256(torch.load(copied / "hardened.pth")) == results["weights"]["sha256"]
 
 
+@pytest.mark.slow
+def test_slurm_requeues_a_hardening_once(command, hardened, tmp_path, monkeypatch):
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path / "calls"}\n')
+    scontrol.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(LitModular, "on_train_end", lambda _: signal.raise_signal(signal.SIGUSR1))
+    run(tmp_path / "run", *command, "resume=auto")
+    assert (tmp_path / "calls").read_text() == "requeue 7\n"
+    assert outcome_of(tmp_path / "run") == outcome_of(hardened)
+
+
+@pytest.mark.slow
 def test_a_sweep_hardens_against_each_budget(command, tmp_path):
     assert main(["-m", *command, "harden.eps=2,6", f"hydra.sweep.dir={tmp_path}"]) == 0
     assert [recipe_of(tmp_path / job)["train_attack.fgsm.eps"] for job in "01"] == [2, 6]
+
+
+def test_an_attack_that_is_chosen_again_takes_the_budget(without_val, tmp_path, monkeypatch):
+    with monkeypatch.context() as patches:
+        patches.setattr(Scoreboard, "add", lambda *_: signal.raise_signal(signal.SIGTERM))
+        assert main([*without_val, *PATCH, f"hydra.run.dir={tmp_path}"]) == 143
+    jobs = []
+    monkeypatch.setattr("mart.cli.application.launch", jobs.append)
+    assert main([f"resume={tmp_path}", TRUST, "train_attack=stickers"]) == 0
+    assert main([*without_val, "train_attack=noise", "attack=pgd_l2", "harden.eps=2"]) == 0
+    stickers, noise = (job.config["train_attack"] for job in jobs)
+    assert (stickers["stickers"]["size"], noise["noise"]["eps"]) == (0.4, 2)
+    assert jobs[1].config["attack"]["pgd_l2"]["eps"] != 2
 
 
 def test_the_settings_are_printed_without_torch():
@@ -408,7 +448,7 @@ def test_the_manual_leads_from_best_pt_to_a_hardened_one(best_pt):
     weights = model.model.state_dict()
     tested = checkpoint_of(Path(exported).parent)["state_dict"]
     assert tensors_sha256(weights) == tensors_sha256(tested)
-    assert tensors_sha256(weights) != results_of(Path("hardening/before"))["weights"]["sha256"]
+    assert tensors_sha256(weights) != results_of(Path("RUN/before"))["weights"]["sha256"]
     assert Path("best.pt").read_bytes() == given
 
     for module, *words in others:

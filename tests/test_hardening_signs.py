@@ -17,7 +17,8 @@ SOUND = {**BEFORE, "standard/map": 0.1, "fgsm/map": 0.2}
 
 
 def scores(figures, threats):
-    empty = {"settings": {}, "checks": CHECKS, "progress": [], "progress_by_member": []}
+    settings = {"size": 0.2} if threats[0][1] is PATCH else {"eps": 4}
+    empty = {"settings": settings, "checks": CHECKS, "progress": [], "progress_by_member": []}
     content = {
         "metrics": {f"test_metrics/{key}": value for key, value in figures.items()},
         "attacks": {name: {"family": name, "threat": each, **empty} for name, each in threats},

@@ -14,7 +14,6 @@ from mart.callbacks.signals import Signals
 from mart.distributed import from_rank_zero, global_rank
 from mart.errors import MartWarning, UserError, first_few, warn
 from mart.evaluation.summary import Training, write_results
-from mart.report.page import write_report
 from mart.runtime import compat
 from mart.runtime.console import say
 from mart.runtime.determinism import repeatable_kernels
@@ -23,7 +22,7 @@ from mart.types import CLEAN
 
 
 def execute(parts: Run, signals: Signals, warnings: list[MartWarning]) -> None:
-    """Do the work on every rank. The first one then writes `results.json` and the report."""
+    """Do the work on every rank. The first one then writes `results.json`."""
     config, callbacks = parts.job.config, assemble_callbacks(parts, signals)
     writer = next(each for each in callbacks if isinstance(each, CheckpointWriter))
     run_id = from_rank_zero(parts.start.progress.run_id)
@@ -47,7 +46,6 @@ def execute(parts: Run, signals: Signals, warnings: list[MartWarning]) -> None:
                 trainer.test(parts.model, datamodule=parts.data, verbose=False)
     if global_rank() == 0:
         _write_results(parts, trainer.global_step, warnings)
-        write_report(parts.record.path)
 
 
 def _open_run_folder(parts: Run, writer: CheckpointWriter) -> None:

@@ -16,6 +16,7 @@ from mart.distributed import from_rank_zero, gather_to_all, global_rank
 from mart.errors import UserError, require_int, require_number
 from mart.evaluation.chosen import require_threshold
 from mart.evaluation.intervals import Bootstrap
+from mart.report.page import write_report
 from mart.report.terminal import print_summary
 from mart.runtime.console import collected_warnings
 from mart.runtime.memory import explaining_lack_of_memory
@@ -48,6 +49,7 @@ def run(job: Job, ranks: Ranks) -> float | None:
                     check_optimized_metric(parts)
                     execute(parts, signals, warnings)
                 if global_rank() == 0:
+                    write_report(folder)
                     print_summary(folder)
                 gather_to_all(None)  # a launcher may end the job once one rank has left
     value = parts.model.figures.get(job.config["optimized_metric"] or default_metric, math.nan)

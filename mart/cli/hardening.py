@@ -117,28 +117,26 @@ def _with_test_attacks(chosen: Config, threat: str) -> Config:
         given = chosen.get(name) or {}
         if not isinstance(given, dict):
             raise UserError(f"attack.{name}={given} is no attack. Set keys under its name.")
-        attacks[name] = _shipped(name) | given
+        attacks[name] = _shipped("attack", name) | given
     return attacks | {name: each for name, each in chosen.items() if name not in attacks}
 
 
 def _give_budget(key: str, settings: Any, threat: str, overridden: Sequence[str]) -> None:
     """Give one of mart's attacks of this threat the budget, unless the user has given it one."""
-    name = key.partition(".")[2]
-    shipped = _shipped(name)
+    if not isinstance(settings, dict):
+        return
+    group, _, name = key.partition(".")
+    shipped = _shipped("attack", name) | _shipped(group, name)
     if threat == "patch":
         is_of_threat = name in _PATCH_ATTACKS
     else:
-        is_of_threat = shipped.get("eps") is not None and shipped.get("norm", "linf") == "linf"
-    if not (is_of_threat and isinstance(settings, dict)):
-        return
-    for budget in _BUDGET_KEYS[threat]:
+        is_of_threat = shipped.get("eps") is not None and settings.get("norm") in (None, "linf")
+    for budget in _BUDGET_KEYS[threat] if is_of_threat else ():
         if f"{key}.{budget}" not in overridden and settings.get(budget) == shipped.get(budget):
             settings[budget] = f"${{harden.{budget}}}"
 
 
-def _shipped(name: str) -> Config:
-    """Give the settings of `attack=name`, which are empty if mart has no such attack."""
-    for file in shipped_settings("attack"):
-        if name in file and "defaults" not in file:
-            return dict(file[name])
-    return {}
+def _shipped(group: str, name: str) -> Config:
+    """Give what mart's own file of `group=name` sets, or nothing if there is no such file."""
+    files = shipped_settings(group, name) if name.isidentifier() else []
+    return dict(files[0].get(name, {})) if files else {}

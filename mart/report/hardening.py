@@ -44,7 +44,8 @@ def failure_signs(
 
 def _row_of(results: Scores, family: str, budget: float) -> AttackRow | None:
     for row in attack_rows(results):
-        if row.attack.family == family and row.scale and row.scale[2] == budget:
+        settings = row.attack.settings
+        if row.attack.family == family and settings.get("eps", settings.get("size")) == budget:
             return row
     return None
 

@@ -79,7 +79,8 @@ def stages_taken_over(earlier: Path | None, folder: Path) -> Iterator[None]:
     """Copy the stages of a hardening in another folder. They go again if the block fails."""
     copies = []
     if earlier and not earlier.samefile(folder):
-        copies = [folder / name for name in (BEFORE, TRAINING) if (earlier / name).is_dir()]
+        begun = [name for name in (BEFORE, TRAINING) if last_checkpoint(earlier / name).is_file()]
+        copies = [folder / name for name in begun]
         refuse_to_replace([path for path in copies if path.exists()])
     gather_to_all(None)  # every rank has looked at the folder before it changes
     own = copies if global_rank() == 0 else []

@@ -109,6 +109,11 @@ def _assemble_stages(job: Job, hardware: Hardware) -> tuple[Stage, Stage]:
             "experiment=harden needs a trained detector. Give weights=, or a model that brings "
             "its own, such as model=hf model.repo=FOLDER."
         )
+    if (job.config["datamodule"]["test_dataset"] or {}).get("unlabelled"):
+        raise UserError(
+            "datamodule.test_dataset.unlabelled would score each detector against its own "
+            "detections, so the two could not be compared. Give the test split an annFile."
+        )
     training = _assemble(jobs.training(job), hardware)
     _plan_validation(training.run)
     first = _assemble(jobs.first_test(job), hardware)
@@ -159,6 +164,8 @@ def _run_stage(title: str, stage: Stage, signals: Signals, is_done: bool) -> Non
     if not is_done:
         with locked_folder(stage.run.record.path) if global_rank() == 0 else nullcontext():
             _execute(stage, signals)
+            if global_rank() == 0:
+                write_report(stage.run.record.path)
     gather_to_all(None)
 
 
@@ -199,7 +206,7 @@ def _with_journal(chosen: Path, folder: Path, earlier: Path | None) -> str:
 
 
 def _conclude(last: Run, exported: Path, how_chosen: str) -> None:
-    """Export the tested weights, and add the comparison to their results and report."""
+    """Export the tested weights, and add the comparison to their results."""
     folder, config = last.record.path, last.job.config
     export = plan_export(last.built.detector)
     write_export(export, exported)
@@ -215,4 +222,3 @@ def _conclude(last: Run, exported: Path, how_chosen: str) -> None:
     )
     content = read_content(folder) | {"hardening": as_plain(hardening)}
     write_json(folder / RESULTS_FILE, content, indent=2)
-    write_report(folder)
