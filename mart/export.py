@@ -73,6 +73,8 @@ def _export(run: Path, destination: str, trust: str | None) -> None:
         write_export(export, path)
         print(f"Saved {weights} to {path}, as {export.kind}. This opens it:\n")
         print(textwrap.indent(export.usage(path), "    "))
+    if run.is_dir() and not (run / "results.json").is_file():
+        print(f"\nWarning: {run} is unfinished, so these are the weights that it last saved.")
     for sentence in export.left_out:
         print(f"\nWarning: {sentence}")
 

@@ -123,6 +123,9 @@ def test_a_yolo_s_own_layer_is_named_and_one_of_mart_is_refused():
     model.model[0].act = OwnActivation()
     (said,) = said_on_saving(model, "a.pt")
     assert "only where tests.test_export.OwnActivation can be imported" in said
+    model.on_detection = lambda: None
+    with pytest.raises(UserError, match="holds something that no"):
+        mart.save_detector(model, "b.pt")
     model.model[0].act = type("Local", (nn.SiLU,), {})()
     with pytest.raises(UserError, match="Local can't be imported"):
         plan_export(model)
@@ -260,6 +263,12 @@ def test_the_command_says_that_the_defense_is_left_out(source, copied_run, capsy
     assert "Warning: The defense Jpeg is not in the exported file" in capsys.readouterr().out
 
 
+def test_the_command_says_that_a_run_is_unfinished(copied_run, capsys):
+    (copied_run / "results.json").unlink()
+    assert main([str(copied_run), "a.pth"]) == 0
+    assert "is unfinished" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -299,3 +308,11 @@ def test_a_run_of_one_s_own_model_needs_trust(tmp_path, capsys):
 def test_the_help_imports_no_torch():
     code = "import sys; sys.modules['torch'] = None; from mart.export import main; main(['--help'])"
     subprocess.run([sys.executable, "-c", code], cwd=CHECKOUT, check=True, capture_output=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("build", "name"), [(small, "a.pth"), (yolo, "a.pt"), (yolos, "a")])
+def test_a_model_on_a_gpu_is_saved_for_the_cpu(build, name):
+    model = build().cuda()
+    assert all(weight.is_cpu for weight in weights_in(mart.save_detector(model, name)).values())
+    assert all(weight.is_cuda for weight in model.parameters())

@@ -11,6 +11,7 @@ from torch import nn
 
 from mart.detectors.adapter import Adapter
 from mart.detectors.adapters.alterations import Alteration, alterations
+from mart.detectors.adapters.state_dicts import plain_tensor
 from mart.detectors.adapters.transformers.adapter import HuggingFaceDetector
 from mart.detectors.adapters.transformers.inputs import has_users_code
 from mart.detectors.registry import Export
@@ -74,7 +75,9 @@ def _write(detector: HuggingFaceDetector, path: Path) -> None:
         names = [name or "N/A" for name in detector.class_names]
         model.config.id2label = dict(enumerate(names))
         model.config.label2id = {name: index for index, name in enumerate(names)}
-    model.save_pretrained(path)
+    weights = model.state_dict(keep_vars=True)
+    copies = {id(each): plain_tensor(each) for each in weights.values()}  # tied ones stay tied
+    model.save_pretrained(path, state_dict={key: copies[id(each)] for key, each in weights.items()})
     processor = copy.copy(detector.preprocessing.as_processor())
     for name in [name for name, value in vars(processor).items() if inspect.isroutine(value)]:
         delattr(processor, name)

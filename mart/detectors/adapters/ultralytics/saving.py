@@ -112,8 +112,13 @@ def _write(detector: UltralyticsDetector[Any], path: Path) -> None:
         if head.end2end == detector.nms:
             head.end2end = not detector.nms
     content = {"model": model, "train_args": model.args, "version": version("ultralytics")}
-    with atomic_write(path) as file:
-        torch.save(content, file)
+    try:
+        with atomic_write(path) as file:
+            torch.save(content, file)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UserError(
+            f"The model holds something that no .pt can ({error}). Remove that attribute."
+        ) from error
 
 
 def _forget(layer: nn.Module, names: tuple[str, ...]) -> None:
