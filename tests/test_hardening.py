@@ -125,6 +125,7 @@ def test_the_comparison_is_that_of_mart_report_and_reaches_the_page(copied, caps
     assert interval in repr(mart.Results.load(copied))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("figures", "step"), [([0.1, 0.4, 0.2, 0.3], 4), ([0, 0, 0, 0], 8)])
 def test_attacked_validation_chooses_the_weights(figures, step, command, tmp_path, monkeypatch):
     close, figures = Scoreboard.close, iter(figures)
@@ -321,11 +322,14 @@ def test_an_unfinished_run_passes_for_no_other(data, command, tmp_path, monkeypa
     assert "model.factory" in refusal(capsys, tmp_path / "new", f"resume={killed}")
     assert report([str(killed), "--at-least", "map=0"]) == 3
     assert export([str(killed), str(tmp_path / "early.pth"), TRUST]) == 2
+    assert f"The hardening in {killed} is unfinished" in capsys.readouterr().err
     assert files_in(killed) == left
     assert not (tmp_path / "new").exists()
 
 
-def test_the_hardened_weights_are_tested_again_as_any_runs(hardened, tmp_path):
+def test_the_hardened_weights_are_tested_again_as_any_runs(hardened, tmp_path, capsys):
+    mistake = f"resume={hardened}", TRUST, "fit=false", "harden.eps=2"
+    assert "only tests its weights" in refusal(capsys, tmp_path, *mistake)
     results = run(tmp_path, f"resume={hardened}", TRUST, "fit=false", "attack=pgd")
     assert results["weights"]["sha256"] == results_of(hardened)["weights"]["sha256"]
     assert list(results["attacks"]) == ["pgd"]

@@ -10,6 +10,7 @@ from mart.detectors.families import open_weights
 from mart.errors import UserError
 from mart.evaluation.store.run_files import refuse_to_replace
 from mart.storage.checkpoints import Checkpoint, load_checkpoint
+from mart.storage.configs import stored_hardening
 from mart.storage.files import json_object, require_known_format
 from mart.storage.results import RESULTS_FORMAT
 
@@ -89,6 +90,8 @@ def weights_file(path: Path) -> Path:
     """A run folder stands for its final weights."""
     last = path / "checkpoints" / "last.ckpt"
     if path.is_dir() and not last.is_file():
+        if stored_hardening(path) is not None:
+            raise UserError(f"The hardening in {path} is unfinished. Go on with resume={path}.")
         raise UserError(
             f"{path} is no run folder: it has no checkpoints/last.ckpt. Give a file of weights, "
             f"or for a Hugging Face model's folder, model=hf model.repo={path}."

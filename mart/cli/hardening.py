@@ -22,7 +22,13 @@ def settle_hardening(config: DictConfig, saved: Config, overridden: Sequence[str
     if not is_hardening(saved):
         return
     if config.fit is False and config.resume not in (None, "auto"):
-        return  # an ordinary test of the hardened weights
+        for key in overridden:
+            if is_under(key, "harden"):
+                raise UserError(
+                    f"{key} is for a hardening, and fit=false only tests its weights. Give the "
+                    "attack its own budget, as with attack=standard attack.standard.eps=8."
+                )
+        return
     _check_settings(config)
     threat = config.harden.threat
     keys = _with_inherited_keys(saved, overridden)
