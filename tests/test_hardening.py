@@ -1,5 +1,6 @@
 """`experiment=harden`: its three stages, its refusals, and how it goes on after a kill."""
 
+import json
 import re
 import shlex
 import shutil
@@ -502,4 +503,22 @@ def test_any_form_of_weights_is_hardened(form, trained, scenes, tmp_path, monkey
     assert (
         run(tmp_path / "again", f"resume={tmp_path / 'run'}")["weights"]["sha256"]
         == (results["weights"]["sha256"])
+    )
+
+
+@pytest.mark.slow
+def test_a_crowded_training_picture_raises_the_limit_of_both_tests(trained, scenes, tmp_path):
+    annotations = scenes / "carla_over_obj_det/train/kwcoco_annotations.json"
+    content = json.loads(annotations.read_text())
+    content["annotations"] += [
+        content["annotations"][0] | {"id": 10**6 + at, "bbox": [at % 100, at // 100, 8, 8]}
+        for at in range(120)
+    ]
+    (tmp_path / "crowded.json").write_text(json.dumps(content))
+    data = "datamodule=carla", f"paths.data_dir={scenes}", "+trainer.limit_val_batches=0"
+    data += (f"datamodule.train_dataset.annFile={tmp_path / 'crowded.json'}",)
+    short = "trainer.max_steps=1", "attack.standard.max_gradients=1", "bootstrap.resamples=0"
+    results = run(tmp_path / "run", "experiment=harden", f"weights={trained}", *data, *short)
+    assert (
+        results["detection_limit"] == results_of(tmp_path / "run/before")["detection_limit"] > 100
     )
