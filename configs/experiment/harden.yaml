@@ -5,4 +5,5 @@ defaults:
 
 task_name: harden
 datamodule:
+  ims_per_batch: 4
   val_dataset: { limit: 50 } # each of them is attacked at every validation

@@ -10,6 +10,7 @@ fast_paths: true
 class_names: null
 training_metrics: true
 gradient_clip_norm: 0.1
+hardening_lr: 1.0e-4 # Muon's, for trained weights that go on with a train_attack
 optimizer:
   _target_: mart.models.Optimization
   name: adamw

@@ -6,6 +6,7 @@ trainable_backbone_layers: null # those that your function leaves unfrozen; 5 fo
 class_names: null
 training_metrics: true
 gradient_clip_norm: null
+hardening_lr: 3.0e-4 # Muon's, for trained weights that go on with a train_attack
 optimizer:
   _target_: mart.models.Optimization
   name: adamw

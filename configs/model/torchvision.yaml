@@ -11,6 +11,7 @@ fast_paths: true
 class_names: null
 training_metrics: true
 gradient_clip_norm: 5
+hardening_lr: 3.0e-4 # Muon's, for trained weights that go on with a train_attack
 optimizer:
   _target_: mart.models.Optimization
   name: sgd

@@ -11,6 +11,7 @@ class_names: null
 training_metrics: true
 # Under frozen norms, the default backbone diverges without it.
 gradient_clip_norm: 5
+hardening_lr: 3.0e-4 # Muon's, for trained weights that go on with a train_attack
 optimizer:
   _target_: mart.models.Optimization
   name: sgd

@@ -8,6 +8,7 @@ nms: true # RT-DETR has none, whatever this says
 class_names: null
 training_metrics: true
 gradient_clip_norm: 10
+hardening_lr: 1.0e-3 # Muon's, for trained weights that go on with a train_attack
 optimizer:
   _target_: mart.models.Optimization
   name: adamw

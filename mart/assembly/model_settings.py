@@ -23,6 +23,7 @@ _RUN_KEYS = (
     "training_metrics",
     "gradient_clip_norm",
     "optimizer",
+    "hardening_lr",
 )
 # The most that a file may ask for. The command itself may ask for more.
 _LIMITS = {

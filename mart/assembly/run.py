@@ -11,6 +11,7 @@ from mart.assembly.attacks import aim_attacks, build_attacks, build_training_att
 from mart.assembly.command_facts import command_facts
 from mart.assembly.data import build_data
 from mart.assembly.detector import BuiltDetector, build_detector
+from mart.assembly.hardening_optimizer import settle_optimizer
 from mart.assembly.job import Config, Job
 from mart.assembly.objects import create
 from mart.assembly.recipe import training_settings
@@ -65,7 +66,10 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
     train_attacks = build_attacks("train_attack", config) if fit else {}
     train_attack = build_training_attack(config, train_attacks)
     start = find_start(job, folder)
-    optimizer = create("model.optimizer", config["model"]["optimizer"]) if fit else None
+    optimizer = None
+    if fit:
+        settle_optimizer(job, start)
+        optimizer = create("model.optimizer", config["model"]["optimizer"])
     fits_attack = any(each.fits_on == "training" for each in attacks.values())
     data = build_data(
         config,

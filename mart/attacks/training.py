@@ -19,7 +19,7 @@ class TrainingAttack:
     Attributes:
         clean_share: The chance that an image stays clean.
         warmup_steps: The perturbation grows from nothing to its full size over this many steps.
-        batch_size: The images that share a detector pass, as for `Attack`.
+        batch_size: The images that share a detector pass; by default all, as in the step itself.
     """
 
     attack: Attack
@@ -56,7 +56,8 @@ class TrainingAttack:
         mixed = list(images)
         if searches:
             self.attack.require_suitable(detector)
-            batcher = Batcher[AttackedImage](detector, images[0].device, self.batch_size)
+            batch_size = self.batch_size or len(images)
+            batcher = Batcher[AttackedImage](detector, images[0].device, batch_size)
             for index, result in zip(searches, batcher.run(searches.values()), strict=True):
                 mixed[index] = images[index].lerp(result.image, strength)
             self.batch_size = batcher.batch_size  # lower, if the device ran out of memory

@@ -38,5 +38,5 @@ def _is_finite(network: nn.Module) -> bool:
 def _diverged(finding: str) -> UserError:
     return UserError(
         f"{finding}. checkpoints/last.ckpt keeps the last good weights. "
-        "Lower model.optimizer.lr or model.gradient_clip_norm."
+        "Lower model.optimizer.lr (with Muon, model.hardening_lr) or model.gradient_clip_norm."
     )

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from mart.errors import require_choice, require_number
+from mart.models.muon import Muon
 
 # The one-cycle schedule of Smith and Topin (2017, arXiv:1708.07120), with the defaults of torch's
 # OneCycleLR: the rate rises for 30% of the run, from a 25th of its peak.
@@ -18,9 +19,9 @@ class Optimization:
     """An optimizer factory. Subclass it for another optimizer or schedule.
 
     Attributes:
-        name: `sgd` or `adamw`.
+        name: `sgd`, `adamw` or `muon`.
         lr: The peak learning rate.
-        momentum: For AdamW, its first beta.
+        momentum: For AdamW and Muon, the first beta.
         weight_decay: Not applied to biases and norms.
         schedule: `one_cycle` (cosine) or `constant`.
     """
@@ -32,7 +33,7 @@ class Optimization:
     schedule: str = "one_cycle"
 
     def __post_init__(self) -> None:
-        require_choice("name", self.name, ("sgd", "adamw"))
+        require_choice("name", self.name, ("sgd", "adamw", "muon"))
         require_choice("schedule", self.schedule, ("one_cycle", "constant"))
         require_number("lr", self.lr)
         require_number("momentum", self.momentum, maximum=0.9999)
@@ -45,11 +46,14 @@ class Optimization:
             {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0},
         ]
         fused = all(weight.is_cpu or weight.is_cuda for weight in trainable) or None
-        optimizer = (
-            torch.optim.SGD(groups, lr=self.lr, momentum=self.momentum, fused=fused)
-            if self.name == "sgd"
-            else torch.optim.AdamW(groups, lr=self.lr, betas=(self.momentum, 0.999), fused=fused)
-        )
+        betas = self.momentum, 0.999
+        optimizer: torch.optim.Optimizer
+        if self.name == "sgd":
+            optimizer = torch.optim.SGD(groups, lr=self.lr, momentum=self.momentum, fused=fused)
+        elif self.name == "adamw":
+            optimizer = torch.optim.AdamW(groups, lr=self.lr, betas=betas, fused=fused)
+        else:
+            optimizer = Muon(network, groups, lr=self.lr, betas=betas, fused=fused)
         # With this flag it unscales float16 gradients itself, and Lightning refuses to clip them.
         vars(optimizer).pop("_step_supports_amp_scaling", None)
         return optimizer

@@ -55,7 +55,7 @@ def _collapse(before: Row, after: Row, classes: Sequence[str], smaller: str) -> 
     if second < LEAST_CLEAN_MAP * first:
         yield (
             f"Clean accuracy has collapsed: the map fell from {first:.3f} to {second:.3f}. Try a "
-            f"lower model.optimizer.lr, {_TRAIN_LONGER}, or {smaller}."
+            f"lower model.hardening_lr, {_TRAIN_LONGER}, or {smaller}."
         )
         return
     # Adversarial training lowers the scores, which mAP doesn't feel.
@@ -100,7 +100,7 @@ def _catastrophic_overfitting(judge: AttackRow, fgsm: AttackRow | None) -> Itera
             f"One step of {fgsm.name} leaves a map of {after_one_step:.3f}, and {judge.name} only "
             f"{left:.3f}. That is a sign of catastrophic overfitting: the detector has learned to "
             "mislead one-step attacks. Try train_attack=pgd train_attack.pgd.steps=3, or a lower "
-            "model.optimizer.lr."
+            "model.hardening_lr."
         )
 
 

@@ -14,7 +14,7 @@ from mart.storage.configs import is_under, set_value
 
 BEFORE, TRAINING = "before", "training"  # their folders
 _MODEL_KEYS_OF_TRAINING = (
-    *("model.optimizer", "model.gradient_clip_norm"),
+    *("model.optimizer", "model.hardening_lr", "model.gradient_clip_norm"),
     *("model.trainable_backbone_layers", "model.training_metrics"),
 )
 
