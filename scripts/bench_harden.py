@@ -3,21 +3,26 @@
     python -m scripts.bench_harden WEIGHTS CROPS OUTPUT --steps 250
     python -m scripts.bench_harden WEIGHTS CROPS OUTPUT --patch Vehicle --threshold 0.25
 
-CROPS has `train` and `val` from `scripts.crop_dataset`. Every row is a run of the command in OUTPUT,
-so the script goes on where it was stopped. No row has a validation split. With `--patch`, the threat
-is `standard_patch` on that class, and the other row is the given detector behind `defense=lgs`.
+CROPS has `train` and `val` from `scripts.crop_dataset`. Each row is a run of the command in OUTPUT,
+so the script goes on where it was stopped. No row has a validation split. With `--patch`, the
+threat is `standard_patch` on that class, and `defense=lgs` takes the place of the other trainings.
 """
 
 import argparse
 import json
 import os
+import time
 from pathlib import Path
+
+from pytorch_lightning import Callback, Trainer
 
 from mart.__main__ import main as mart
 from scripts.turns import Row
 
 EPS = 4
 TRIAL_STEPS = 30
+STEP_FILE = "step_seconds.txt"
+TIMER = "+callbacks.timer._target_=scripts.bench_harden.StepTimer"
 # The model's own optimizer and the usual batch.
 FGSM = ["train_attack=fgsm", f"train_attack.fgsm.eps={EPS}", "train_attack.fgsm.warmup_steps=30"]
 SIMPLER = {"fgsm": [*FGSM, "model.hardening_lr=null"], "fine-tuning": []}
@@ -35,9 +40,19 @@ def results_in(folder: Path) -> Row:
     return json.loads((folder / "results.json").read_text())
 
 
-def training_seconds(results: Row) -> float:
-    """Of a run without a test."""
-    return sum(results["time_budget_seconds"].get(each, 0) for each in ("data", "model", "attack"))
+class StepTimer(Callback):
+    """Notes the CPU time of a mean step, which other work on the machine hardly changes."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: object) -> None:
+        self.first_step, self.start = trainer.global_step, time.process_time()
+
+    def on_train_end(self, trainer: Trainer, pl_module: object) -> None:
+        seconds = (time.process_time() - self.start) / (trainer.global_step - self.first_step)
+        Path(trainer.default_root_dir, STEP_FILE).write_text(str(seconds))
+
+
+def step_seconds(training: Path) -> float:
+    return float((training / STEP_FILE).read_text())
 
 
 def print_row(name: str, results: Row, keys: list[str], **facts: float) -> None:
@@ -72,10 +87,10 @@ def main() -> None:
         keys = ["map", f"recall_per_class/{options.patch}", "false_per_image"]
         keys += [f"standard_patch/{each}" for each in (*keys[1:], "lost_rate", "grey/lost_rate")]
 
-    training = [given, "model.training_metrics=false", *common]
+    training = [given, "model.training_metrics=false", TIMER, *common]
     length = f"trainer.max_steps={options.steps}"
     hardened = run(output / "harden", "experiment=harden", *threat, *training, length)
-    seconds = training_seconds(results_in(output / "harden" / "training"))
+    seconds = options.steps * step_seconds(output / "harden" / "training")
     print_row("none", results_in(output / "harden" / "before"), keys)
     print_row("harden", hardened, keys, steps=options.steps, seconds=seconds)
 
@@ -89,11 +104,14 @@ def main() -> None:
         command = ["experiment=custom", "test=false", *training, *recipe]
         # The learning rate's schedule needs the length beforehand, so a short trial times a step.
         trial = [each for each in command if "warmup_steps" not in each]
-        timed = run(output / name / "trial", *trial, f"trainer.max_steps={TRIAL_STEPS}")
-        steps = round(TRIAL_STEPS * seconds / training_seconds(timed))
-        trained = run(output / name / "training", *command, f"trainer.max_steps={steps}")
-        tested = run(output / name / "test", *test, f"weights={output / name / 'training'}")
-        print_row(name, tested, keys, steps=steps, seconds=training_seconds(trained))
+        run(output / name / "trial", *trial, f"trainer.max_steps={TRIAL_STEPS}")
+        steps, trained = (
+            round(seconds / step_seconds(output / name / "trial")),
+            output / name / "run",
+        )
+        run(trained, *command, f"trainer.max_steps={steps}")
+        tested = run(output / name / "test", *test, f"weights={trained}")
+        print_row(name, tested, keys, steps=steps, seconds=steps * step_seconds(trained))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """The optimizer that hardens trained weights.
 
 Muon is from Jordan et al. (2024), "Muon: An optimizer for hidden layers in neural networks". Its
-steps are sized to match Adam's as in Liu et al. (2025), "Muon is Scalable for LLM Training". torch's
-own takes no convolutions, and computes in bfloat16, which many CPUs only emulate.
+steps are sized to match Adam's, as in Liu et al. (2025), "Muon is Scalable for LLM Training". That
+of torch takes no convolutions, and computes in bfloat16, which many CPUs only emulate.
 """
 
 import math
