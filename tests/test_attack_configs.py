@@ -130,7 +130,8 @@ def test_a_validation_attack_chooses_the_best_checkpoint(demo, trained, tmp_path
     )
     assert max(scores.values()) < max(logged(tmp_path / "a", "validation_metrics/map").values())
     plain = run(tmp_path / "b", *common)["weights"]["sha256"]
-    all_clean = run(tmp_path / "c", *common, *attacks, "train_attack.fgsm.clean_share=1")
+    without_effect = "train_attack.fgsm.clean_share=1", "model.hardening_lr=null"
+    all_clean = run(tmp_path / "c", *common, *attacks, *without_effect)
     assert all_clean["weights"]["sha256"] == plain != hardened["weights"]["sha256"]
 
 

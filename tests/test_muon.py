@@ -1,0 +1,132 @@
+"""Muon's steps, and when a run takes it in place of the model's own optimizer."""
+
+import copy
+import signal
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from mart.__main__ import main
+from mart.models import LitModular, Optimization
+from mart.models.muon import orthogonalized
+from tests.helpers import checkpoint_of, refusal, run
+
+RATE = 1e-3
+
+
+@given(st.integers(1, 40), st.integers(1, 90), st.sampled_from([1e-8, 1.0, 1e6]), st.integers(0, 9))
+def test_orthogonalizing_is_the_published_polynomial_of_the_singular_values(
+    rows, columns, size, seed
+):
+    matrix = size * torch.randn(rows, columns, generator=torch.Generator().manual_seed(seed))
+    left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+    values /= values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    assert torch.allclose(orthogonalized(matrix).double(), left * values @ right, atol=5e-3)
+
+
+def test_a_gradient_of_zero_or_of_low_rank_gives_a_bounded_step():
+    assert not orthogonalized(torch.zeros(16, 30)).any()
+    torch.manual_seed(0)
+    low_rank = torch.randn(512, 2) @ torch.randn(2, 2000)
+    values = torch.linalg.svdvals(orthogonalized(low_rank))
+    assert 0.6 < values[1] <= values[0] < 1.3
+    assert values[2] < 0.01
+
+
+def one_step(network, name):
+    """Give each weight's change after a step on the same random gradients."""
+    network = copy.deepcopy(network)
+    before = copy.deepcopy(network.state_dict())
+    torch.manual_seed(1)
+    for weight in network.parameters():
+        weight.grad = torch.randn_like(weight)
+    Optimization(name=name, lr=RATE, weight_decay=0)(network).step()
+    return {key: value - before[key] for key, value in network.state_dict().items()}
+
+
+def test_each_layer_learns_in_proportion_to_its_weights_and_the_first_one_faster():
+    channels = (3, 32), (32, 32), (32, 32), (32, 32), (32, 4)
+    network = nn.Sequential(*(nn.Conv2d(*each, 3) for each in channels))
+    for layer, size in zip(network, (0.05, 0.05, 0.25, 0, 0.05), strict=True):
+        nn.init.constant_(layer.weight, size)
+    changes, adams = one_step(network, "muon"), one_step(network, "adamw")
+    sizes = [changes[f"{index}.weight"].square().mean().sqrt().item() for index in range(4)]
+    # The polynomial leaves the singular values between 0.7 and 1.2.
+    assert sizes == pytest.approx([0.2 * RATE * gain for gain in (5, 1, 5, 0.2)], rel=0.2)
+    for key in ("4.weight", "0.bias", "4.bias"):
+        assert torch.equal(changes[key], adams[key])
+
+
+@pytest.fixture(scope="module")
+def brief(demo):
+    return *demo, "test=false", "trainer.max_steps=1", "logger=[]"
+
+
+def optimizer_of(results):
+    settings = results["weights"]["recipe"][-1]["settings"]
+    return settings["model.optimizer.name"], settings["model.optimizer.lr"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("train_attack=fgsm weights=TRAINED", ("muon", 1e-3)),
+        ("train_attack=fgsm weights=TRAINED model.hardening_lr=0.002", ("muon", 2e-3)),
+        ("train_attack=fgsm weights=TRAINED model.hardening_lr=null", ("adamw", 1e-3)),
+        ("train_attack=fgsm weights=TRAINED model.optimizer.lr=0.001", ("adamw", 1e-3)),
+        ("train_attack=fgsm", ("adamw", 1e-3)),
+        ("weights=TRAINED", ("adamw", 1e-3)),
+    ],
+)
+def test_trained_weights_take_muon_against_an_attack_also_after_a_resume(
+    brief, trained, tmp_path, overrides, expected
+):
+    chosen = overrides.replace("TRAINED", str(trained)).split()
+    assert optimizer_of(run(tmp_path / "a", *brief, *chosen)) == expected
+    longer = run(tmp_path / "b", f"resume={tmp_path / 'a'}", "trainer.max_steps=2")
+    assert optimizer_of(longer) == expected
+
+
+@pytest.mark.slow
+def test_an_optimizer_in_the_users_yaml_stays(brief, trained, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "own.yaml").write_text(
+        "# @package _global_\ndefaults: [demo, _self_]\nmodel: {optimizer: {lr: 0.0004}}\n"
+    )
+    own = "experiment=own", *brief[1:], "train_attack=fgsm", f"--config-dir={tmp_path}"
+    results = run(tmp_path / "a", *own, f"weights={trained}/checkpoints/last.ckpt")
+    assert optimizer_of(results) == ("adamw", 4e-4)
+    # In another experiment, that rate only came with the weights.
+    again = run(tmp_path / "b", *brief, "train_attack=fgsm", f"weights={tmp_path / 'a'}")
+    assert optimizer_of(again) == ("muon", 1e-3)
+
+
+def test_a_rate_that_would_have_no_effect_is_refused(brief, tmp_path, capsys):
+    message = refusal(capsys, tmp_path, *brief, "model.hardening_lr=0.002")
+    assert "model.hardening_lr=0.002 would have no effect" in message
+
+
+@pytest.mark.slow
+def test_a_killed_training_with_muon_goes_on_exactly(brief, trained, tmp_path, monkeypatch):
+    command = *brief, f"weights={trained}", "train_attack=fgsm", "trainer.max_steps=4"
+    command += ("resume=auto",)
+    expected = run(tmp_path / "whole", *command)
+    step = LitModular.training_step
+
+    def killed(self, batch, index):
+        if self.global_step == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return step(self, batch, index)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(LitModular, "training_step", killed)
+        assert main([*command, f"hydra.run.dir={tmp_path / 'killed'}"]) == 143
+    assert checkpoint_of(tmp_path / "killed")["global_step"] == 2
+    assert run(tmp_path / "killed", *command)["weights"] == expected["weights"]
+    assert optimizer_of(expected) == ("muon", 1e-3)
