@@ -134,6 +134,16 @@ def test_a_yolo_s_own_layer_is_named_and_one_of_mart_is_refused():
         plan_export(model)
 
 
+def test_a_yolo_that_ran_without_nms_is_tested_again_as_its_predictor_runs_it():
+    from ultralytics import YOLO
+
+    detector = mart.as_detector(families.yolo_model("yolo26n"))
+    detector.nms = False
+    (said,) = said_on_saving(detector, "a.pt")
+    assert "nms=False" in said
+    assert mart.as_detector(YOLO("a.pt")).nms
+
+
 def test_whoever_may_read_a_folder_s_config_may_read_its_weights():
     assert len({file.stat().st_mode for file in mart.save_detector(yolos(), "a").iterdir()}) == 1
 

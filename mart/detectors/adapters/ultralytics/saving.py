@@ -15,7 +15,7 @@ from mart.detectors.adapters.letterbox import MOST_DETECTIONS
 from mart.detectors.adapters.state_dicts import plain_tensor
 from mart.detectors.adapters.ultralytics.adapter import YoloDetector
 from mart.detectors.adapters.ultralytics.base import UltralyticsDetector
-from mart.detectors.adapters.ultralytics.importing import import_tasks
+from mart.detectors.adapters.ultralytics.boxes_only import PoseDetector, SegmentDetector
 from mart.detectors.registry import Export
 from mart.errors import UserError, first_few
 from mart.storage.files import atomic_write
@@ -24,6 +24,7 @@ from mart.storage.files import atomic_write
 _LEFTOVERS = ("args", "criterion", "pt_path", "yaml_file")
 # What a head remembers of its last pass or predictor. Its class has a default for each.
 _HEAD_STATE = ("anchors", "shape", "shapes", "strides", "valid_mask", "max_det")
+_TASKS: dict[type, str] = {SegmentDetector: "segment", PoseDetector: "pose"}
 _HOOKS_AND_PARTS = frozenset({*vars(nn.Module()), "_compiled_call_impl"})
 
 
@@ -105,12 +106,10 @@ def _write(detector: UltralyticsDetector[Any], path: Path) -> None:
     model.yaml = {**model.yaml, "nc": model.nc}
     if "yaml_file" in model.yaml:
         model.yaml["yaml_file"] = Path(model.yaml["yaml_file"]).name
-    model.task = import_tasks().guess_model_task(model.model)
+    model.task = _TASKS.get(type(detector), "detect")
     model.args = {"task": model.task, "imgsz": detector.max_size}
     if isinstance(detector, YoloDetector):
         model.args |= detector.gains
-        if head.end2end == detector.nms:
-            head.end2end = not detector.nms
     content = {"model": model, "train_args": model.args, "version": version("ultralytics")}
     try:
         with atomic_write(path) as file:
