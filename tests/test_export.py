@@ -148,6 +148,13 @@ def test_whoever_may_read_a_folder_s_config_may_read_its_weights():
     assert len({file.stat().st_mode for file in mart.save_detector(yolos(), "a").iterdir()}) == 1
 
 
+def test_a_config_names_no_folder_of_its_user():
+    model = families.transformers_model("detr")[0]
+    model.config.backbone_config.name_or_path = "/home/ada/backbone"
+    assert "/home" not in (mart.save_detector(model, "a") / "config.json").read_text()
+    assert model.config.backbone_config.name_or_path == "/home/ada/backbone"
+
+
 def test_what_a_folder_lacks_is_said():
     model = yolos()
     model(torch.stack(pictures()), output_hidden_states=True)  # transformers leaves its own hooks

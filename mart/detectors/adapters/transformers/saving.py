@@ -6,6 +6,7 @@ import os
 import shutil
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -71,6 +72,7 @@ def _usage(path: Path) -> str:
 def _write(detector: HuggingFaceDetector, path: Path) -> None:
     model = copy.copy(detector.model)
     model.config = copy.deepcopy(model.config)  # saving writes into it too
+    _forget_folders(model.config)
     if detector.class_names:
         names = [name or "N/A" for name in detector.class_names]
         model.config.id2label = dict(enumerate(names))
@@ -86,3 +88,11 @@ def _write(detector: HuggingFaceDetector, path: Path) -> None:
         shutil.copymode(path / "config.json", file)  # safetensors lets only the owner read
         with file.open("r+b") as written:
             os.fsync(written.fileno())
+
+
+def _forget_folders(config: Any) -> None:
+    """transformers leaves out the folder that a model came from, but not that of its backbone."""
+    config.name_or_path = ""
+    for name in config.sub_configs:
+        if getattr(config, name, None) is not None:
+            _forget_folders(getattr(config, name))
