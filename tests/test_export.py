@@ -166,6 +166,13 @@ def test_what_a_folder_lacks_is_said():
     assert all(words in said for words in ("pre-hook", "image processor", "per_image=3"))
 
 
+def test_masks_are_said_to_be_untested():
+    model = small()
+    model.roi_heads.mask_roi_pool = model.roi_heads.box_roi_pool
+    (said,) = said_on_saving(model, "a.pth")
+    assert "masks or keypoints may be spoiled" in said
+
+
 def test_what_stands_around_the_model_is_said_and_its_own_classes_are_saved():
     merged = detectors.ClassMap(mart.as_detector(yolo()), {"thing": NAMES[:2]})
     defended = detectors.Defended(detectors.Defended(merged, detectors.Jpeg()), detectors.Blur())

@@ -43,7 +43,7 @@ class Export:
         suffixes: Those that the file may have, with the usual one first. A folder has none.
         write: Makes the file or folder at a new path, and leaves the detector as it is.
         usage: Gives the Python code that opens the file or folder at a path.
-        left_out: A sentence for each thing that shaped mart's detections and is not saved.
+        left_out: A sentence for each way in which the saved model is not the one that mart tested.
     """
 
     kind: str

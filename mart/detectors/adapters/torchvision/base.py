@@ -108,7 +108,7 @@ class TorchvisionDetector(ByParts[Encoded]):
         super().__init__(model)
         self.fast_paths = fast_paths
         # The data has boxes only, and a user's own code may leave any layer out.
-        self.uses_every_weight = not (self._has_masks_or_keypoints or self.alterations())
+        self.uses_every_weight = not (self.has_masks_or_keypoints or self.alterations())
 
     @property
     def class_count(self) -> int | None:
@@ -159,7 +159,7 @@ class TorchvisionDetector(ByParts[Encoded]):
         return getattr(self.model, "roi_heads", self.model)
 
     @property
-    def _has_masks_or_keypoints(self) -> bool:
+    def has_masks_or_keypoints(self) -> bool:
         poolers = "mask_roi_pool", "keypoint_roi_pool"
         return any(getattr(self._last_stage, name, None) is not None for name in poolers)
 
@@ -218,7 +218,7 @@ class TorchvisionDetector(ByParts[Encoded]):
 
     def _keeping_more(self) -> AbstractContextManager[None]:
         """Relax the model's thresholds, so that its detections can stand in for candidates."""
-        if self._has_masks_or_keypoints:  # for so many detections, they would fill the memory
+        if self.has_masks_or_keypoints:  # for so many detections, they would fill the memory
             return nullcontext()
         return with_attributes(
             self._last_stage,

@@ -7,6 +7,7 @@ of its kind, and the code builds the nearest of them and sets what differs.
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,10 @@ from mart.storage.checkpoints import Checkpoint
 
 _STEM = "backbone.body.conv1.weight"  # (64, channels, 7, 7)
 _SIZES_AND_LIMIT = ("min_size", "max_size", "detections_per_img")
+_ONLY_BOXES = (
+    "mart tests and trains only boxes. If it has trained this model, its masks or keypoints may "
+    "be spoiled, so test them, or train their head again, before you ship it."
+)
 _IMPORTS = """\
 from torch import nn
 from torchvision import models, ops
@@ -59,7 +64,10 @@ model = detection.FasterRCNN(
 def export(detector: Adapter) -> Export | None:
     if not isinstance(detector, TorchvisionDetector):
         return None
-    return as_state_dict(detector, partial(_building, detector.model))
+    state_dict = as_state_dict(detector, partial(_building, detector.model))
+    if detector.has_masks_or_keypoints:
+        return replace(state_dict, left_out=[_ONLY_BOXES])
+    return state_dict
 
 
 def _building(model: nn.Module) -> list[str] | None:
