@@ -76,7 +76,10 @@ def unused_path(path: str | Path) -> Path:
     path = Path(os.path.expanduser(path))  # noqa: PTH111, as Path's own raises for an unknown user
     # `missing/../best.pt` names nothing only until its parent folder is made.
     if os.path.lexists(path) or os.path.lexists(os.path.realpath(path)):
-        raise UserError(f"{path} exists, and an export replaces nothing. Choose a new name.")
+        raise UserError(
+            f"{path} exists, and an export replaces nothing. Choose a new name, or delete it first "
+            "if it is an earlier export."
+        )
     return path
 
 
