@@ -44,7 +44,7 @@ def yolo_file(name, folder):
 
 
 def yolo_without_nms(folder):
-    detector = yolo_file("yolo26n", folder)
+    detector = mart.as_detector(families.yolo_model("yolo26n"))
     detector.nms, detector.limit = False, 20
     return detector
 
@@ -114,16 +114,13 @@ def with_other_anchors(folder):
 YOLOS = ["yolov8n", "yolov10n", "yolo26n", "yolov8n-seg", "yolo26n-pose", "yolov8n-rtdetr"]
 KINDS = [*families.TRANSFORMERS, *test_transformers_kinds.FURTHER]
 ARCHS = ["fasterrcnn_mobilenet_v3_large_320_fpn", "ssdlite320_mobilenet_v3_large"]
-OF_ULTRALYTICS = {
+CASES = {
     **{f"{name}.pt": partial(yolo_file, name) for name in YOLOS},
     "without_nms.pt": yolo_without_nms,
     "object.pt": partial(yolo_object, "yolo11n"),
     "fused.pt": partial(yolo_object, "yolo26n", fuse=True),
     "arch.pt": yolo_of_arch,
     "new_head.pt": yolo_with_a_new_head,
-}
-CASES = {
-    **OF_ULTRALYTICS,
     **{kind: partial(hf_folder, kind) for kind in KINDS},
     "new_head_of_detr": partial(hf_with_a_new_head, "detr"),
     "new_head_of_d_fine": partial(hf_with_a_new_head, "d_fine"),
@@ -137,6 +134,8 @@ CASES = {
     "anchors.pth": with_other_anchors,
 }
 WITH_A_WARNING = ["without_nms.pt"]
+# Opening is slow, so once for each way in which the exported model came about.
+OPENED_AGAIN = ["yolov8n-rtdetr.pt", "object.pt", "fused.pt", "arch.pt", "new_head.pt"]
 
 
 def picture_for(name):
@@ -183,7 +182,7 @@ def test_each_library_gives_mart_s_detections(outcomes, subtests):
             assert bool(left_out) == (name in WITH_A_WARNING), left_out
             for file in list(path.iterdir()) if path.is_dir() else [path]:
                 assert b"/private/" not in file.read_bytes()
-        if name in OF_ULTRALYTICS and name not in WITH_A_WARNING:
+        if name in OPENED_AGAIN:
             with subtests.test(f"{name} in mart again"), torch.no_grad():
                 again = mart.load_detector(path)
                 assert again.class_names == names
