@@ -1,9 +1,9 @@
-# Against standard_patch: a new sticker for each image, on most objects and on some empty places.
+# Against standard_patch: a new sticker for each image, on half of the objects and elsewhere.
 stickers:
   _target_: mart.attacks.stickers
   classes: null # all
   size: 0.2 # of the box's diagonal
-  share: 0.75
+  share: 0.5
   decoys: true
   steps: 1
   step_size: 64
