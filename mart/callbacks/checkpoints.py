@@ -105,15 +105,16 @@ class CheckpointWriter(Callback):
         with model.stopwatch.during("saving"):
             require_finite_weights(self.network, trainer.global_step)
             optimizer, scaler = trainer.optimizers[0], _scaler(trainer)
+            trainable = {weight for group in optimizer.param_groups for weight in group["params"]}
             metric = model.training_metric()
             self.checkpoint.global_step = trainer.global_step
             self.checkpoint.max_steps = self.schedule.max_steps
             self.checkpoint.training_state = {
                 "optimizer_kind": type(optimizer).__name__,
                 "optimizer": {
-                    name: {key: _on_cpu(value) for key, value in optimizer.state[weight].items()}
+                    name: _on_cpu(optimizer.state.get(weight, {}))  # none before its first gradient
                     for name, weight in _named_weights(model.detector).items()
-                    if weight in optimizer.state
+                    if weight in trainable
                 },
                 "scaler": {} if scaler is None else scaler.state_dict(),
                 "metric": gather_states(metric.local_states(), rank=0) or [],
@@ -161,5 +162,5 @@ def _scaler(trainer: Trainer) -> torch.GradScaler | None:
     return getattr(trainer.precision_plugin, "scaler", None)
 
 
-def _on_cpu(value: object) -> object:
-    return value.cpu() if isinstance(value, Tensor) else value
+def _on_cpu(moments: dict[str, object]) -> dict[str, object]:
+    return {key: each.cpu() if isinstance(each, Tensor) else each for key, each in moments.items()}
