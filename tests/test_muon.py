@@ -2,17 +2,21 @@
 
 import copy
 import signal
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from mart.__main__ import main
 from mart.models import LitModular, Optimization
 from mart.models.muon import orthogonalized
 from tests.helpers import checkpoint_of, refusal, run
+from tests.tiny import Tiny, write_pictures
 
 RATE = 1e-3
 
@@ -36,6 +40,25 @@ def test_a_gradient_of_zero_or_of_low_rank_gives_a_bounded_step():
     values = torch.linalg.svdvals(orthogonalized(low_rank))
     assert 0.6 < values[1] <= values[0] < 1.3
     assert values[2] < 0.01
+
+
+class TF32(TorchFunctionMode):
+    """Leaves ten bits of each float32 factor of a product, as a GPU does."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("matmul", "addmm") and args[0].dtype == torch.float32:
+            rounded = [(each.view(torch.int32) + 0x1000) & ~0x1FFF for each in args[-2:]]
+            args = (*args[:-2], *(each.view(torch.float32) for each in rounded))
+        return function(*args, **(kwargs or {}))
+
+
+def test_the_step_stays_bounded_where_the_user_allows_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
+    torch.manual_seed(0)
+    gradient = torch.randn(16, 1) @ torch.randn(1, 27) + 0.003 * torch.randn(16, 27)
+    with TF32():
+        step = orthogonalized(gradient)
+    assert torch.linalg.matrix_norm(step, 2) < 1.3
 
 
 def one_step(network, name):
@@ -112,11 +135,33 @@ def test_a_rate_that_would_have_no_effect_is_refused(brief, tmp_path, capsys):
     assert "model.hardening_lr=0.002 would have no effect" in message
 
 
-@pytest.mark.slow
-def test_a_killed_training_with_muon_goes_on_exactly(brief, trained, tmp_path, monkeypatch):
-    command = *brief, f"weights={trained}", "train_attack=fgsm", "trainer.max_steps=4"
-    command += ("resume=auto",)
-    expected = run(tmp_path / "whole", *command)
+class WithIdleWeights(Tiny):
+    """Has a layer that is wide enough for Muon, and one that never gets a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            self.stem, self.idle = nn.Conv2d(3, 16, 1).double(), nn.Linear(16, 16).double()
+
+    def candidates(self, images):
+        return super().candidates([each + self.stem(each.double())[:3] / 10 for each in images])
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    root, annotations = write_pictures(tmp_path / "data", range(4))
+    return (
+        *("experiment=custom", "model=python", f"model.factory={__name__}.WithIdleWeights"),
+        *(
+            f"datamodule.train_dataset.root={root}",
+            f"datamodule.train_dataset.annFile={annotations}",
+        ),
+        *("train_attack=fgsm", "test=false", "logger=[]", "trainer.max_steps=4", "resume=auto"),
+    )
+
+
+def kill_after_two_steps(folder, *command):
     step = LitModular.training_step
 
     def killed(self, batch, index):
@@ -124,9 +169,35 @@ def test_a_killed_training_with_muon_goes_on_exactly(brief, trained, tmp_path, m
             signal.raise_signal(signal.SIGTERM)
         return step(self, batch, index)
 
-    with monkeypatch.context() as patched:
-        patched.setattr(LitModular, "training_step", killed)
-        assert main([*command, f"hydra.run.dir={tmp_path / 'killed'}"]) == 143
-    assert checkpoint_of(tmp_path / "killed")["global_step"] == 2
-    assert run(tmp_path / "killed", *command)["weights"] == expected["weights"]
-    assert optimizer_of(expected) == ("muon", 1e-3)
+    with mock.patch.object(LitModular, "training_step", killed):
+        assert main([*command, f"hydra.run.dir={folder}"]) == 143
+    assert checkpoint_of(folder)["global_step"] == 2
+
+
+def assert_goes_on_exactly(folder, *command):
+    expected = run(folder / "whole", *command)
+    kill_after_two_steps(folder / "killed", *command)
+    resumed = run(folder / "killed", *command)
+    for key in "sha256", "recipe":
+        assert resumed["weights"][key] == expected["weights"][key]
+    assert optimizer_of(expected)[0] == "muon"
+
+
+@pytest.mark.slow
+def test_a_killed_training_with_muon_goes_on_exactly(brief, trained, tmp_path):
+    further = f"weights={trained}", "train_attack=fgsm", "trainer.max_steps=4", "resume=auto"
+    assert_goes_on_exactly(tmp_path, *brief, *further)
+
+
+@pytest.mark.slow
+def test_a_weight_without_a_gradient_costs_the_others_no_moments(tiny, tmp_path):
+    assert_goes_on_exactly(tmp_path, *tiny)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_without_a_recipe_goes_on_with_its_own_optimizer(tiny, tmp_path):
+    folder = tmp_path / "run"
+    kill_after_two_steps(folder, *tiny, "model.hardening_lr=null")
+    as_at_first = {key: each for key, each in checkpoint_of(folder).items() if key != "recipe"}
+    torch.save(as_at_first, folder / "checkpoints" / "last.ckpt")
+    assert optimizer_of(run(folder, *tiny)) == ("adamw", 1e-4)

@@ -7,6 +7,7 @@ from mart.assembly.start import Start
 from mart.errors import UserError, require_number
 from mart.runtime.console import say
 from mart.storage.configs import is_under
+from mart.storage.migrations.recipes import read_recipe
 
 
 def settle_optimizer(job: Job, start: Start) -> None:
@@ -26,7 +27,7 @@ def settle_optimizer(job: Job, start: Start) -> None:
         raise UserError(
             f"model.hardening_lr={rate} would have no effect. It is for trained weights that go on "
             "with a train_attack=, and with no model.optimizer of your own. Set "
-            "model.optimizer.lr in its place."
+            "model.hardening_lr=null, and give the rate as model.optimizer.lr."
         )
 
 
@@ -35,9 +36,10 @@ def _takes_muon(job: Job, start: Start) -> bool:
     attacks = (job.config["train_attack"] or {}).values()
     if not any(attacks) or any(is_under(key, "model.optimizer") for key in job.overridden):
         return False
-    stage = (start.progress.recipe or [None])[-1]
-    if stage and any(is_under(key, "train_attack") for key in stage["settings"]):
-        is_muon = stage["settings"].get("model.optimizer.name") == "muon"
+    stages = read_recipe(start.progress, ("train_attack", "model.optimizer"))
+    so_far = stages[-1]["settings"] if stages else {}
+    if any(is_under(key, "train_attack") for key in so_far):
+        is_muon = so_far.get("model.optimizer.name") == "muon"
         return is_muon and model["optimizer"].get("name") != "muon"  # it goes on as it began
     is_trained = start.weights or model.get("pretrained") or "factory" in model
     return bool(is_trained) and _has_usual_optimizer(model, start)

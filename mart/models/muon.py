@@ -74,10 +74,13 @@ def orthogonalized(matrix: Tensor) -> Tensor:
     """
     if len(matrix) > matrix.shape[1]:
         return orthogonalized(matrix.T).T
-    matrix = matrix.float() / matrix.float().norm().clamp(min=1e-12)
+    # The iteration would blow up the rounding errors of TF32, which a user's code may turn on.
+    is_rounded = torch.backends.cuda.matmul.fp32_precision == "tf32" and not matrix.is_mps
+    matrix = matrix.double() if is_rounded else matrix.float()
+    matrix = matrix / matrix.norm().clamp(min=1e-12)
     gram = matrix @ matrix.T
     constant, linear, square = _NEWTON_SCHULZ
-    product = torch.eye(len(gram), device=gram.device)
+    product = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
     for _ in range(_NEWTON_SCHULZ_STEPS):
         factor = torch.addmm(gram, gram, gram, beta=linear, alpha=square)
         factor.diagonal().add_(constant)
