@@ -23,6 +23,7 @@ class Job:
     in_sweep: bool
     variables: dict[str, str]  # of the environment, as far as the config may read them
     is_stage: bool = False  # one of the three runs that make up a hardening
+    checks_first_weights: bool = True  # whether `resume=auto` holds `weights=` against its run
 
     @property
     def hardens(self) -> bool:

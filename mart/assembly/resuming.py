@@ -139,7 +139,7 @@ def _require_same_origin(job: Job, run: Path, progress: Checkpoint, now: Setting
     began, given = origin.get("weights"), now["weights"]
     if not _is_repeated(job):
         fix = "For a new run, give experiment= in place of resume=."
-    elif not _is_same_weights(job, origin, given):
+    elif job.checks_first_weights and not _is_same_weights(job, origin, given):
         given = private(given, job.variables)
         difference = f"this command has weights={_shown(given)}"
         if began == given:

@@ -30,7 +30,7 @@ from mart.report.results import RESULTS_FILE, prefix_of
 from mart.runtime.devices import device_name, rounding_settings
 from mart.runtime.stopwatch import Stopwatch
 from mart.storage.checkpoints import tensors_sha256
-from mart.storage.files import write_json
+from mart.storage.files import as_plain, write_json
 from mart.storage.privacy import private
 from mart.storage.results import (
     AttackResults,
@@ -40,7 +40,6 @@ from mart.storage.results import (
     RunResults,
     TrainingStage,
     WeightsDescription,
-    as_plain,
 )
 from mart.types import CLEAN, Figures, History
 from mart.version import __version__

@@ -31,8 +31,9 @@ from mart.report.rows import (
 )
 from mart.report.text import printable
 from mart.storage.examples import Example
+from mart.storage.files import as_plain
 from mart.storage.privacy import without_home
-from mart.storage.results import RunResults, as_plain
+from mart.storage.results import RunResults
 
 _GALLERY_BYTES = 6_000_000  # so that the page can be mailed
 

@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
+from msgspec import to_builtins
 
 from mart.errors import UserError, warn
 
@@ -160,3 +161,16 @@ def _relative_path(file_name: str) -> PurePosixPath:
 
 def _spelling(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def as_plain(value: object) -> Any:
+    """Turn structs into the dicts and lists that a file holds."""
+    return to_builtins(value, enc_hook=_as_builtin)
+
+
+def _as_builtin(value: object) -> object:
+    """msgspec takes no subclass of a built-in type, such as a user's `eps` from NumPy."""
+    for builtin in (float, int, str):
+        if isinstance(value, builtin):
+            return builtin(value)
+    raise TypeError(f"A {type(value).__name__} can't be stored as JSON.")

@@ -7,7 +7,7 @@ stranger's, so reading checks it against them, with the bounds that keep every l
 import shlex
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType, to_builtins
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from mart.types import CLEAN
 
@@ -344,16 +344,3 @@ class RunResults(Scores, kw_only=True):
             for name in (CLEAN, *self.attacks):
                 if name not in self.diagnosis.counts or name not in self.diagnosis.confusion:
                     raise ValueError(f"the diagnosis lacks {name}")
-
-
-def as_plain(value: object) -> Any:
-    """Turn structs into the dicts and lists that a file holds."""
-    return to_builtins(value, enc_hook=_as_builtin)
-
-
-def _as_builtin(value: object) -> object:
-    """msgspec takes no subclass of a built-in type, such as a user's `eps` from NumPy."""
-    for builtin in (float, int, str):
-        if isinstance(value, builtin):
-            return builtin(value)
-    raise TypeError(f"A {type(value).__name__} can't be stored as JSON.")

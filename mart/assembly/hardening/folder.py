@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mart.assembly.hardening.jobs import BEFORE, TRAINING, stored_config
+from mart.assembly.hardening.jobs import BEFORE, TRAINING, last_checkpoint, stored_config
 from mart.assembly.job import Job
 from mart.assembly.objects import without
 from mart.assembly.run import Run
@@ -20,10 +20,6 @@ from mart.storage.files import write_bytes
 
 _FOR_A_NEW_RUN = "For a new run, give experiment=harden and another hydra.run.dir."
 _OF_NO_FIGURE = ("trust_code", "recall", "task_name", "tags", "paths", "logger", "callbacks")
-
-
-def last_checkpoint(folder: Path) -> Path:
-    return folder / "checkpoints" / "last.ckpt"
 
 
 def find_earlier(job: Job) -> Path | None:

@@ -57,6 +57,10 @@ def last_test(job: Job, trained: Job, checkpoint: Path) -> Job:
     )
 
 
+def last_checkpoint(folder: Path) -> Path:
+    return folder / "checkpoints" / "last.ckpt"
+
+
 def stored_config(job: Job) -> Config:
     """The job's settings as its folder keeps them, with their interpolations."""
     stored: Any = OmegaConf.to_container(OmegaConf.create(job.hydra_files["config.yaml"]))
@@ -69,6 +73,8 @@ def _stage(job: Job, name: str, changes: Mapping[str, Any], overridden: list[str
         settings["harden"] = without(settings["harden"], "overridden") | {"stage": name}
         for key, value in {**changes, "resume": "auto"}.items():
             set_value(settings, tuple(key.split(".")), copy.copy(value))
+    # Once both stages hold their weights, the user may have put the hardened ones in their place.
+    has_trained = last_checkpoint(Path(job.run_folder, TRAINING)).is_file()
     return replace(
         job,
         config=config,
@@ -76,6 +82,7 @@ def _stage(job: Job, name: str, changes: Mapping[str, Any], overridden: list[str
         hydra_files=job.hydra_files | {"config.yaml": OmegaConf.to_yaml(stored)},
         overridden=list(overridden),
         is_stage=True,
+        checks_first_weights=job.config["resume"] == "auto" or not has_trained,
     )
 
 

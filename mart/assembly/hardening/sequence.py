@@ -13,7 +13,6 @@ from mart.assembly.hardening import jobs
 from mart.assembly.hardening.folder import (
     find_earlier,
     is_finished,
-    last_checkpoint,
     require_free_for_last_test,
     stages_taken_over,
     take_folder,
@@ -35,8 +34,8 @@ from mart.report.terminal import closing_table
 from mart.runtime.console import recorded_warnings, say
 from mart.runtime.stopwatch import Stopwatch
 from mart.storage.checkpoints import load_checkpoint, tensors_sha256
-from mart.storage.files import locked_folder, write_json
-from mart.storage.results import Hardening, as_plain
+from mart.storage.files import as_plain, locked_folder, write_json
+from mart.storage.results import Hardening
 
 _VALIDATIONS = 4  # in the whole training
 # An ordinary run may skip a stage to get round a mistake, and a hardening may not.
@@ -178,7 +177,7 @@ def _execute(stage: Stage, signals: Signals) -> None:
 
 def _choose_weights(training: Run) -> tuple[Path, str]:
     """Give the checkpoint to test and export, and a sentence that says why."""
-    progress, last = training.start.progress, last_checkpoint(training.record.path)
+    progress, last = training.start.progress, jobs.last_checkpoint(training.record.path)
     best, key = last.with_name("best.ckpt"), monitored_figure(training)
     if training.schedule.validate_every is None or progress.best_score is None:
         return last, "No validation could choose among the weights, so the last ones were kept."
@@ -197,7 +196,7 @@ def _with_journal(chosen: Path, folder: Path, earlier: Path | None) -> str:
     """Give the same weights in a run that has begun to test them, or else `chosen` itself."""
     wanted = tensors_sha256(load_checkpoint(chosen).state_dict)
     for run in filter(None, (folder, earlier)):
-        file = last_checkpoint(run)
+        file = jobs.last_checkpoint(run)
         if file.is_file() and tensors_sha256(load_checkpoint(file).state_dict) == wanted:
             return str(file)
         if run is folder:

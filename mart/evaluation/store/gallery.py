@@ -21,9 +21,9 @@ from mart.metrics.matches import outside_crowds
 from mart.pixels import to_array, to_levels
 from mart.report.examples import example_files, load_examples
 from mart.storage.examples import Example, ExampleBox, ExamplePanel
-from mart.storage.files import write_json
+from mart.storage.files import as_plain, write_json
 from mart.storage.migrations.entries import stored_example
-from mart.storage.results import AttackDescription, as_plain
+from mart.storage.results import AttackDescription
 from mart.types import CLEAN, Detections, Target
 
 _KEPT = 3
