@@ -48,8 +48,9 @@ def split(name, folder):
 
 
 @pytest.fixture(autouse=True)
-def without_charts(monkeypatch):
-    """Drawing those of three reports would take longer than the hardening."""
+def with_less_drawing(monkeypatch):
+    """Three whole reports would take longer than the hardening. The fixture `hardened` has them."""
+    monkeypatch.setattr("mart.assembly.hardening.sequence.write_report", lambda _: None)
     monkeypatch.setattr("mart.report.charts.inline_svg", lambda *_: "")
 
 
@@ -69,7 +70,8 @@ def without_val(data):
 
 @pytest.fixture(scope="module")
 def command(data, without_val):
-    return *without_val, *split("val", data / "val"), FEW_GRADIENTS, "model.optimizer.lr=0.003"
+    quick = FEW_GRADIENTS, "val_attack.pgd.steps=1"
+    return *without_val, *split("val", data / "val"), *quick, "model.hardening_lr=0.003"
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +108,7 @@ def test_the_tested_weights_are_the_stored_and_the_exported_ones(hardened, tmp_p
     assert tensors_sha256(torch.load(tmp_path / "again.pth")) == tested
     recipe = recipe_of(hardened)
     assert (recipe["train_attack.fgsm.eps"], recipe["val_attack.pgd.eps"]) == (4, 4)
-    assert recipe["model.optimizer.lr"] == 0.003
+    assert (recipe["model.optimizer.name"], recipe["model.optimizer.lr"]) == ("muon", 0.003)
 
 
 def test_the_comparison_is_that_of_mart_report_and_reaches_the_page(copied, capsys):
@@ -121,6 +123,7 @@ def test_the_comparison_is_that_of_mart_report_and_reaches_the_page(copied, caps
     assert report([str(copied)]) == 0
     page = (copied / "report.html").read_text()
     assert interval in page
+    assert all((copied / stage / "report.html").is_file() for stage in ("before", "training"))
     assert stored["failure_signs"]  # eight steps are too few
     assert all(sign in page for sign in stored["failure_signs"])
     assert interval in repr(mart.Results.load(copied))
@@ -346,7 +349,7 @@ def test_another_threshold_tests_both_again_and_trains_nothing(copied, tmp_path,
     assert results["weights"]["sha256"] == results_of(copied)["weights"]["sha256"]
     for each in results, results_of(folder / "before"):
         assert (each["threshold"], list(each["attacks"])) == (0.2, ["standard", "fgsm", "noise"])
-    assert "change no weight" in refusal(capsys, tmp_path / "no", *again, "model.optimizer.lr=0.1")
+    assert "change no weight" in refusal(capsys, tmp_path / "no", *again, "model.hardening_lr=0.1")
     assert not (tmp_path / "no").exists()
 
 
@@ -438,6 +441,10 @@ def best_pt(data):
     for name in "train", "val", "test":
         Path("images", name).symlink_to(data / name)
         Path(f"{name}.json").symlink_to(data / name / "annotations.json")
+    for name, number in {"train": 0, "val": 10}.items():
+        folder, _ = write_pictures(Path("yolo", name), [number])
+        (folder / f"{number}.txt").write_text("0 0.5 0.5 0.25 0.25\n")
+    Path("data.yaml").write_text("train: yolo/train\nval: yolo/val\nnames: [red, green]\n")
 
 
 @pytest.mark.slow
@@ -446,7 +453,9 @@ def test_the_manual_leads_from_best_pt_to_a_hardened_one(best_pt):
     page = (CHECKOUT / "docs/hardening.md").read_text().replace("\\\n", " ")
     first, *others = map(shlex.split, re.findall(r"^python -m (mart.+)", page, re.M))
     given = Path("best.pt").read_bytes()
-    assert main([*first[1:], "trainer.max_steps=2", "attack.standard.max_gradients=1"]) == 0
+    quick = "trainer.max_steps=1", "bootstrap.resamples=0", "logger=[]"
+    one_gradient = "attack.standard.max_gradients=1"
+    assert main([*first[1:], *quick, one_gradient, "val_attack.pgd.steps=1"]) == 0
     (exported,) = re.findall(r'YOLO\("(.+?)"\)', page)
     model = ultralytics.YOLO(exported)
     assert model.names == {0: "red", 1: "green"}
@@ -455,13 +464,18 @@ def test_the_manual_leads_from_best_pt_to_a_hardened_one(best_pt):
     assert tensors_sha256(weights) == tensors_sha256(tested)
     assert tensors_sha256(weights) != results_of(Path("RUN/before"))["weights"]["sha256"]
     assert Path("best.pt").read_bytes() == given
+    shutil.copy(exported, "best.pt")
 
     for module, *words in others:
         if module == "mart.report":
             assert report(words) in (0, 3)
         elif "harden.threat=patch" in words:
-            short = "trainer.max_steps=2", "harden.classes=[red]", "harden.size=0.4"
+            short = *quick, "harden.classes=[red]", "harden.size=0.4"
             assert main([*words, *short, "attack.standard_patch.max_gradients=4"]) == 0
+        elif "experiment=harden" in words:
+            assert main([*words, *quick, one_gradient]) == 0
+        elif "attack=pgd_l2" in words:
+            assert main([*words, "attack.pgd_l2.steps=1"]) == 0
         else:
             assert main(words) == 0
 

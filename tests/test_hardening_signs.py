@@ -96,3 +96,17 @@ def test_a_detector_that_finds_nothing_does_not_look_good():
     collapse, no_gain = failure_signs(before, after, changes, "patch", 0.2)
     assert "has collapsed" in collapse
     assert "No gain is shown" in no_gain
+
+
+def test_a_gain_that_may_be_false_is_no_success():
+    results, gain = scores(SOUND, [("standard", LINF)]), change("standard", "map", 0, 0.1, 0.01)
+    gain.is_false = True
+    assert_only(failure_signs(results, results, [gain], "linf", 4), "may be false")
+
+
+@pytest.mark.parametrize(("clean", "expected"), [(0.011, None), (0.009, "The given weights")])
+def test_weights_that_found_nothing_at_first_are_named(clean, expected):
+    threats = [("standard", LINF)]
+    before, after = scores(BEFORE | {"map": clean}, threats), scores(SOUND, threats)
+    changes = [change("standard", "map", 0, 0.1, 0.01)]
+    assert_only(failure_signs(before, after, changes, "linf", 4), expected)

@@ -28,12 +28,23 @@ def failure_signs(
     smaller = f"a smaller harden.{'size' if threat == 'patch' else 'eps'}"
     judge = _row_of(after, family, budget)
     assert judge is not None
+    given = Row(before, CLEAN).figure() or 0
+    if given < BROKEN_MAP:
+        return [
+            f"The given weights had a clean map of only {given:.3f}, so the comparison says "
+            "nothing. Check their picture size and class order, or try other weights."
+        ]
     signs = list(_collapse(Row(before, CLEAN), Row(after, CLEAN), judge.threat.classes, smaller))
 
     key = LOST_RATE if judge.hides else MAIN_FIGURE
     change = next((each for each in changes if (each.attack, each.key) == (judge.name, key)), None)
     if change is None or change.before is None or change.after is None:
         return [*signs, f"No gain is shown, since a test has no {key} under {judge.name}."]
+    if change.is_false:
+        signs.append(
+            f"The figures under {judge.name} {FALSE_MARK}, so they prove no gain. The checks in "
+            "report.html or before/report.html say why, and what to try instead."
+        )
     if judge.hides:
         weakness = list(_still_lost(judge, change.before, change.after, smaller))
     else:

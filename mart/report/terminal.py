@@ -13,6 +13,7 @@ from mart.report.hardening import change_lines, verdict_of
 from mart.report.headline import headline
 from mart.report.results import read_results
 from mart.report.rows import (
+    LOST_RATE,
     PER_CLASS,
     AttackRow,
     Row,
@@ -54,7 +55,8 @@ def closing_table(results: RunResults) -> str:
         return "This run made no test."
     blocks = [_map_table(results), _threshold_table(results), headline(results), verdict(results)]
     if results.hardening:
-        blocks += [_hardening_table(results.hardening), verdict_of(results.hardening)]
+        blocks.append(_hardening_table(results.hardening, results.threshold))
+        blocks.append(verdict_of(results.hardening))
     return printable("\n\n".join("\n".join(lines) for lines in map(list, blocks) if lines))
 
 
@@ -107,9 +109,10 @@ def _threshold_table(results: RunResults) -> Iterator[str]:
         yield f"These are {_CLASSES_SHOWN} of {len(classes)} classes. The report has them all."
 
 
-def _hardening_table(hardening: Hardening) -> Iterator[str]:
-    yield "Before and after the hardening, on the same images"
+def _hardening_table(hardening: Hardening, threshold: float) -> Iterator[str]:
+    yield f"Before and after the hardening, on the same images, at a threshold of {threshold:g}"
     yield from _laid_out([list(map(one_line, line)) for line in change_lines(hardening)])
+    yield f"Higher is better, except for {LOST_RATE}, the share of found objects that are lost."
     yield from hardening.notes
 
 
