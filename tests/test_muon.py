@@ -2,6 +2,7 @@
 
 import copy
 import signal
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,8 +14,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from mart.__main__ import main
+from mart.assembly.model_settings import settled_model
+from mart.assembly.models import shipped_model
 from mart.models import LitModular, Optimization
 from mart.models.muon import orthogonalized
+from mart.storage.checkpoints import Checkpoint
 from tests.helpers import checkpoint_of, refusal, run
 from tests.tiny import Tiny, write_pictures
 
@@ -201,3 +205,16 @@ def test_a_checkpoint_without_a_recipe_goes_on_with_its_own_optimizer(tiny, tmp_
     as_at_first = {key: each for key, each in checkpoint_of(folder).items() if key != "recipe"}
     torch.save(as_at_first, folder / "checkpoints" / "last.ckpt")
     assert optimizer_of(run(folder, *tiny)) == ("adamw", 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("configured", "overridden", "expected"),
+    [(1, [], 5), (3, [], 5), (1, ["model.trainable_backbone_layers"], 1)],
+)
+def test_layers_that_an_earlier_run_froze_learn_too(configured, overridden, expected):
+    """A run folder as `weights=` puts its own value, here 1, into the config."""
+    key = "trainable_backbone_layers"
+    model = shipped_model("small_faster_rcnn") | {key: configured}
+    config = {"model": model, "fit": True, "train_attack": {"fgsm": {}}}
+    start = Path("last.ckpt"), Checkpoint(state_dict={}, model_settings={key: 1})
+    assert settled_model(config, start, overridden, resumes=False, most_objects=1)[key] == expected

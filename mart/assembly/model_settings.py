@@ -71,7 +71,7 @@ def settled_model(
         if hardens and resumes and stored_group(path, checkpoint, "train_attack"):
             hardens = False  # it goes on as it began
     if hardens:
-        _train_all_layers(model, config, overridden)
+        _train_all_layers(model, config, start[1].model_settings if start else {}, overridden)
     _fit_detection_limit(model, most_objects, overridden)
     return model
 
@@ -127,11 +127,15 @@ def _fit_detection_limit(
 
 
 def _train_all_layers(
-    settings: ModelConfig, config: Mapping[str, Any], overridden: Sequence[str]
+    settings: ModelConfig,
+    config: Mapping[str, Any],
+    of_the_weights: Mapping[str, Any],
+    overridden: Sequence[str],
 ) -> None:
     """An attack gets through frozen first layers, so adversarial training must change them too."""
     key = "trainable_backbone_layers"
-    is_usual = config["model"].get(key) in (None, _USUAL_LAYERS)
+    # Any other value is from the user's YAML. A run folder as `weights=` brings its own.
+    is_usual = config["model"].get(key) in (None, _USUAL_LAYERS, of_the_weights.get(key))
     if is_usual and _is_ours_to_set(settings, key, overridden) and settings[key] != _ALL_LAYERS:
         settings[key] = _ALL_LAYERS
         say(f"model.{key}={_ALL_LAYERS}, so that all layers learn against the attack.")
