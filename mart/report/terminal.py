@@ -112,7 +112,7 @@ def _threshold_table(results: RunResults) -> Iterator[str]:
 def _hardening_table(hardening: Hardening, threshold: float) -> Iterator[str]:
     yield f"Before and after the hardening, on the same images, at a threshold of {threshold:g}"
     yield from _laid_out([list(map(one_line, line)) for line in change_lines(hardening)])
-    yield f"Higher is better, except for {LOST_RATE}, the share of found objects that are lost."
+    yield f"Higher is better, except for {LOST_RATE}: the share of found objects lost."
     yield from hardening.notes
 
 
