@@ -19,7 +19,7 @@ from mart.assembly.models import shipped_model
 from mart.models import LitModular, Optimization
 from mart.models.muon import orthogonalized
 from mart.storage.checkpoints import Checkpoint
-from tests.helpers import checkpoint_of, refusal, run
+from tests.helpers import checkpoint_of, finish, refusal, results_of, run, start
 from tests.tiny import Tiny, write_pictures
 
 RATE = 1e-3
@@ -218,3 +218,13 @@ def test_layers_that_an_earlier_run_froze_learn_too(configured, overridden, expe
     config = {"model": model, "fit": True, "train_attack": {"fgsm": {}}}
     start = Path("last.ckpt"), Checkpoint(state_dict={}, model_settings={key: 1})
     assert settled_model(config, start, overridden, resumes=False, most_objects=1)[key] == expected
+
+
+@pytest.mark.slow
+def test_two_ranks_train_with_muon(brief, trained, tmp_path):
+    command = *brief, f"weights={trained}", "train_attack=fgsm", "trainer.max_steps=2"
+    finish(start(*command, "trainer=ddp_sim", f"hydra.run.dir={tmp_path / 'run'}", cwd=tmp_path))
+    results = results_of(tmp_path / "run")
+    assert (results["ranks"], *optimizer_of(results)) == (2, "muon", 1e-3)
+    moments = checkpoint_of(tmp_path / "run")["training_state"]["optimizer"]
+    assert moments["model.backbone.body.conv1.weight"]["momentum"].any()
