@@ -89,6 +89,17 @@ def test_a_hardening_against_a_patch(figures, lost, margin, expected):
     assert_only(failure_signs(before, after, changes, "patch", 0.2), expected)
 
 
+@pytest.mark.parametrize(("grey", "expected"), [(0.09, None), (0.11, "missed the best patch")])
+def test_a_fitted_patch_that_a_control_beats_overstates_the_gain(grey, expected):
+    results = scores(BEFORE, [("standard_patch", PATCH)])
+    changes = [
+        change("standard_patch", "lost_rate", 0.9, 0.05, 0.1),
+        change("standard_patch/grey", "recall", 0.5, 0.6, 0.1),
+        change("standard_patch/grey", "lost_rate", 0.3, grey, 0.1),
+    ]
+    assert_only(failure_signs(results, results, changes, "patch", 0.2), expected)
+
+
 def test_a_detector_that_finds_nothing_does_not_look_good():
     threats = [("standard_patch", PATCH)]
     changes = [change("standard_patch", "lost_rate", 0.5, None, None)]

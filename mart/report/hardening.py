@@ -16,6 +16,8 @@ LEAST_MAP_LEFT = 0.05
 LEAST_FGSM_LEAD = 0.2
 # A soundly hardened detector keeps up to about twice as much under one step as under `standard`.
 MOST_FGSM_RATIO = 3
+# A share of the objects: by how much a control may beat the fitted patch.
+MOST_CONTROL_LEAD = 0.05
 
 _TRAIN_LONGER = "a longer training (trainer.max_steps)"
 
@@ -47,6 +49,7 @@ def failure_signs(
         )
     if judge.hides:
         weakness = list(_still_lost(judge, change.before, change.after, smaller))
+        signs += _beaten_by_a_control(change, changes)
     else:
         weakness = list(_nothing_left(judge, change.after, smaller))
         weakness += _catastrophic_overfitting(judge, _row_of(after, "fgsm", budget))
@@ -97,6 +100,20 @@ def _still_lost(judge: AttackRow, before: float, after: float, smaller: str) -> 
             f"{judge.name} loses about as many objects as before, or more: {after:.0%} against "
             f"{before:.0%}. Try {_TRAIN_LONGER}, more training images, or {smaller}."
         )
+
+
+def _beaten_by_a_control(fitted: Change, changes: Sequence[Change]) -> Iterator[str]:
+    """A detector may learn to take a colourful sticker for a cue, which leads a fit astray."""
+    lost = fitted.after or 0
+    for control in changes:
+        is_control = control.attack.startswith(f"{fitted.attack}/") and control.key == LOST_RATE
+        if is_control and (control.after or 0) > lost + MOST_CONTROL_LEAD:
+            yield (
+                f"{control.attack} loses {control.after:.0%} of the objects, and the fitted patch "
+                f"only {lost:.0%}. So the fit has missed the best patch, and the true gain is "
+                "smaller than it shows. Quote the larger share, and try a larger max_gradients."
+            )
+            return
 
 
 def _catastrophic_overfitting(judge: AttackRow, fgsm: AttackRow | None) -> Iterator[str]:
