@@ -12,7 +12,7 @@ PYTEST := $(RUN) pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 MAKEOVERRIDES :=
 unexport ARGS
 
-.PHONY: help setup demo test test-slow test-full lint bench gpu-check carla-train carla-attack
+.PHONY: help setup demo test test-slow test-full lint bench figures gpu-check carla-train carla-attack
 
 help: ## List the targets. STACK=current uses Lightning 2; ARGS= is passed on.
 	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-13s %s\n", $$1, $$2}' Makefile
@@ -39,7 +39,11 @@ lint: setup ## Check style, types and the direction of imports.
 
 bench: $(VENV)/.has-bench ## Measure speed against the peers, into logs/bench/speed.json.
 	$(MAKE) STACK=current .venv-current/.has-bench
-	$(RUN) scripts.bench_speed $(ARGS)
+	$(RUN) scripts.figures --again --work logs/bench --rows logs/bench/speed.json $(or $(ARGS),speed/)
+
+figures: setup $(VENV)/.has-bench ## Make the manual's figures. ARGS=--list shows the jobs.
+	$(MAKE) STACK=current .venv-current/.has-bench
+	$(RUN) scripts.figures $(ARGS)
 
 gpu-check: setup ## Try mart on a GPU, into logs/gpu-check.json. ARGS=--tiny needs no GPU.
 	$(RUN) scripts.gpu_check $(ARGS)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from mart.cli.application import run_application
+from mart.cli.launch import tune_process
 from mart.cli.messages import user_message
 from mart.errors import HANDLED_SIGNALS, Interrupted, RankFailed
 from mart.runtime.streams import forgiving_output
@@ -13,6 +14,7 @@ from mart.runtime.streams import forgiving_output
 @forgiving_output()
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and give its exit code."""
+    tune_process()  # first, since counting devices or a Hydra plugin may load torch
     for number in HANDLED_SIGNALS[2:]:
         signal.signal(number, signal.SIG_IGN)  # there is nothing to save yet
     try:

@@ -202,6 +202,17 @@ def candidates_through_proposals(detector: Detector, images: Sequence[Tensor]) -
     return list(method(images))
 
 
+def candidates_near_objects(
+    detector: Detector, images: Sequence[Tensor], targets: Sequence[Target]
+) -> list[Candidates]:
+    """Give `candidates_through_proposals`, or only those that can matter to the objects."""
+    # Looked up on the class, since a wrapper that hands on every name would be skipped.
+    method = getattr(type(detector), "candidates_near_objects", None)
+    if method is None:
+        return candidates_through_proposals(detector, images)
+    return list(method(detector, images, targets))
+
+
 def losses_of(detector: Detector, images: Sequence[Tensor], targets: Sequence[Target]) -> Losses:
     """Give the batch's training losses, from a detector that has this capability."""
     call: Callable[..., DetectorOutput] = detector

@@ -6,10 +6,8 @@ A sync is a point at which the host would wait for the device. Neither count dep
 size, so they are small. Each is of a step that follows others, as nearly all steps do.
 """
 
-import json
 import os
 import runpy
-import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -25,7 +23,10 @@ from mart.detectors import faster_rcnn
 from mart.models import LitModular
 from mart.runtime.compat import trainer_arguments
 from mart.runtime.freezing import frozen
+from scripts.measures.output import parser_with_output, write_figures
 
+if "MART_SIMULATED_CUDA" not in os.environ:
+    raise SystemExit("Set MART_SIMULATED_CUDA to a simulator's file. See CONTRIBUTING.md.")
 SIMULATOR = runpy.run_path(os.environ["MART_SIMULATED_CUDA"])
 Counts = dict[str, Any]
 Tick = Callable[[], None]
@@ -44,6 +45,9 @@ def last_step(work: Callable[[Tick], object]) -> Counts:
 
 
 def main() -> None:
+    parser = parser_with_output(__doc__)
+    parser.add_argument("works", nargs="*", metavar="WORK", help="by default all")
+    options = parser.parse_args()
     SIMULATOR["install"]()
     torch.manual_seed(0)
     detector = faster_rcnn(num_classes=3, min_size=32, max_size=48).cuda()
@@ -100,6 +104,7 @@ def main() -> None:
         "erode step": partial(attack, attacks.pgd(objective="erode", **two_steps)),
         "outrank step": partial(attack, attacks.pgd(objective="outrank", **two_steps)),
         "standard step": partial(attack, attacks.standard(max_gradients=2)),
+        "standard step, 8 images": partial(attack, attacks.standard(max_gradients=2), images=8),
         "patch step": partial(attack, attacks.patch(**two_steps)),
         "patch step, deterministic": deterministic_patch,
         "detection pass": detect,
@@ -107,7 +112,7 @@ def main() -> None:
         "training step, no training mAP": partial(train, None),
         "training step, stock torchvision": train_stock,
     }
-    print(json.dumps({name: last_step(works[name]) for name in sys.argv[1:] or works}))
+    write_figures(options.output, {name: last_step(works[name]) for name in options.works or works})
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python -m scripts.crop_dataset IMAGES ANNOTATIONS OUTPUT
 
-An attack costs by the pixel and is judged by the object, so the strength benchmark gets more out of
+An attack costs by the pixel and is judged by the object, so a measurement gets more out of
 a CPU this way. OUTPUT gets the pictures and `annotations.json`. Masks and keypoints are dropped.
 """
 

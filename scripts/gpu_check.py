@@ -34,15 +34,16 @@ from mart.errors import UserError
 from mart.models.flops import FlopCounts
 from mart.runtime.devices import device_name, require_working, rounding_settings
 from mart.storage.files import write_json
-from scripts import steps
-from scripts.steps import Turn, Work
-from scripts.turns import Row, clock
+from scripts.measures import steps
+from scripts.measures.output import Figures
+from scripts.measures.steps import Turn, Work
+from scripts.measures.turns import clock
 
 # Of each side. A slow card gets fewer steps, so that the whole check stays short.
 MOST_STEPS, LONGEST_S = 10, 5
 
 
-def gpu_tests(work: Work, scratch: Path) -> Row:
+def gpu_tests(work: Work, scratch: Path) -> Figures:
     report = scratch / "tests.xml"
     command = [sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py", f"--junitxml={report}"]
     passed = subprocess.run(command, check=False).returncode == 0
@@ -51,7 +52,7 @@ def gpu_tests(work: Work, scratch: Path) -> Row:
     return {"passed": passed, **counts}
 
 
-def carla_command(work: Work, scratch: Path) -> Row:
+def carla_command(work: Work, scratch: Path) -> Figures:
     """Train from random weights and attack. It shows that the path works, not what it learns."""
     overrides = [
         "experiment=ArmoryCarlaOverObjDet_TorchvisionFasterRCNN",
@@ -83,7 +84,7 @@ def carla_command(work: Work, scratch: Path) -> Row:
     }
 
 
-def benchmarks(work: Work, scratch: Path) -> Row:
+def benchmarks(work: Work, scratch: Path) -> Figures:
     precisions = ["32", "16"] if work.device == "cuda" else ["32"]
     rows = []
     for precision, batch_size in product(precisions, (1, 8)):
@@ -100,7 +101,7 @@ def benchmarks(work: Work, scratch: Path) -> Row:
 Side = Callable[[Work, Turn], None]
 
 
-def compared(kind: str, work: Work, our_side: Side, peer_name: str, peer_side: Side) -> Row:
+def compared(kind: str, work: Work, our_side: Side, peer_name: str, peer_side: Side) -> Figures:
     """A time is null where the batch doesn't fit, and `mfu` where the card's peak is unknown."""
     ours, theirs = step_seconds(our_side, work), step_seconds(peer_side, work)
     (image,), targets = replace(work, batch_size=1).frames()

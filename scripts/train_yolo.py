@@ -1,4 +1,4 @@
-"""Train a small YOLO from nothing with ultralytics' own trainer, for `scripts.bench_yolo`.
+"""Train a small YOLO from nothing with ultralytics' own trainer.
 
     python -m scripts.train_yolo CROPS OUTPUT
 

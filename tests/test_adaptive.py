@@ -1,6 +1,7 @@
 """`standard`, its probe, and the defences that must not fool it."""
 
 import json
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -8,14 +9,13 @@ import torch
 
 import mart
 from mart import attacks
-from mart.attacks.methods.standard.calibration import choose_rounds, samples_from_state, set_map
+from mart.attacks.methods.standard.attack import STANDARD_VERSION
 from mart.attacks.objectives.sensitivity import APSensitivity, MatchedDetections
 from mart.attacks.objectives.set_ap import SetAPLoss
 from mart.detectors import BitDepth, Blur, Defended, Jpeg, Median, Moved, Noise, RandomResize
 from mart.errors import UserError
-from mart.evaluation.store.fit_files import FitFiles
 from mart.types import Candidates
-from scripts.bench_defenses import BeforeBackbone
+from scripts.measures.defenses import BeforeBackbone
 from tests.tiny import Tiny, picture
 
 SAMPLES = [picture(number) for number in range(4)]
@@ -85,14 +85,9 @@ def test_it_defeats_an_ordinary_detector_and_says_what_it_found(undefended):
     assert left(undefended) < 0.01
     probe = undefended.content["probe"]
     assert (probe["random"], probe["gradient"], probe["logit_scale"]) == (False, "sound", 1)
-    assert "version 3" in repr(undefended)
+    assert f"version {STANDARD_VERSION}" in repr(undefended)
     members = undefended.content["attacks"]["a"]["threat"]["members"]
-    assert [each["objective"] for each in members] == [
-        "SetAPLoss",
-        "SetAPLoss",
-        "Outrank",
-        "SetAPLoss",
-    ]
+    assert {each["objective"] for each in members} == {"SetAPLoss"}
     assert "deterministic detector with a gradient that agrees" in repr(undefended)
 
 
@@ -223,25 +218,10 @@ def test_more_gradients_never_leave_more():
         chosen = {"a": attacks.standard(eps=8, max_gradients=cap)}
         return left(mart.evaluate(Tiny(), SAMPLES, chosen))
 
-    figures = [at(cap) for cap in (10, 20, 40, 60)]
+    rounds = attacks.standard().describe().members
+    figures = [at(cap) for cap in accumulate(each.gradients for each in rounds)]
     assert figures == sorted(figures, reverse=True)
     assert figures[0] > 0
-
-
-def test_the_final_choice_is_made_by_cocos_own_map(tmp_path):
-    results = mart.evaluate(Tiny(), SAMPLES, {"a": attacks.standard(eps=8)}, output_dir=tmp_path)
-    (journal,) = (tmp_path / "journal/a").iterdir()
-    rounds = samples_from_state(FitFiles(journal, tmp_path / "attacks/a").read_state())
-    chosen = [rounds[each][image] for image, each in enumerate(choose_rounds(rounds))]
-    assert 0 < left(results) == pytest.approx(set_map(chosen))
-
-
-def test_the_final_choice_keeps_an_earlier_round_where_that_leaves_less():
-    def sample(passes):
-        flags = [threshold < passes for threshold in range(10)]
-        return matched(labels=[1], logits=[1.0], hits=[flags], objects=[1])
-
-    assert choose_rounds([[sample(2), sample(8)], [sample(5), sample(3)]]) == [0, 1]
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ def test_a_gradient_attack_sees_through_a_model_that_rounds(name):
 
 def test_a_rounding_too_coarse_for_the_probes_step_is_seen_through(monkeypatch):
     # The queries only take time here.
-    monkeypatch.setattr("mart.attacks.methods.standard.rounds._QUERIES", 10)
+    monkeypatch.setattr("mart.attacks.methods.standard.schedule._QUERIES", 10)
     model = Inside(lambda image: (image * 3).round() / 3)
     chosen = {"a": attacks.pgd(eps=24), "b": attacks.standard(eps=24, max_gradients=5)}
     results = mart.evaluate(model, SAMPLES[:1], chosen).content
@@ -184,8 +184,9 @@ def test_a_capped_standard_behind_a_defence_is_no_weaker_than_as_many_plain_step
     model = Tiny() if hasattr(defense, "__dataclass_fields__") else Inside(defense)
     chosen = {"a": attacks.standard(eps=12, max_gradients=10), "b": attacks.pgd(eps=12, draws=1)}
     results = mart.evaluate(model, [picture(n) for n in range(8)], chosen, defense=defense)
-    assert [each["gradients"] for each in threat_of(results)["members"]] == [1, 2, 2, 3, 2]
-    assert threat_of(results)["revision"] == 1
+    rounds = [each["gradients"] for each in threat_of(results)["members"]]
+    assert sum(rounds) == 10
+    assert len(rounds) == 1 + len(attacks.standard().describe().members)  # one is undefended
     assert maps(results)["a"] <= maps(results)["b"] + 0.02
 
 

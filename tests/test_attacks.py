@@ -332,13 +332,6 @@ def test_patch_serves_a_detector_without_candidates():
     assert max(result.progress[1:]) > result.progress[0]
 
 
-def test_standard_has_four_rounds_on_an_ordinary_detector():
-    members = attacks.standard().describe().members
-    assert [(each.objective, each.gradients) for each in members] == [
-        ("SetAPLoss", steps) for steps in (10, 10, 20, 20)
-    ]
-
-
 def test_an_attack_of_ones_own_is_a_search_and_gets_the_checks():
     class Brighten(attacks.Attack):
         def __init__(self, levels):

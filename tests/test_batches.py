@@ -68,7 +68,7 @@ def test_batch_8_equals_batch_1(make):
 
 
 def test_only_images_of_one_size_share_a_pass_and_a_defeated_one_gives_its_place():
-    alone, shared, chosen = Counting(), Counting(), {"standard": ATTACKS["standard"]}
+    alone, shared, chosen = Counting(), Counting(), {"standard": attacks.standard(eps=11)}
     spent = {each["checks"].get("gradients") for each in outcomes(alone, 1, chosen).values()}
     assert len(spent - {None}) > 1  # some stopped early
     outcomes(noisy(shared), 4, chosen)

@@ -197,7 +197,7 @@ def test_a_standard_patch_is_fitted_or_refused(case, monkeypatch, tmp_path):
 
 def test_attacks_run_or_are_refused_and_leave_the_model_as_it_was(case, monkeypatch):
     # What `standard` spends on a detector without gradients.
-    monkeypatch.setattr("mart.attacks.methods.standard.rounds._QUERIES", 3)
+    monkeypatch.setattr("mart.attacks.methods.standard.schedule._QUERIES", 3)
     (image,), detector = pictures(1), case[0]
     detector = copy.deepcopy(detector).train() if "losses" in detector.gives else detector.train()
     before = detector.fingerprint()

@@ -1,4 +1,4 @@
-"""The script that prepares the strength benchmark's pictures."""
+"""The script that prepares the pictures of the published figures."""
 
 import json
 import subprocess

@@ -8,8 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from mart.__main__ import main
 from mart.data.__main__ import build_parser as data_parser
@@ -58,19 +56,20 @@ def arguments_of(command, trained):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_the_command_composes(command, files_of_the_docs, request, capsys):
+def test_the_command_composes(command, files_of_the_docs, request, capsys, monkeypatch):
     trained = request.getfixturevalue("trained") if "RUN" in command else None
     module, *arguments = arguments_of(command, trained)
     if module != "mart":
         assert vars(PARSERS[module]().parse_args(arguments))
         return
-    jobs = [arguments]
     if "-m" in arguments:
-        overrides = OverridesParser.create().parse_overrides([a for a in arguments if a != "-m"])
-        (jobs,) = BasicSweeper.split_arguments(overrides, None)
-    for job in jobs:
-        assert main([*job, "--cfg", "job"]) == 0
-        assert "task_name:" in capsys.readouterr().out
+        jobs = []
+        monkeypatch.setattr("mart.cli.application.launch", jobs.append)
+        assert main(arguments) == 0
+        assert len(jobs) > 1
+        return
+    assert main([*arguments, "--cfg", "job"]) == 0
+    assert "task_name:" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -113,7 +113,8 @@ def test_an_added_figure_is_compared_in_pairs(runs, capsys):
     assert report([first, second, "--format", "csv"]) == 0
     assert "found_share" in capsys.readouterr().out.splitlines()[0]
 
-    assert report([second, "--baseline", first, "--metrics", "found_share", "--format", "csv"]) == 0
+    options = "--each", "--metrics", "found_share", "--format", "csv"  # only their seeds differ
+    assert report([second, "--baseline", first, *options]) == 0
     difference, low, high = map(float, capsys.readouterr().out.splitlines()[-1].split(",")[-3:])
     before, after = (stored(run)["metrics"]["test_metrics/pgd/found_share"] for run in runs)
     assert low <= difference <= high

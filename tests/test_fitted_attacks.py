@@ -1,6 +1,5 @@
 """A fitted attack takes one class, which the engine fits, journals and resumes."""
 
-import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -14,12 +13,12 @@ from mart.attacks.fitting import FittedAttack
 from mart.attacks.probe.result import ProbeResult
 from mart.errors import UserError
 from mart.evaluation.fitting import CalibrationImages
-from mart.evaluation.store.fit_files import CheckpointFolder, FitFiles
+from mart.evaluation.store.fit_files import CheckpointFolder
 from mart.evaluation.store.journal import Journal
 from mart.pixels import from_levels
 from mart.report.checks import reasons_against
 from mart.report.results import read_results
-from tests.helpers import CHECKOUT, files_in, run
+from tests.helpers import files_in, run
 from tests.tiny import Tiny, picture
 
 SAMPLES = [picture(number) for number in range(4)]
@@ -206,27 +205,6 @@ def test_a_fit_on_dead_gradients_calls_its_figures_false(builder, calls, monkeyp
     fitted = builder(steps=2)
     fitted.fit(mart.as_detector(Tiny()), train)
     assert reasons(fitted) == [reason]
-
-
-def test_a_released_plan_json_serves_as_the_state_of_standard(calls, tmp_path):
-    """Commit 1b3845a wrote that file in this very call. It has two rounds of four images."""
-
-    def evaluate():
-        chosen = {"a": attacks.standard(eps=8, max_gradients=12)}
-        return mart.evaluate(Tiny(), SAMPLES, chosen, output_dir=tmp_path)
-
-    whole = evaluate()
-    (journal,) = tmp_path.glob("journal/a/*")
-    files = FitFiles(journal, tmp_path / "attacks/a")
-    fitted = files.read_state()
-    (journal / "state.npz").unlink()
-    shutil.copy(CHECKOUT / "tests/released/1b3845a/plan.json", journal)
-    torch.testing.assert_close(files.read_state(), fitted)
-
-    gradients = calls(AttackStats, "count")
-    assert evaluate().metrics == whole.metrics
-    assert not gradients
-    assert (journal / "state.npz").is_file()
 
 
 def test_a_fit_does_not_lower_the_memory_that_standard_asks_for():

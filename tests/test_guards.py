@@ -100,6 +100,16 @@ def test_an_attack_that_does_less_with_a_larger_budget_is_called_into_doubt():
     assert warning.startswith("pgd_eps16 does less harm than pgd_eps8 with a larger budget")
 
 
+def test_a_larger_budget_with_fewer_steps_may_do_less():
+    chosen = {
+        "pgd_eps8_steps3": attacks.pgd(eps=8, steps=3),
+        "pgd_eps16_steps2": attacks.pgd(eps=16, steps=2, step_size=0.5, random_start=False),
+    }
+    results = mart.evaluate(Tiny(), pictures(), chosen)
+    assert {each["family"] for each in results.content["attacks"].values()} == {"pgd"}
+    assert not results.warnings
+
+
 BOXES = torch.tensor([[left, 0, left + CELL, CELL] for left in range(0, 8 * CELL, CELL)]).float()
 
 

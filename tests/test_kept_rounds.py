@@ -11,6 +11,11 @@ from mart.attacks.base import AttackStats
 from mart.detectors import Jpeg, Noise
 from tests.tiny import Tiny, picture
 
+FIRST_ROUND = attacks.standard().describe().members[0].gradients
+CAP = 2 * FIRST_ROUND + 2  # which makes three rounds
+# On three images, Ctrl-C comes here in the second round.
+MIDWAY = 3 * FIRST_ROUND + 2
+
 
 class Tinted(Tiny):
     """Changes with the environment, where no hash looks."""
@@ -25,7 +30,7 @@ def evaluate_until(monkeypatch):
     """Gives a test's results and the gradients it took, or None if Ctrl-C came at `last`."""
     count = AttackStats.count
 
-    def evaluate(folder, last=None, *, images=3, defense=None, cap=22):
+    def evaluate(folder, last=None, *, images=3, defense=None, cap=CAP):
         gradients = []
 
         def counted(stats, value, *, dead):
@@ -51,9 +56,9 @@ def evaluate_until(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "last", "kept"),
     [
-        ({}, 46, 40),
-        ({"defense": Noise(4)}, 36, 30),
-        ({"images": 25, "defense": Jpeg(), "cap": 5}, 31, 30),
+        ({}, MIDWAY, 3 * FIRST_ROUND),
+        ({"defense": Noise(4), "cap": 5}, 11, 9),
+        ({"images": 25, "defense": Jpeg(), "cap": 5}, 50, 48),
     ],
 )
 def test_an_interrupted_calibration_goes_on_to_the_same_result(
@@ -70,7 +75,7 @@ def test_an_interrupted_calibration_goes_on_to_the_same_result(
 def test_a_damaged_round_and_those_of_a_changed_model_run_again(
     evaluate_until, tmp_path, monkeypatch
 ):
-    assert evaluate_until(tmp_path / "cut", 46) is None
+    assert evaluate_until(tmp_path / "cut", MIDWAY) is None
     damaged = min(tmp_path.rglob("*-1.npz"))
     damaged.write_bytes(damaged.read_bytes()[:1000])
     monkeypatch.setenv("TINT", "0.02")

@@ -45,11 +45,15 @@ def test_24_megapixels_take_under_3_gib(evaluate, tmp_path):
     assert usage.ru_maxrss * (1 if psutil.MACOS else 1024) < 3 * GIB
 
 
-@pytest.mark.parametrize("stepper", ["sign", "momentum", "adam", "apgd"])
+@pytest.mark.parametrize("stepper", ["sign", "momentum", "adam", "apgd", "standard"])
 def test_the_copies_that_an_attack_holds(stepper, monkeypatch):
     monkeypatch.setattr("mart.attacks.threats.balls._PIXELS_IN_A_BAND", 1000)
     detector = small_faster_rcnn(num_classes=3, min_size=32, max_size=32).eval()
-    (image, target), attack = picture(1, 328, 328), attacks.pgd(steps=4, stepper=stepper)
+    image, target = picture(1, 328, 328)
+    if stepper == "standard":
+        attack = attacks.standard(eps=1, max_gradients=attacks.standard().needs.gradients // 2)
+    else:
+        attack = attacks.pgd(steps=4, stepper=stepper)
     with torch.profiler.profile(profile_memory=True) as profile:
         attack.run(detector, image, target)
     events = sorted(profile.profiler.kineto_results.events(), key=lambda each: each.start_ns())

@@ -50,6 +50,12 @@ def test_monitors_log_and_change_no_result(demo, tmp_path):
     assert at(2, "time/remaining_estimate") > at(4, "time/remaining_estimate") == 0
     assert at(4, "throughput/val/samples_per_sec") > 0
     assert at(7, "throughput/test/attack_steps_per_sec") == at(7, "throughput/test/samples_per_sec")
+    assert watched["throughput"]["throughput/samples_per_sec"] == pytest.approx(
+        at(4, "throughput/samples_per_sec")
+    )
+    of_the_test = watched["throughput"]["throughput/test/samples_per_sec"]
+    assert f"<tr><th>test<td>{of_the_test:,.2f}<td>" in (tmp_path / "on/report.html").read_text()
+    assert plain["throughput"] == {}
     assert all(
         watched["time_budget_seconds"][key] > 0 for key in ("data", "model", "attack", "saving")
     )

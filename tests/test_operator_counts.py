@@ -34,6 +34,13 @@ def test_attacks_and_training_keep_to_few_operators_and_syncs():
 
 
 @pytest.mark.slow
+def test_a_step_of_standard_on_8_images_has_few_syncs():
+    (step,) = counted("standard step, 8 images")
+    assert step["operators"] > 250, step  # so it holds a pass of the backbone
+    assert 0 < step["syncs"] <= 12, step
+
+
+@pytest.mark.slow
 def test_a_deterministic_patch_avoids_the_gpu_kernels_that_would_refuse():
     usual, deterministic = counted("patch step", "patch step, deterministic")
     refusing = {"grid_sampler_2d_backward", "upsample_bilinear2d_backward"}

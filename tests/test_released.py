@@ -15,6 +15,7 @@ import yaml
 
 import mart
 from mart import attacks
+from mart.attacks.methods.standard.attack import STANDARD_VERSION
 from mart.attacks.probe.result import ProbeResult
 from mart.detectors import small_faster_rcnn
 from mart.errors import MartWarning
@@ -27,6 +28,9 @@ from tests.helpers import checkpoint_of, files_in, refusal, results_of, run
 from tests.tiny import Tiny, picture, write_pictures
 
 RELEASED = Path(__file__).parent / "released"
+OTHER_VERSION = (
+    f"The earlier run used version {{}} of standard, and this one uses version {STANDARD_VERSION}."
+)
 ATTACKS = {
     "fgsm": lambda: attacks.pgd(steps=1, random_start=False, keep="last"),
     "pgd": attacks.pgd,
@@ -88,17 +92,18 @@ def attacked_images(monkeypatch):
 
 def test_a_released_run_resumes_from_its_journal(released_run, attacked_images, tmp_path):
     stored, files = results_of(released_run), files_in(released_run)
-    # A universal patch of 0.2.0 had other pixels, so it is fitted and scored again.
-    redone = stored["attacks"].keys() & {"universal_patch"}
+    # These had other pixels, so they are fitted and scored again.
+    redone = stored["attacks"].keys() & {"universal_patch", "standard"}
     kept = {name: attack for name, attack in stored["attacks"].items() if name not in redone}
     # The cost of the misses is worked out anew, by a rule that one faint detection can't flip.
-    changed = ("/universal_patch/", "/errors/missed")
+    changed = (*(f"/{name}/" for name in redone), "/errors/missed")
     metrics = {
         key: value
         for key, value in stored["metrics"].items()
         if not any(part in key for part in changed)
     }
-    pictures = [name for name in files if name.endswith(".png") and "universal_patch" not in name]
+    kept_files = [name for name in files if not any(part in name for part in changed)]
+    pictures = [name for name in kept_files if name.endswith(".png")]
     everything = dict.fromkeys(["clean", *kept], 2)
     for folder in (tmp_path / "resumed", released_run):
         resumed = run(folder, f"resume={released_run}", "fit=false")
@@ -110,10 +115,13 @@ def test_a_released_run_resumes_from_its_journal(released_run, attacked_images, 
             assert attack["progress"] == resumed["attacks"][name]["progress"]
         assert {name for name in files if name.startswith("attacks/")} <= files_in(folder).keys()
         assert all(files_in(folder)[name] == files[name] for name in pictures)
-        for name in redone:
+        for name in redone - {"standard"}:
             fitted = f"attacks/{name}/picture.png"
             assert files_in(folder)[fitted] != files[fitted]
-        assert not [message for message in resumed["warnings"] if "version" in message]
+        notes = [message for message in resumed["warnings"] if "version" in message]
+        assert [OTHER_VERSION.format(3) in note for note in notes] == [True] * (
+            "standard" in redone
+        )
     again = run(tmp_path / "again", f"resume={tmp_path}/resumed")
     assert again["recalled"] == everything | dict.fromkeys(redone, 2)
     assert len(attacked_images) == 2 * 2 * len(redone)  # two images, in two folders
@@ -133,8 +141,8 @@ def test_a_released_run_that_was_killed_goes_on(released_run, tmp_path):
 @pytest.mark.parametrize(
     ("change", "recalled"),
     [
-        ("attack.pgd.steps=3", {"clean", "standard", "noise"}),
-        ("attack.pgd.objective=vanish", {"clean", "standard", "noise"}),
+        ("attack.pgd.steps=3", {"clean", "noise"}),
+        ("attack.pgd.objective=vanish", {"clean", "noise"}),
         ("seed=1", {"clean"}),
         ("model.max_size=24", set()),
     ],
@@ -154,20 +162,31 @@ def test_a_keyless_journal_of_standard_is_not_used(tmp_path, monkeypatch):
     assert run(tmp_path / "resumed", f"resume={folder}", *chosen)["recalled"].keys() == {"clean"}
 
 
-@pytest.mark.slow
-def test_the_first_standard_is_not_recalled_where_it_made_other_pixels(tmp_path, monkeypatch):
-    monkeypatch.setattr(ProbeResult, "is_defended", True)
+def test_a_released_cascade_is_not_recalled_if_it_holds_standard(tmp_path):
+    member = {"_target_": "mart.attacks.standard", "eps": 8, "max_gradients": 2}
+    member |= {"objective": None, "classes": None}  # so that only its version differs
     folder = unpacked("1b3845a", tmp_path)
-    assert "standard" not in run(tmp_path / "resumed", f"resume={folder}")["recalled"]
+    (folder / "results.json").unlink()
+    stored = checkpoint_of(folder)
+    config = yaml.safe_load(stored["config"])
+    cascade = {"_target_": "mart.attacks.Cascade", "members": [member], "save_images": 0}
+    config["attack"]["standard"] = cascade
+    (folder / ".hydra/config.yaml").write_text(yaml.safe_dump(config))
+    torch.save(stored | {"config": yaml.safe_dump(config)}, folder / "checkpoints/last.ckpt")
+    recalled = run(tmp_path / "resumed", f"resume={folder}")["recalled"]
+    assert recalled.keys() == {"clean", "pgd", "noise"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("commit", ["1b3845a", "5e4baf3"])
-def test_an_attack_through_a_released_bpda_is_not_recalled(commit, tmp_path, monkeypatch):
+def test_an_attack_through_a_released_bpda_is_not_taken_on_trust(
+    commit, attacked_images, tmp_path, monkeypatch
+):
     monkeypatch.setattr(ProbeResult, "needs_bpda", True)
-    recalled = run(tmp_path / "resumed", f"resume={unpacked(commit, tmp_path)}")["recalled"]
-    assert "clean" in recalled
-    assert "standard" not in recalled
+    others = "~attack.standard", {"1b3845a": "~attack.noise"}.get(commit, "~attack.universal_patch")
+    resumed = run(tmp_path / "resumed", f"resume={unpacked(commit, tmp_path)}", *others)
+    assert "clean" in resumed["recalled"]
+    assert attacked_images
 
 
 @pytest.mark.parametrize(
@@ -197,11 +216,8 @@ def test_a_released_run_opens_and_its_report_rebuilds(released_run):
         assert words in page
 
 
-OTHER_VERSION = "The earlier run used version {} of standard, and this one uses version 3."
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(("version", "is_finished"), [(1, True), (2, True), (2, False)])
+@pytest.mark.parametrize(("version", "is_finished"), [(1, True), (3, True), (3, False)])
 def test_a_run_of_an_older_standard_is_tested_with_todays(version, is_finished, tmp_path):
     folder = unpacked("1b3845a", tmp_path, {"version: 3": f"version: {version}"})
     stored = results_of(folder)
@@ -214,12 +230,12 @@ def test_a_run_of_an_older_standard_is_tested_with_todays(version, is_finished, 
 
     resumed = run(tmp_path / "resumed", f"resume={folder}")
     assert resumed["recalled"].keys() == {"clean", "pgd", "noise"}
-    assert resumed["attacks"]["standard"]["threat"]["version"] == 3
+    assert resumed["attacks"]["standard"]["threat"]["version"] == STANDARD_VERSION
     assert sum(OTHER_VERSION.format(version) in each for each in resumed["warnings"]) == 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("version", "best_step"), [(2, 2), (3, 1)])
+@pytest.mark.parametrize(("version", "best_step"), [(3, 2), (STANDARD_VERSION, 1)])
 def test_a_score_under_an_older_standard_holds_no_best_checkpoint(version, best_step, tmp_path):
     folder = tmp_path / "run"
     training = "fit=true", "test=false", "trainer.max_steps=1"

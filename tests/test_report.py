@@ -115,8 +115,8 @@ def test_a_comparison_shows_only_the_settings_that_tell_runs_apart(attacked, tmp
         file = copy_results(attacked, tmp_path / "runs" / name) / "results.json"
         file.write_text(json.dumps(results_of(attacked) | {"command": command}))
     rows = csv.DictReader(io.StringIO(table(capsys, "csv", tmp_path / "runs")))
-    shown = [row["settings"] for row in rows if row["settings"]]
-    assert shown == ["model.optimizer.lr=0.1", "resume=first"]
+    shown = {(row["run"], row["settings"]) for row in rows}
+    assert shown == {("first", "model.optimizer.lr=0.1"), ("second", "resume=first")}
 
 
 @pytest.mark.slow

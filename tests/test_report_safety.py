@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 import mart
 from mart import attacks
+from mart.attacks.methods.standard.attack import STANDARD_VERSION
 from mart.errors import UserError, warn
 from mart.evaluation.intervals import Bootstrap
 from mart.report.__main__ import main
@@ -246,9 +247,10 @@ def test_columns_say_their_effort(stored_settings, tmp_path, capsys):
     assert report(*(tmp_path / name for name in "abc"), "--format=csv", "--metrics=map") == 0
     rows = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
     filled = {key: [bool(row[key]) for row in rows] for key in rows[0] if key.endswith(") map")}
+    version = f"version {STANDARD_VERSION}"
     assert filled == {
-        "standard (L-inf eps 8, version 3.1, max_gradients=2) map": [True, False, False],
-        "standard (L-inf eps 8, version 3.1, max_gradients=4) map": [False, True, True],
+        f"standard (L-inf eps 8, {version}, max_gradients=2) map": [True, False, False],
+        f"standard (L-inf eps 8, {version}, max_gradients=4) map": [False, True, True],
         "pgd (L-inf eps 8, steps=2) map": [True, False, False],
         "pgd (L-inf eps 8, steps=4) map": [False, True, True],
         "fgsm (L-inf eps 8) map": [True, True, True],

@@ -258,7 +258,9 @@ def test_a_detection_without_a_finite_score_is_left_out():
         assert figures(each_as(with_nan)) == clean()
 
 
-def test_scores_that_a_lower_precision_spoils_are_not_left_out():
+def test_scores_that_a_lower_precision_spoils_are_not_left_out(monkeypatch):
+    monkeypatch.setattr("mart.runtime.devices.cpu_has_bf16", lambda: True)  # even if emulated
+
     def fragile(scores):
         return scores * torch.nan if torch.is_autocast_enabled("cpu") else scores
 

@@ -103,7 +103,8 @@ def test_the_seed_decides_the_figures(demo, tmp_path):
 
 
 @pytest.mark.slow
-def test_precision_16_on_a_cpu_is_bf16(demo, tmp_path, capsys):
+def test_precision_16_on_a_cpu_is_bf16(demo, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("mart.runtime.devices.cpu_has_bf16", lambda: True)  # even if emulated
     quick = "trainer.max_steps=1", "attack=fgsm", "+trainer.limit_test_batches=1"
     assert run(tmp_path, *demo, *quick, "trainer.precision=16")["precision"] == "bf16"
     assert "runs as bf16" in capsys.readouterr().out

@@ -50,7 +50,8 @@ def test_training_heeds_a_change_between_its_steps(alter):
 @pytest.mark.parametrize(
     ("part", "precision"), [(None, "bf16"), ("backbone", "bf16"), ("roi_heads", "32")]
 )
-def test_results_record_the_precision_that_the_model_ran_in(part, precision):
+def test_results_record_the_precision_that_the_model_ran_in(part, precision, monkeypatch):
+    monkeypatch.setattr("mart.runtime.devices.cpu_has_bf16", lambda: True)  # even if emulated
     model = model_of("faster_rcnn")
     if part is not None:
         model.get_submodule(part).register_forward_hook(lambda *_: None)

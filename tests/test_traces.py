@@ -1,8 +1,8 @@
 """The attacks make the pixels, and the metrics give the figures, that `traces/` has on record.
 
 A failure means that results have changed. If that is meant, write the records anew with
-`python -m tests.test_traces [NAME ...]`, and say so in the changelog. If the pixels of `standard`
-or `standard_patch` have changed, first raise its version.
+`python -m tests.test_traces [NAME ...]`, and say so in the changelog. If the pixels of `standard`,
+`standard_patch` or `transfer` have changed, first raise its version or revision.
 """
 
 import hashlib
@@ -262,13 +262,11 @@ def figures(folder):
 
 
 CASES = {
-    # Up to 24 pictures, the set's own `map` chooses among each picture's rounds.
     "standard_on_a_small_set": standard(4, first=4, eps=12),
-    # Beyond that, a calibration set of 24 goes first, and the others follow what it showed.
+    # A calibration set of 24 goes first, and the others follow what it showed.
     "standard_on_a_large_set": standard(26, eps=6),
-    # The third round then follows `Outrank`.
     "standard_with_little_map_left": standard(4, first=4, eps=14),
-    "standard_with_a_cap": standard(3, eps=6, max_gradients=27),
+    "standard_with_a_cap": standard(3, eps=6, max_gradients=15),
     "standard_among_crowds": standard(3, first=4, eps=12, crowds=True),
     "standard_behind_noise": standard(1, first=3, eps=6, defense=detectors.Noise(1)),
     "standard_behind_noise_with_a_cap": standard(

@@ -5,8 +5,7 @@ import torch
 
 import mart
 from mart import attacks
-from mart.attacks.methods.cascade import Cascade
-from mart.attacks.methods.transfer import _View, is_revised_transfer
+from mart.attacks.methods.transfer import _View
 from mart.errors import UserError
 from mart.types import Candidates
 from tests.helpers import run
@@ -65,22 +64,6 @@ def test_a_surrogate_needs_only_its_losses_to_have_a_gradient():
     attack = attacks.transfer(surrogate=WithoutCandidates(), steps=4)
     checks = mart.evaluate(Tiny(), SAMPLES[:1], {"a": attack}).content["attacks"]["a"]["checks"]
     assert (checks["gradients"], checks["dead_gradient_images"]) == (4, [])
-
-
-@pytest.mark.parametrize(
-    ("model", "names", "is_revised"),
-    [
-        (Tiny(), ["Sofa", "green"], False),
-        (Tiny(), ["x", "y"], False),
-        (Tiny(), ["couch", "green"], True),
-        (WithoutCandidates(), ["sofa", "green"], True),
-    ],
-)
-def test_a_journal_is_set_aside_only_where_the_pixels_may_be_others(model, names, is_revised):
-    target = mart.as_detector(Tiny(), class_names=["sofa", "green"])
-    attack = attacks.transfer(surrogate=mart.as_detector(model, class_names=names))
-    assert is_revised_transfer(attack, target) == is_revised
-    assert is_revised_transfer(Cascade(members=[attacks.pgd(), attack]), target) == is_revised
 
 
 def test_a_view_moves_the_boxes_with_the_pixels():

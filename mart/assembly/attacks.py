@@ -1,14 +1,16 @@
 """The attacks of the `attack`, `val_attack` and `train_attack` groups."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import replace
+from pkgutil import resolve_name
 from typing import Any
 
 from mart.assembly.objects import create, mistakes_under, without
 from mart.assembly.surrogates import with_surrogates
 from mart.attacks import Attack, TrainingAttack
 from mart.attacks.aim import Aim
-from mart.errors import UserError, require_int
+from mart.errors import UserError, first_few, require_int
 from mart.evaluation.chosen import (
     ALL_IMAGES,
     SAVED_IMAGES,
@@ -18,6 +20,7 @@ from mart.evaluation.chosen import (
     with_matched_controls,
 )
 from mart.evaluation.splits import Split
+from mart.storage.keys import EFFORT_KEYS
 
 _TRAINING_KEYS = ("clean_share", "warmup_steps")
 _ATTACKED_SPLIT = {"attack": "test", "val_attack": "val", "train_attack": "train"}
@@ -25,7 +28,7 @@ _SPLIT_NAMES = {"test": "the test data", "val": "the validation data", "train": 
 
 
 def build_attacks(group: str, config: Mapping[str, Any]) -> dict[str, ChosenAttack]:
-    """Give each attack of a config group by name. A list of `eps` or `size` gives several."""
+    """Give each attack of a config group by name. A list of budgets or efforts gives several."""
     chosen: dict[str, ChosenAttack] = {}
     surrogates: dict[str, Any] = {}
     for family, given in (config[group] or {}).items():
@@ -41,7 +44,7 @@ def build_attacks(group: str, config: Mapping[str, Any]) -> dict[str, ChosenAtta
         settings = without(given, "save_images")
         if group == "train_attack":
             settings = without(settings, *_TRAINING_KEYS)
-        for name, variant in _by_budget(key, family, settings):
+        for name, variant in _variants(key, family, settings):
             if name in chosen:
                 raise UserError(f"{group} has two attacks named {name}. Drop or rename one.")
             attack = create(key, with_surrogates(key, variant, surrogates, config))
@@ -78,7 +81,10 @@ def build_training_attack(
     if not chosen:
         return None
     if len(chosen) > 1:
-        raise UserError(f"train_attack takes one attack with one eps, not {len(chosen)}.")
+        raise UserError(
+            f"train_attack takes one attack, not {first_few(attacks)}. To train against each in "
+            "turn, run a sweep: add -m, and leave out the list's brackets."
+        )
     given = config["train_attack"][chosen[0].family]
     with mistakes_under(f"train_attack.{chosen[0].family}"):
         return TrainingAttack(
@@ -95,14 +101,45 @@ def _images_to_save(key: str, given: Mapping[str, Any]) -> int:
     return require_int(f"{key}.save_images", count, minimum=0)
 
 
-def _by_budget(key: str, family: str, settings: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    """Give a name and the settings for each budget."""
-    # A user's own attack may mean a width and a height by its `size`.
-    is_ours = str(settings.get("_target_")).startswith("mart.attacks.")
-    budget = "size" if is_ours and isinstance(settings.get("size"), list) else "eps"
-    values = settings.get(budget)
-    if not isinstance(values, list):
-        return [(family, settings)]
-    if not values:
-        raise UserError(f"{key}.{budget}=[] names no budget.")
-    return [(f"{family}_{budget}{value}", {**settings, budget: value}) for value in values]
+def _variants(key: str, family: str, settings: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Give a name and the settings for each combination of the listed budgets and efforts."""
+    variants = [(family, settings)]
+    for setting in _listed_settings(settings):
+        values = settings[setting]
+        if not values:
+            raise UserError(f"{key}.{setting}=[] names nothing to run. Give at least one value.")
+        variants = [
+            (name + _name_ending(setting, value), {**variant, setting: value})
+            for name, variant in variants
+            for value in values
+        ]
+    return variants
+
+
+def _listed_settings(settings: Mapping[str, Any]) -> list[str]:
+    """Give the settings whose lists mean "run each", in the order that the names have them."""
+    target = str(settings.get("_target_"))
+    listed = [key for key in ("eps", "size", *EFFORT_KEYS) if isinstance(settings.get(key), list)]
+    if target.startswith("mart.attacks."):
+        return listed
+    # A user's own attack may mean a width and a height by its `size`, or a schedule by its `steps`.
+    return [
+        key for key in listed if key == "eps" or (key in EFFORT_KEYS and _takes_count(target, key))
+    ]
+
+
+def _takes_count(target: str, key: str) -> bool:
+    """Whether a user's attack declares one whole number for this argument."""
+    try:
+        parameter = inspect.signature(resolve_name(target)).parameters[key]
+    except (ImportError, AttributeError, ValueError, KeyError):
+        return False  # `create` says what is wrong
+    if parameter.annotation is parameter.empty:
+        return isinstance(parameter.default, int)
+    return parameter.annotation in (int, int | None, "int", "int | None")
+
+
+def _name_ending(setting: str, value: Any) -> str:
+    if value is None and setting in EFFORT_KEYS:
+        return ""  # the attack at its usual effort keeps its usual name
+    return f"_{setting}{value}"

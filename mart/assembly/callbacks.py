@@ -9,6 +9,7 @@ from mart.assembly.run import Run
 from mart.callbacks.checkpoints import CheckpointWriter
 from mart.callbacks.progress import Progress
 from mart.callbacks.signals import Signals
+from mart.callbacks.speed import SpeedMonitor
 from mart.callbacks.time_budget import DataWaits, StepStarts
 from mart.storage.checkpoints import Checkpoint
 from mart.storage.privacy import private
@@ -34,6 +35,9 @@ def assemble_callbacks(run: Run, signals: Signals) -> list[Callback]:
         for name, settings in (config["callbacks"] or {}).items()
         if settings is not None
     ]
+    for each in chosen:
+        if isinstance(each, SpeedMonitor):
+            run.record.throughput = each.throughput  # which it fills as the run goes
     bars = [Progress()] if shows_progress else []
     return [StepStarts(), signals, run.schedule, *bars, writer, *chosen, DataWaits()]
 
@@ -54,4 +58,5 @@ def _make_private(checkpoint: Checkpoint, job: Job) -> None:
     stored = OmegaConf.to_container(OmegaConf.create(job.hydra_files["config.yaml"]))
     checkpoint.config = OmegaConf.to_yaml(private(stored, job.variables))
     checkpoint.model_settings = private(checkpoint.model_settings, job.variables)
+    checkpoint.backbone = private(checkpoint.backbone, job.variables)
     checkpoint.blueprint = private(checkpoint.blueprint, {})

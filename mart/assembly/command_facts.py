@@ -41,7 +41,5 @@ def _attack_facts(chosen: ChosenAttack) -> AttackFacts:
         family=chosen.family,
         settings=chosen.settings,
         is_fitted_on_training_set=chosen.fits_on == "training",
-        is_fitted_on_test_set=chosen.fits_on == "calibration",
-        version=attack.describe().version,
         picture_sha256=picture_sha256,
     )

@@ -26,7 +26,13 @@ from mart.detectors.families import restore
 from mart.errors import UserError, first_few, warn
 from mart.evaluation.guesses.naming import name_after_data, try_guesses
 from mart.runtime.console import say
-from mart.storage.checkpoints import TRAVELLING_KEYS, Checkpoint, may_travel
+from mart.storage.checkpoints import (
+    TRAVELLING_KEYS,
+    Backbone,
+    Checkpoint,
+    may_travel,
+    tensors_sha256,
+)
 
 
 @dataclass(kw_only=True)
@@ -39,6 +45,7 @@ class BuiltDetector:
         architecture: The name of the `model` config.
         settings: Those that the builder got.
         restored: What the file of weights set on the network after it was built.
+        backbone: The pretrained weights that it began from, in this run or an earlier one.
     """
 
     detector: Adapter
@@ -48,6 +55,7 @@ class BuiltDetector:
     network_names: ClassNames
     settings: ModelConfig
     restored: Blueprint = field(default_factory=dict)
+    backbone: Backbone | None = None
 
     @property
     def travelling_settings(self) -> ModelConfig:
@@ -64,6 +72,7 @@ class BuiltDetector:
         checkpoint.class_names = self.network_names
         checkpoint.architecture = self.architecture
         checkpoint.model_settings = self.travelling_settings
+        checkpoint.backbone = self.backbone
         checkpoint.blueprint = self.detector.blueprint
         if self.restored:
             checkpoint.blueprint = {**(checkpoint.blueprint or {}), **self.restored}
@@ -110,13 +119,16 @@ def build_detector(
         names = names or checkpoint.class_names
         detector = with_weights(model, path, checkpoint, names, dataset)
         restored = restore(detector.network, checkpoint, path, model)
+        backbone = checkpoint.backbone
     elif is_trained:
         detector = with_own_weights(model, names, dataset.channels)
+        backbone = _pretrained_backbone(model, detector.network)
         if may_replace_head and names and detector.class_count not in (None, len(names)):
             detector = with_new_head(model, detector, names, dataset.channels)
     else:
         names = names or dataset.class_names
         detector = make_detector(model, None, len(names) + 1, dataset.channels)
+        backbone = _pretrained_backbone(model, detector.network)
         if not trains and model["_target_"].startswith("mart."):
             warn("fit=false without weights= or resume= scores a detector that was never trained.")
     if trains:
@@ -156,6 +168,7 @@ def build_detector(
         network_names=network_names,
         settings=builder_settings(model),
         restored=restored,
+        backbone=backbone,
     )
 
 
@@ -170,6 +183,18 @@ def rebuild_detector(config: Mapping[str, Any], path: Path, checkpoint: Checkpoi
     if checkpoint.class_names:
         detector.name_classes(checkpoint.class_names)
     return _with_class_map_and_defenses(detector, config)
+
+
+def _pretrained_backbone(model: ModelConfig, network: nn.Module) -> Backbone | None:
+    """Name and hash the weights that the builder has just loaded, without any that it drew."""
+    if model.get("backbone_weights"):
+        name, part = model["backbone_weights"], "backbone.body."  # the pyramid on it is random
+    elif model.get("pretrained"):
+        name, part = model.get("repo") or model.get("arch") or architecture_of(model), "backbone."
+    else:
+        return None
+    weights = {key: value for key, value in network.state_dict().items() if part in key}
+    return Backbone(name=str(name), sha256=tensors_sha256(weights)) if weights else None
 
 
 def _given_names(model: ModelConfig) -> ClassNames | None:

@@ -4,11 +4,11 @@ import msgspec
 from pytorch_lightning import Trainer
 
 from mart.assembly.callbacks import assemble_callbacks
-from mart.assembly.loggers import open_loggers
+from mart.assembly.loggers import log_settings, open_loggers
 from mart.assembly.recipe import closed_at
 from mart.assembly.run import Run
 from mart.assembly.run_folder import take_folder
-from mart.assembly.trainer import build_trainer
+from mart.assembly.trainer import build_trainer, restart_profile
 from mart.callbacks.checkpoints import CheckpointWriter
 from mart.callbacks.signals import Signals
 from mart.distributed import from_rank_zero, global_rank
@@ -26,7 +26,7 @@ def execute(parts: Run, signals: Signals, warnings: list[MartWarning]) -> None:
     config, callbacks = parts.job.config, assemble_callbacks(parts, signals)
     writer = next(each for each in callbacks if isinstance(each, CheckpointWriter))
     run_id = from_rank_zero(parts.start.progress.run_id)
-    with open_loggers(config, run_id, parts.job.variables) as loggers:
+    with open_loggers(config, run_id) as loggers:
         trainer = build_trainer(
             config,
             parts.hardware,
@@ -40,9 +40,11 @@ def execute(parts: Run, signals: Signals, warnings: list[MartWarning]) -> None:
         compat.set_global_step(trainer, parts.start.progress.global_step)
         with repeatable_kernels():  # once the Trainer has set torch's deterministic mode
             _open_run_folder(parts, writer)
+            log_settings(loggers, parts.job)
             if config["fit"]:
                 _fit(parts, trainer)
             if config["test"]:
+                restart_profile(trainer, config)
                 trainer.test(parts.model, datamodule=parts.data, verbose=False)
     if global_rank() == 0:
         _write_results(parts, trainer.global_step, warnings)
@@ -73,6 +75,7 @@ def _fit(parts: Run, trainer: Trainer) -> None:
     if schedule.validates_after(step) and progress.validated_step != step:
         trainer.validate(parts.model, datamodule=parts.data, verbose=False)  # it was cut short
     if step < schedule.max_steps:
+        restart_profile(trainer, parts.job.config)
         trainer.fit(parts.model, datamodule=parts.data)
 
 

@@ -6,7 +6,7 @@ from mart.assembly.models import shipped_model
 from mart.assembly.start import Start
 from mart.errors import UserError, require_number
 from mart.runtime.console import say
-from mart.storage.configs import is_under
+from mart.storage.keys import is_under
 from mart.storage.migrations.recipes import read_recipe
 
 

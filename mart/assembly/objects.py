@@ -12,6 +12,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from mart.errors import UserError
+from mart.storage.configs import leaves
 
 
 def create(key: str, settings: Any, **offered: Any) -> Any:
@@ -38,6 +39,17 @@ def create(key: str, settings: Any, **offered: Any) -> Any:
         return partial(target, **arguments)
     with mistakes_under(key):
         return target(**arguments)
+
+
+def builders_in(settings: Any) -> list[object]:
+    """Give the classes and functions that `create` has called for these settings."""
+    names = [
+        value
+        for place, value in leaves(settings)
+        if place[-1:] == ("_target_",)
+        or (place == ("factory",) and settings["_target_"] == "mart.detectors.from_factory")
+    ]
+    return [resolve_name(name) for name in names]
 
 
 def _argument(key: str, value: Any) -> Any:

@@ -14,7 +14,8 @@ from mart.attacks.methods.standard.attack import STANDARD_VERSION
 from mart.errors import UserError, first_few, warn
 from mart.evaluation.run import note_version_of_standard
 from mart.storage.checkpoints import Checkpoint, Settings, Stage, tensors_sha256
-from mart.storage.configs import chosen_settings, config_of, is_under
+from mart.storage.configs import chosen_settings, config_of
+from mart.storage.keys import is_under
 from mart.storage.migrations.configs import standard_versions
 from mart.storage.migrations.recipes import comparable, read_origin
 from mart.storage.privacy import private
@@ -67,6 +68,26 @@ def settle_record(
             stage["first_step"] = stages.pop()["first_step"]  # the same stage goes on
         stages.append(stage)
     progress.recipe = stages
+
+
+def trains_as_recorded(job: Job, start: Start, settings: Settings) -> bool:
+    """Whether this job's settings, from the first weights on, give the weights that it ends with.
+
+    Call it after `settle_record`, with the same `settings`.
+    """
+    progress = start.progress
+    if not progress.recipe or not (job.config["fit"] or progress.global_step):
+        return False
+    stage = progress.recipe[-1]
+    # An open stage is one that this job trains to its end.
+    is_whole = stage["first_step"] == 0 and stage["last_step"] in (None, stage["max_steps"])
+    changed = _changes(job, stage["settings"], settings)
+    if stage["weights"] is None:
+        first_weights = chosen_settings(job.config, FIRST_WEIGHTS_KEYS)
+        origin = {key: (progress.origin or {}).get(key) for key in first_weights}
+        changed |= _changes(job, origin, first_weights)
+    # A test doesn't settle the optimizer as the training did, and can't choose another.
+    return is_whole and all(is_under(key, "model.optimizer") for key in changed)
 
 
 def _is_repeated(job: Job) -> bool:

@@ -13,8 +13,9 @@ from mart.assembly.data import build_data
 from mart.assembly.detector import BuiltDetector, build_detector
 from mart.assembly.hardening_optimizer import settle_optimizer
 from mart.assembly.job import Config, Job
-from mart.assembly.objects import create
+from mart.assembly.objects import builders_in, create
 from mart.assembly.recipe import training_settings
+from mart.assembly.repeating import repeat_commands
 from mart.assembly.resuming import settle_record
 from mart.assembly.start import Start, find_start
 from mart.assembly.trainer import Hardware, batches_per_step, plan_steps
@@ -28,6 +29,7 @@ from mart.detectors.adapter import Adapter
 from mart.detectors.verification import ordinary_picture, verify
 from mart.evaluation.chosen import ChosenAttack, with_own_controls
 from mart.evaluation.intervals import Bootstrap
+from mart.evaluation.own_code import describe_own_code
 from mart.evaluation.parts import Parts, in_parts, with_fitted_wholes
 from mart.evaluation.run import RunRecord
 from mart.evaluation.splits import AnnotatedSplit
@@ -40,6 +42,7 @@ from mart.pixels import on_device
 from mart.runtime.memory import keep_freed_memory
 from mart.runtime.randomness import derive_seed, seeded
 from mart.storage.checkpoints import Settings
+from mart.storage.results import BackboneWeights, OwnCode
 
 _MOST_IMAGES_IN_A_TRAINING_MAP = 5000
 
@@ -175,6 +178,9 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
         tags=config["tags"],
         splits=splits,
         variables=job.variables,
+        own_code=_own_code(config, built, attacks, train_attacks),
+        backbone=BackboneWeights(**built.backbone) if built.backbone else None,
+        repeat=repeat_commands(job, start, built, settings),
     )
     return Run(
         job=job,
@@ -186,6 +192,21 @@ def assemble_run(job: Job, folder: Path, hardware: Hardware) -> Run:
         model=model,
         record=record,
     )
+
+
+def _own_code(
+    config: Config,
+    built: BuiltDetector,
+    attacks: dict[str, ChosenAttack],
+    train_attacks: dict[str, ChosenAttack],
+) -> dict[str, OwnCode]:
+    """A function of the user's counts even if it only puts mart's or a library's parts together."""
+    others = {"detector": builders_in(built.settings), "defense": builders_in(config["defense"])}
+    for chosen in attacks.values():
+        others[f"attack/{chosen.family}"] = builders_in(chosen.settings)
+    for chosen in train_attacks.values():
+        others["train_attack"] = [chosen.attack, *builders_in(chosen.settings)]
+    return describe_own_code(built.detector, attacks, others)
 
 
 def _make_room(

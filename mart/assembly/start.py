@@ -40,6 +40,16 @@ def open_start_weights(weights: str) -> tuple[Path, Checkpoint]:
     return file, open_weights(file)
 
 
+def lends_settings(job: Job) -> bool:
+    """With `weights=` beside it, `resume=RUN` only lends its settings to a new run.
+
+    That holds for `weights=null` too if the run trains, which it then does from the beginning.
+    """
+    config = job.config
+    is_new = "weights" in job.overridden and bool(config["weights"] or config["fit"])
+    return is_new and config["resume"] != "auto"
+
+
 def find_start(job: Job, run_folder: Path) -> Start:
     """Open what `resume=` or `weights=` names.
 
@@ -53,8 +63,7 @@ def find_start(job: Job, run_folder: Path) -> Start:
     elif resume:
         resumed = Path(resume)
     earlier_run = resumed.parents[1] if resumed and resumed.parent.name == "checkpoints" else None
-    # With `weights=` beside it, `resume=` only lends its settings to a new run.
-    goes_on = resume == "auto" or "weights" not in job.overridden or not weights
+    goes_on = not lends_settings(job)
     if own.is_file() and not (goes_on and earlier_run and earlier_run.samefile(run_folder)):
         raise UserError(
             f"{run_folder} already holds a run. Add resume=auto to go on with it, or choose "

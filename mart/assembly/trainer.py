@@ -58,7 +58,8 @@ def choose_hardware(settings: Mapping[str, Any], ranks: Ranks) -> Hardware:
     accelerator = {"cuda": "gpu"}.get(settings["accelerator"], settings["accelerator"])
     require_choice("trainer.accelerator", accelerator, ("cpu", "gpu", "mps"))
     require_choice("trainer.strategy", settings["strategy"], ("auto", "ddp"))
-    precision = precision_on(accelerator, "trainer.precision", settings["precision"])
+    tell = say if ranks.rank == 0 else None  # the ranks have not met, so `say` can't know
+    precision = precision_on(accelerator, "trainer.precision", settings["precision"], tell)
     if accelerator == "gpu" and has_gpus_to_itself(ranks, torch.cuda.device_count()):
         ranks = replace(ranks, local_rank=0, per_node=1)  # to Lightning, a node with one GPU
         ranks.export()
@@ -79,8 +80,6 @@ def choose_hardware(settings: Mapping[str, Any], ranks: Ranks) -> Hardware:
     compat.trainer_arguments(accelerator=accelerator, precision=precision)  # may refuse MPS
     if accelerator == "mps" and not torch.backends.mps.is_available():
         raise UserError("trainer=mps finds no Apple GPU. Use trainer=default for the CPU.")
-    if precision == "bf16" and "bf16" not in str(settings["precision"]) and ranks.rank == 0:
-        say("trainer.precision=16 runs as bf16 on a CPU.")
     hardware = Hardware(accelerator=accelerator, precision=precision, devices=devices, ranks=ranks)
     require_working(hardware.device, instead="trainer=default for the CPU")
     return hardware
@@ -211,3 +210,9 @@ def build_trainer(
             return Trainer(**ours, **given)
     except MisconfigurationException as error:
         raise UserError(f"trainer: {error}") from error
+
+
+def restart_profile(trainer: Trainer, config: Mapping[str, Any]) -> None:
+    """Time the next stage alone. Lightning's profiler would add it to the stages before."""
+    if config["trainer"].get("profiler") == "simple":
+        trainer.profiler = compat.simple_profiler(Path(trainer.default_root_dir))

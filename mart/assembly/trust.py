@@ -83,6 +83,11 @@ def require_allowed(config: dict[str, Any], source: Path, trust: Trust) -> None:
         set_value(config, place, None)
 
 
+def settings_to_vouch_for(config: dict[str, Any]) -> dict[str, Any]:
+    """Give what `require_allowed` refuses unless the command names it, under dotted keys."""
+    return {_dotted(place): value for place, value in leaves(config) if _harm(place, value)}
+
+
 def without_harm(config: dict[str, Any], trust: Trust) -> dict[str, Any]:
     """Give a copy in which all that `require_allowed` would refuse counts as not set."""
     config = copy.deepcopy(config)

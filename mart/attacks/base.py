@@ -50,6 +50,7 @@ class Needs:
         objectives: Those that it will evaluate. The detector must give what they read.
         probe: Whether it adapts to a detector that is random or hides its gradient.
         gradients: The most that it computes for one image.
+        queries: The most detection passes that it spends on one image in place of gradients.
         image_copies: The float copies of an image that it holds at its peak, at the least.
         threshold: Whether its pixels depend on the test's threshold.
     """
@@ -59,6 +60,7 @@ class Needs:
     gradients: int = 0
     image_copies: float = 4
     threshold: bool = False
+    queries: int = 0
 
 
 @dataclass
@@ -80,6 +82,7 @@ class AttackStats:
         dead_gradients: Those that were all zero, or not finite.
         float32_retries: The passes that failed in half precision.
         queries: The detection passes of a search without gradients.
+        on_query: Called after each of those.
     """
 
     on_step: Callable[[], None] | None = None
@@ -87,6 +90,7 @@ class AttackStats:
     dead_gradients: int = 0
     float32_retries: int = 0
     queries: int = 0
+    on_query: Callable[[], None] | None = None
 
     def count(self, value: float, *, dead: bool) -> None:
         """Count one gradient, at which the objective had this value."""
@@ -97,6 +101,9 @@ class AttackStats:
 
     def count_query(self, count: int = 1) -> None:
         self.queries += count
+        if self.on_query is not None:
+            for _ in range(count):
+                self.on_query()
 
     def count_retry(self) -> None:
         self.float32_retries += 1
@@ -186,12 +193,13 @@ class Attack(ABC):
         *,
         seed: int = 0,
         on_step: Callable[[], None] | None = None,
+        on_query: Callable[[], None] | None = None,
         probe_result: ProbeResult | None = None,
     ) -> Search[AttackedImage]:
         """Seed `search` and check its result, for a `Batcher` to run beside other images."""
         require_image(image)
         scene = Scene(image, target, probe_result=probe_result)
-        stats = AttackStats(on_step)
+        stats = AttackStats(on_step, on_query=on_query)
         depth_threat = self.depth_threat and self.depth_threat.for_image(target)
 
         if probe_result is None and self.needs.probe:

@@ -10,7 +10,7 @@ from mart.attacks.declared import declare, declared_settings
 from mart.attacks.methods.controls import Budget, Noise
 from mart.attacks.methods.gradient import GradientAttack
 from mart.attacks.methods.square import Square
-from mart.attacks.methods.transfer import Transfer
+from mart.attacks.methods.transfer import TRANSFER_REVISION, Transfer
 from mart.attacks.methods.universal import UniversalAttack, UniversalPerturbation
 from mart.attacks.methods.universal_patch import UniversalPatch
 from mart.attacks.settings import (
@@ -192,6 +192,7 @@ def transfer(
         steps=steps,
         objective=objective,
         classes=classes,
+        revision=TRANSFER_REVISION,
     )
 
 

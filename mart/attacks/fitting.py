@@ -26,10 +26,6 @@ class CalibrationSet(Protocol):
     """A fixed sample of the images under test, the same for any batch size and number of ranks."""
 
     @property
-    def is_whole_set(self) -> bool:
-        """Whether the set is so small that the sample has every image."""
-
-    @property
     def class_counts(self) -> list[int]:
         """The number of objects in the whole set, by label."""
 
@@ -81,6 +77,7 @@ class FitContext(Protocol):
         seed: The test's seed. The fit must derive all its random draws from it.
         batch_size: The images that may share a detector pass. The result must not depend on it.
         on_step: Call it after each gradient on an image under test.
+        on_query: Call it after each query on such an image.
         checkpoints: None where nothing is kept, as in a validation.
     """
 
@@ -91,6 +88,7 @@ class FitContext(Protocol):
     batch_size: int
     probe_result: ProbeResult
     on_step: Callable[[], None] | None
+    on_query: Callable[[], None] | None
     calibration_set: CalibrationSet
     checkpoints: Checkpoints | None
 

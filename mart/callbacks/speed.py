@@ -55,6 +55,9 @@ class SpeedMonitor(Monitor):
             table of devices, and for any other device `mfu` is left out.
         count_flops: Ask the model's `flops_per_batch`, which costs a step for each new shape.
         time_unit: Of the `time/` keys: `seconds`, `minutes`, `hours` or `days`.
+
+    Attributes:
+        throughput: The last value that it has logged under each `throughput/` key.
     """
 
     def __init__(
@@ -73,6 +76,7 @@ class SpeedMonitor(Monitor):
         self.peak = peak_flops_per_device
         self.count_flops = count_flops
         self._unit = _SECONDS_PER[require_choice("time_unit", time_unit, _SECONDS_PER)]
+        self.throughput: Figures = {}
         self._windows: dict[str, deque[_Work]] = {}
         self._seconds = {"train": 0.0, "val": 0.0, "test": 0.0}
         self._batches = dict.fromkeys(self._seconds, 0)
@@ -121,6 +125,7 @@ class SpeedMonitor(Monitor):
             figures[f"{prefix}/device/{name}_per_sec"] = rate / world_size()
         if self.peak and "flops" in rates:
             figures[f"{prefix}/device/mfu"] = rates["flops"] / world_size() / self.peak
+        self.throughput |= {key: each for key, each in figures.items() if key.startswith(prefix)}
         if stage != "val":
             if stage == "train":
                 total = trainer.num_training_batches

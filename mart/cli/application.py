@@ -9,7 +9,7 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
+from hydra.types import RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
 from mart.assembly.job import CONFIGS, Job
@@ -18,6 +18,7 @@ from mart.cli.hardening import require_the_threats_test, settle_hardening
 from mart.cli.launch import launch
 from mart.cli.old_spellings import refuse_old_spellings
 from mart.cli.saved_settings import pin_paths, register_saved_config
+from mart.cli.sweeps import run_sweep
 from mart.errors import UserError
 from mart.runtime.ranks import launched_ranks
 from mart.storage.commands import repeatable
@@ -30,17 +31,14 @@ def run_application(given: list[str]) -> None:
     """Run the command of these words: one job, a sweep, or a question such as `--help`."""
     arguments = Arguments.parse(given)
     refuse_old_spellings(arguments.overrides)
-    config_name = "mart"
-    if arguments.value_of("resume") not in (None, "auto", "null"):
-        config_name = register_saved_config(arguments)
-    elif not (arguments.value_of("experiment") or arguments.only_asks or arguments.names_config):
+    has_settings = arguments.resumes_a_run or arguments.value_of("experiment")
+    if not (has_settings or arguments.only_asks or arguments.names_config):
         raise UserError(list_experiments())
 
     failures: list[Exception] = []
     named_folder = arguments.value_of("hydra.run.dir")
     folder_was_there = named_folder is not None and Path(named_folder).is_dir()
 
-    @hydra.main(version_base="1.3", config_path=str(CONFIGS), config_name=config_name)
     def task(config: DictConfig) -> float | None:
         try:
             return launch(_make_job(config, given))
@@ -56,17 +54,26 @@ def run_application(given: list[str]) -> None:
                 with suppress(OSError):
                     Path(HydraConfig.get().runtime.output_dir).rmdir()
 
+    if arguments.is_sweep:
+        run_sweep(arguments, task, check=lambda config: _make_job(config, given))
+    else:
+        _run_hydra_main(arguments, task)
+    if failures:
+        raise failures[0]
+
+
+def _run_hydra_main(arguments: Arguments, task: TaskFunction) -> None:
+    if arguments.resumes_a_run:  # last, so that it outranks the config that the run began with
+        arguments.flags += ["--config-name", register_saved_config(arguments, set())]
     argv, had_variable = sys.argv, "HYDRA_FULL_ERROR" in os.environ
     sys.argv = ["mart", *arguments.overrides, *arguments.flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print each error and exit with 1
     try:
-        task()
+        hydra.main(version_base="1.3", config_path=str(CONFIGS), config_name="mart")(task)()
     finally:
         sys.argv = argv
         if not had_variable:
             del os.environ["HYDRA_FULL_ERROR"]
-    if failures:
-        raise failures[0]
 
 
 def _make_job(config: DictConfig, given: list[str]) -> Job:
@@ -82,7 +89,7 @@ def _make_job(config: DictConfig, given: list[str]) -> Job:
             "Start it once, with trainer=ddp."
         )
 
-    overrides = list(settings.overrides.task)
+    overrides = raw["overrides"]["task"]
     overridden = [key_of(override) for override in overrides]
     saved = pin_paths(config)
     settle_hardening(config, saved, overridden)
@@ -97,9 +104,8 @@ def _make_job(config: DictConfig, given: list[str]) -> Job:
     )
     require_the_threats_test(resolved)
     if in_sweep:  # the command that repeats this job alone
-        arguments = Arguments.parse(given)
-        resume = [word for word in arguments.overrides if key_of(word) == "resume"]
-        given = [*dict.fromkeys([*resume, *overrides]), *arguments.config_flags]
+        searched = [w for w in raw["overrides"]["hydra"] if key_of(w) == "hydra.searchpath"]
+        given = [*overrides, *searched, *Arguments.parse(given).config_flags]
     return Job(
         config=resolved,
         run_folder=settings.runtime.output_dir,

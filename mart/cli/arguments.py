@@ -12,7 +12,7 @@ _FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 _CONFIG_FLAGS = (*_FOLDER_FLAGS, "--config-name", "-cn")
 _QUESTIONS = ["--help", "-h", "--hydra-help", "--cfg", "-c", "--info", "-i", "--version"]
 _QUESTIONS += ["--shell-completion", "-sc"]
-_OPTIONAL_GROUPS = ("attack", "train_attack", "val_attack", "defense", "callbacks", "logger")
+OPTIONAL_GROUPS = ("attack", "train_attack", "val_attack", "defense", "callbacks", "logger")
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Arguments:
             takes_value = previous in (*_CONFIG_FLAGS, "--cfg", "-c", "--package", "-p")
             if word.startswith("-") or takes_value or (previous in _QUESTIONS and "=" not in word):
                 arguments.flags.append(word)
-            elif key_of(word) in _OPTIONAL_GROUPS and word.endswith(("=null", "=none")):
+            elif key_of(word) in OPTIONAL_GROUPS and word.endswith(("=null", "=none")):
                 arguments.overrides.append(f"{key_of(word)}=[]")
             else:
                 arguments.overrides.append(word)
@@ -51,6 +51,16 @@ class Arguments:
     def only_asks(self) -> bool:
         """Whether Hydra will print something, such as the help, and run nothing."""
         return self._has_flag(*_QUESTIONS)
+
+    @property
+    def is_sweep(self) -> bool:
+        is_asked = self._has_flag("-m", "--multirun") or self.value_of("hydra.mode") == "MULTIRUN"
+        return is_asked and not self.only_asks
+
+    @property
+    def resumes_a_run(self) -> bool:
+        """Whether `resume=` names a run, whose stored config is then the base of this one."""
+        return self.value_of("resume") not in (None, "auto", "null")
 
     @property
     def names_config(self) -> bool:

@@ -8,7 +8,8 @@ from omegaconf import DictConfig
 from mart.assembly.job import Config
 from mart.assembly.trust import shipped_settings
 from mart.errors import UserError, require_choice, require_number
-from mart.storage.configs import ATTACK_GROUPS, is_hardening, is_under
+from mart.storage.configs import ATTACK_GROUPS, is_hardening
+from mart.storage.keys import EFFORT_KEYS, is_under
 
 # By threat: its keys under `harden`, and the attacks that both tests need. The first is the judge.
 _BUDGET_KEYS = {"linf": ("eps",), "patch": ("classes", "size")}
@@ -62,6 +63,12 @@ def require_the_threats_test(resolved: Config) -> None:
             raise UserError(
                 f"attack.{name}.{key}={value} differs from harden.{key}={harden[key]}, so the "
                 f"tests would miss the threat. Set harden.{key} alone."
+            )
+    for key in EFFORT_KEYS:
+        if isinstance(settings.get(key), list):
+            raise UserError(
+                f"attack.{name}.{key}={settings[key]} gives several attacks, and one must judge "
+                "the hardening. Give one value. Afterwards, resume=RUN fit=false can test the list."
             )
     if settings.get("file"):
         raise UserError(

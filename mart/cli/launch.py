@@ -46,12 +46,15 @@ def tune_process() -> None:
     """Choose settings of the whole process, which a library must leave alone. Call before torch."""
     # Intel's matrix library otherwise rounds differently on different numbers of threads.
     os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
+    # OpenMP's idle threads otherwise spin, and so take the cores from the thread that they wait
+    # for as soon as the machine has other work: another program, a rank or a loader's process.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     keep_freed_memory(True)  # the feature maps, for the next step
 
 
 @one_word_on_a_full_disk()
 def _run(job: Job, ranks: Ranks) -> float | None:
-    tune_process()
+    tune_process()  # again, since a rank or a sweep's job may have a process of its own
     if ranks.world_size > 1:
         ranks.export()  # before Lightning is imported
     warnings.filterwarnings("ignore", "pkg_resources is deprecated")
@@ -149,7 +152,6 @@ def _start(job: Job, ranks: Ranks, scratch: Path) -> "subprocess.Popen[bytes]":
     order = scratch / f"rank{ranks.rank}.json"
     order.write_text(json.dumps({"job": asdict(job), "ranks": asdict(ranks)}))
     environment = {
-        "OMP_WAIT_POLICY": "PASSIVE",  # ranks on one CPU must not spin on each other's cores
         **os.environ,
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
     }

@@ -5,7 +5,6 @@ own command line or YAML files name the same value.
 """
 
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -29,10 +28,13 @@ def trust_of(arguments: Arguments, groups: Sequence[str]) -> Trust:
     )
 
 
-def keep_output_at_home(saved: dict[str, Any], checkpoint: Path, trust: Trust) -> None:
-    """Drop the stored settings that say where to write or send, unless the user says the same."""
+def keep_output_at_home(saved: dict[str, Any], checkpoint: Path, trust: Trust) -> list[str]:
+    """Drop the stored settings that say where to write or send, unless the user says the same.
+
+    Gives the notes that tell the user of it.
+    """
     if trust.everything:
-        return
+        return []
     paths, task_name = saved["paths"], saved.get("task_name")
     if not _is_plain_folder_name(task_name) and not trust.names(("task_name",), task_name):
         saved.pop("task_name", None)
@@ -49,17 +51,18 @@ def keep_output_at_home(saved: dict[str, Any], checkpoint: Path, trust: Trust) -
         [*shipped_settings("logger", "csv"), *shipped_settings("logger", "tensorboard")]
     )
     known = {value for key, value in named_in(shipped_settings("logger")) if key == "_target_"}
+    notes = []
     for name, settings in list((saved.get("logger") or {}).items()):
         targets = {str(value) for place, value in leaves(settings) if "_target_" in place}
         stays_here = named_in([settings]) <= local | trust.named
         # Any other class is code, which is refused by its name.
         if settings is not None and not stays_here and targets <= known:
             del saved["logger"][name]
-            print(
+            notes.append(
                 f"The stored logger {name!r} is left out, since it may write or send elsewhere. "
-                "Choose it again with logger=, or add trust_code=true.",
-                file=sys.stderr,
+                "Choose it again with logger=, or add trust_code=true."
             )
+    return notes
 
 
 def _is_plain_folder_name(name: object) -> bool:

@@ -1,6 +1,7 @@
 """A run's config as it is stored, and as the base of a resumed run."""
 
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from mart.assembly.job import CONFIGS
 from mart.assembly.trust import require_allowed
 from mart.cli.arguments import Arguments, key_of
 from mart.cli.own_settings import keep_output_at_home, trust_of
+from mart.cli.resumed_runs import is_sweep
 from mart.errors import UserError
 from mart.storage.configs import VERSION_KEY, read_run_config, stored_hardening
 
@@ -36,15 +38,16 @@ def pin_paths(config: DictConfig) -> dict[str, Any]:
             return {name: pinned(keys[name], item, name in paths) for name, item in value.items()}
         if not is_path or value in (None, "???") or "${" in str(value):
             return value
-        return _escaped(str(Path(str(value)).expanduser().absolute()))
+        return escaped(str(Path(str(value)).expanduser().absolute()))
 
     return dict(pinned("", OmegaConf.to_container(config), False))
 
 
-def register_saved_config(arguments: Arguments) -> str:
+def register_saved_config(arguments: Arguments, printed_notes: set[str]) -> str:
     """Make the resumed run's settings Hydra's primary config, and give its name.
 
-    A group that the command line chooses again replaces what was saved of it.
+    A group that the command line chooses again replaces what was saved of it. Each note is printed
+    once and added to `printed_notes`, since a sweep reads one config many times.
     """
     checkpoint = _find_checkpoint(arguments)
     saved, source = read_run_config(checkpoint)
@@ -67,11 +70,14 @@ def register_saved_config(arguments: Arguments) -> str:
     for key in (*chosen_again, *_OF_ONE_COMMAND):
         saved.pop(key, None)
     trust = trust_of(arguments, groups)
-    keep_output_at_home(saved, checkpoint, trust)
+    for note in keep_output_at_home(saved, checkpoint, trust):
+        if note not in printed_notes:
+            print(note, file=sys.stderr)
+            printed_notes.add(note)
     require_allowed(saved, source, trust)
 
     defaults = [{key: None if key in groups else entry[key] for key in entry} for entry in choices]
-    own = {"defaults": ["_self_", *defaults], "resume": _escaped(str(checkpoint))}
+    own = {"defaults": ["_self_", *defaults], "resume": escaped(str(checkpoint))}
     try:  # over today's defaults, so that no key is missing
         node = OmegaConf.merge(base, saved, own)
     except (OmegaConfBaseException, TypeError) as error:
@@ -97,12 +103,19 @@ def _find_checkpoint(arguments: Arguments) -> Path:
             raise UserError(
                 f"{value} has no hardened weights yet. To go on with it, leave out fit=false."
             )
+    elif not checkpoint.is_file() and is_sweep(value):
+        raise UserError(
+            f"resume={value} is a sweep. Add -m to resume each of its jobs, or name one of them."
+        )
     elif not checkpoint.is_file():
+        several = " To resume several runs, add -m." if "," in value else ""
         raise UserError(
             f"resume={value} is neither a checkpoint nor a run folder with checkpoints/last.ckpt."
+            + several
         )
     return checkpoint
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
+    """Give a text that OmegaConf takes as it is."""
     return text.replace("${", r"\${")

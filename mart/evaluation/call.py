@@ -3,9 +3,8 @@
 import copy
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,9 @@ from mart.evaluation.given_defense import Transform, defended
 from mart.evaluation.given_fit_data import training_split_for
 from mart.evaluation.guesses.naming import try_guesses
 from mart.evaluation.intervals import Bootstrap
+from mart.evaluation.own_code import describe_own_code
 from mart.evaluation.parts import Parts, with_fitted_wholes
+from mart.evaluation.progress import EvaluationProgress
 from mart.evaluation.results import Results
 from mart.evaluation.run import RunRecord
 from mart.evaluation.scoreboard import Scoreboard
@@ -42,13 +43,14 @@ from mart.metrics.bootstrap import require_resamples
 from mart.metrics.diagnosis import DEFAULT_THRESHOLD
 from mart.pixels import on_device, require_image
 from mart.report.page import write_report
-from mart.runtime.console import progress_bar, recorded_warnings, say
+from mart.runtime.console import recorded_warnings, say
 from mart.runtime.determinism import repeatable_kernels
 from mart.runtime.devices import asked_device, at_precision, placed, precision_on
 from mart.runtime.freezing import own_turn, require_own_process
 from mart.runtime.memory import explaining_lack_of_memory
 from mart.runtime.stopwatch import Stopwatch
 from mart.storage.files import locked_folder
+from mart.types import Figures
 
 
 def evaluate(
@@ -82,7 +84,8 @@ def evaluate(
         class_names: The names of the model's labels 1, 2, ..., in place of its own.
         defense: A transform of the colours (3, H, W) in front of the model, or several in order.
         device: By default the model's.
-        precision: 32, 16 or "bf16".
+        precision: 32, 16 or "bf16". On a CPU, half precision is bf16 where it has instructions for
+            that, and float32 elsewhere.
         batch_size: The images that share a pass: by default 1 on a CPU, and up to 8 on a GPU.
         seed: With each image's id, seeds every random draw.
         resamples: Those of the bootstrap behind the intervals, by default 1,000. 0 turns them off.
@@ -123,7 +126,7 @@ def evaluate(
         if bare.preprocessing_note:
             say(bare.preprocessing_note)
         device = stack.enter_context(placed(detector, device))
-        precision = precision_on(device.type, "precision", precision)
+        precision = precision_on(device.type, "precision", precision, tell=say)
         _check_first_image(split, chosen, device)
         with at_precision(device, precision):
             if isinstance(split, AnnotatedSplit):
@@ -160,6 +163,7 @@ def evaluate(
             defense=defenses,
             metric="mart.metrics.MeanAveragePrecision",
             splits={} if training is None else {"train": training},
+            own_code=describe_own_code(detector, chosen),
         )
         record.require_free_folder()
         record.take_folder()
@@ -168,14 +172,13 @@ def evaluate(
         metric = partial(MeanAveragePrecision, class_names=names, max_detections=limit)
         board = Scoreboard("test", chosen, metric, folder.parts, threshold=threshold)
         with at_precision(device, precision):
-            evaluator = _score(detector, folder, board, device, seed, batch_size, stopwatch)
-            figures = evaluator.finish()
+            figures, shared = _score(detector, folder, board, device, seed, batch_size, stopwatch)
         record.model["detections_per_image"] = board.detection_limit
         write_results(
             record,
             figures,
             board,
-            batch_size=evaluator.batch_size,
+            batch_size=shared,
             training=Training(),
             stopwatch=stopwatch,
             warnings=warnings,
@@ -202,17 +205,11 @@ def _score(
     seed: int,
     batch_size: int | None,
     stopwatch: Stopwatch,
-) -> Evaluator:
-    """Give every image of the folder's split to a new evaluator, which is left to be finished."""
+) -> tuple[Figures, int]:
+    """Score every image of the folder's split. Give the figures, and the batch size as used."""
     split = folder.split
     attacks = {name: each.attack for name, each in folder.attacks.items()}
-    with progress_bar("Attacking" if attacks else "Testing", len(split), "image") as bar:
-        steps = count(1)
-
-        def show_step() -> None:  # the first image may take long, while an attack is fitted
-            bar.set_postfix_str(f"attack step {next(steps)}", refresh=False)
-            bar.update(0)
-
+    with closing(EvaluationProgress("test", attacks, len(split))) as progress:
         evaluator = Evaluator(
             detector,
             attacks,
@@ -222,15 +219,13 @@ def _score(
             batch_size=batch_size,
             folder=folder,
             stopwatch=stopwatch,
-            on_step=show_step,
+            progress=progress,
         )
-        bar.reset()  # or the time of a fit would count into the time that remains
         for index in range(len(split)):
             with stopwatch.during("data"):
                 image, target = split[index]
-            more_coming = index + 1 < len(split)
-            bar.update(len(evaluator.process(([image], [target]), more_coming=more_coming)))
-    return evaluator
+            evaluator.process(([image], [target]), more_coming=index + 1 < len(split))
+        return evaluator.finish(), evaluator.batch_size
 
 
 @contextmanager

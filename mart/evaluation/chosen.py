@@ -18,7 +18,7 @@ from mart.types import CLEAN
 
 SAVED_IMAGES = 16
 ALL_IMAGES = sys.maxsize
-_ATTACK_NAME = re.compile(r"\w[\w-]*(\.\d+)?")  # a word, which may end in a budget such as 0.5
+_ATTACK_NAME = re.compile(r"\w[\w-]*(\.\d+(_\w+)?)?")  # a word, which may hold a budget of 1.5
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Score images clean and under each attack."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from contextlib import nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,9 +14,11 @@ from mart.attacks.footprint import require_room
 from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import DetectionRequest, Search
 from mart.detectors.verification import ordinary_picture, verify
-from mart.distributed import global_rank, world_size
+from mart.distributed import gather_to_all, global_rank, world_size
+from mart.evaluation.attack_clock import AttackClock
 from mart.evaluation.fitting import CalibrationImages, EngineContext, fit_attack, needs_calibration
 from mart.evaluation.guesses.box_format import require_pixel_boxes
+from mart.evaluation.progress import EvaluationProgress
 from mart.evaluation.scoreboard import ImageResult, Outcome, Scoreboard
 from mart.evaluation.splits import Split
 from mart.evaluation.store.folder import RunFolder
@@ -41,6 +44,7 @@ class Evaluator:
         split: All the images that will come. Without it, nothing is probed or fitted. A `folder`
             has its own.
         folder: Where a test keeps its journal, images and predictions.
+        progress: The bar, which the caller opens and closes.
         on_step: Called after each gradient of an attack.
     """
 
@@ -56,6 +60,7 @@ class Evaluator:
         split: Split | None = None,
         folder: RunFolder | None = None,
         stopwatch: Stopwatch | None = None,
+        progress: EvaluationProgress | None = None,
         on_step: Callable[[], None] | None = None,
     ) -> None:
         self._detector = detector
@@ -63,11 +68,14 @@ class Evaluator:
         self._device = device
         self._seed = seed
         self._on_step = on_step
+        self._progress = progress or EvaluationProgress(scoreboard.stage, attacks, 0, shown=False)
         self._folder = folder
         self._split = folder.split if folder else split
         self._parts = scoreboard.parts
         self._threshold = scoreboard.threshold
         self._stopwatch = stopwatch or Stopwatch()
+        self._clock = AttackClock(self._stopwatch)
+        self._recalled_fits: set[str] = set()  # on rank 0
         self._batcher = Batcher[Any](detector, device, batch_size, self._stopwatch)
         self._position = global_rank()  # in the split, of this rank's next image
         self._attacks = dict(attacks)
@@ -75,11 +83,12 @@ class Evaluator:
 
         wholes = self._parts.fitted_wholes
         given = [*attacks.values(), *wholes.values()]
-        self._check_detector(given)
+        with self._progress.paused():
+            self._check_detector(given)
         calibration = None
         if self._split and any(map(needs_calibration, given)):
             calibration = CalibrationImages(detector, self._split, self._batcher, self._load)
-        with self._stopwatch.during("attack"):
+        with self._stopwatch.during("attack"), self._progress.paused():
             self._probe_result = calibration.probe_result if calibration else None
         if folder is not None:
             with self._stopwatch.during("saving"):
@@ -90,6 +99,7 @@ class Evaluator:
                 self._attacks |= {f"{row}/{path}": part for path, part in whole.parts().items()}
             for name, attack in self._attacks.items():
                 self._attacks[name] = self._prepared(name, attack, calibration)
+                self._progress.expect(name, self._attacks[name])
 
         scoreboard.probe_result = self._probe_result
         scoreboard.descriptions = self._describe(fitted)
@@ -114,12 +124,24 @@ class Evaluator:
     def finish(self) -> Figures:
         """Give every rank the flat figures, and complete the folder."""
         self.process(([], []))
-        with self._stopwatch.during("metrics"):
+        with self._stopwatch.during("metrics"), self._progress.paused():
             figures = self._scoreboard.close()
         if self._folder is not None:
             with self._stopwatch.during("saving"):
                 self._folder.close(self._scoreboard, self._attack_again)
+            self._scoreboard.attack_seconds = self._attack_seconds(self._folder)
         return figures
+
+    def _attack_seconds(self, folder: RunFolder) -> dict[str, float]:
+        """Give each row the time of its slowest rank, unless the journal saved it some work."""
+        by_rank = gather_to_all(dict(self._clock.seconds))
+        recalled = {*self._recalled_fits, *folder.recalled_by_name}
+        seconds = {}
+        for row, parts in self._parts.by_row(self._attacks).items():
+            names = {row, *parts}
+            if not names & recalled:
+                seconds[row] = max(sum(own.get(name, 0.0) for name in names) for own in by_rank)
+        return seconds
 
     def _describe(self, fitted: Mapping[str, Attack]) -> dict[str, AttackDescription]:
         """Describe each attack as it runs, and each row of parts. A view stands for its row."""
@@ -144,6 +166,7 @@ class Evaluator:
         """Give an attack as it runs in this test: adapted to the probe's result, and fitted."""
         if calibration is not None:
             attack = attack.adapted(calibration.probe_result)
+            self._progress.expect(name, attack)
         if not isinstance(attack, FittedAttack):
             return attack
         files = self._folder.fit_files(name) if self._folder else None
@@ -155,15 +178,26 @@ class Evaluator:
                 seed=self._seed,
                 batch_size=self.batch_size,
                 probe_result=calibration.probe_result,
-                on_step=self._on_step,
+                on_step=partial(self._count_gradient, name),
+                on_query=partial(self._progress.step, name),
                 calibration_set=calibration,
                 checkpoints=files.checkpoints if files else None,
                 training=self._training_set,
             )
-            attack = fit_attack(attack, context, files)
+            if files is not None and global_rank() == 0 and files.has_earlier_work:
+                self._recalled_fits.add(name)
+            # A fit on the training set has a bar of its own.
+            bar = self._progress.paused() if attack.fits_on == "training" else nullcontext()
+            with bar, self._clock.during(name):
+                attack = fit_attack(attack, context, files)
         if files is not None and global_rank() == 0:
             files.write_artifacts(attack.artifacts())
         return attack
+
+    def _count_gradient(self, name: str) -> None:
+        self._progress.step(name)
+        if self._on_step is not None:
+            self._on_step()
 
     @cached_property
     def _training_set(self) -> TrainingSamples | None:
@@ -199,11 +233,14 @@ class Evaluator:
         with self._stopwatch.during("saving"):
             outcomes = self._journal.recall(image, target) if self._journal else {}
         for name in (CLEAN, *self._attacks):
-            if name not in outcomes:
-                outcomes[name] = yield from self._outcome(name, image, target)
+            is_recalled = name in outcomes
+            if not is_recalled:
+                search = self._outcome(name, image, target)
+                outcomes[name] = yield from self._clock.timed(name, search)
                 if self._journal is not None:
                     with self._stopwatch.during("saving"):
                         self._journal.record(name, image, target, outcomes[name])
+            self._progress.finish_outcome(name, outcomes[name].checks, recalled=is_recalled)
             if name in self._parts:  # so many pictures would fill the memory
                 outcomes[name].attacked = None
             if name == CLEAN and self._split is not None and self._split.unlabelled:
@@ -214,6 +251,7 @@ class Evaluator:
         if self._folder is not None:
             with self._stopwatch.during("saving"):
                 self._folder.consider(result)
+        self._progress.finish_image()
         return result
 
     def _outcome(self, name: str, image: Tensor, target: Target) -> Search[Outcome]:
@@ -225,7 +263,8 @@ class Evaluator:
                 image,
                 target,
                 seed=self._seed,
-                on_step=self._on_step,
+                on_step=partial(self._count_gradient, name),
+                on_query=partial(self._progress.step, name),
                 probe_result=self._probe_result,
             )
             image = run.image
@@ -245,11 +284,15 @@ class Evaluator:
             image, target = yield from self._load(index)
             return (yield from self._outcome(name, image, target))
 
-        outcome: Outcome = self._batcher.run([search()])[0]
-        return outcome
+        return self._once_more(name, search())
 
     def _attack_again(self, name: str, image: Tensor, target: Target) -> Outcome:
         """The gallery needs the pixels of an image that came from the journal."""
         with self._stopwatch.during("attack"):
-            outcome: Outcome = self._batcher.run([self._outcome(name, image, target)])[0]
+            return self._once_more(name, self._outcome(name, image, target))
+
+    def _once_more(self, name: str, search: Search[Outcome]) -> Outcome:
+        self._progress.expect_another_image(name)
+        outcome: Outcome = self._batcher.run([search])[0]
+        self._progress.finish_outcome(name, outcome.checks)
         return outcome

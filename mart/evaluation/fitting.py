@@ -49,7 +49,6 @@ class CalibrationImages:
     ) -> None:
         self._detector, self._split, self._batcher, self._load = detector, split, batcher, load
         count = min(len(split), _CALIBRATION_IMAGES)
-        self.is_whole_set = count == len(split)
         indices = np.linspace(0, len(split), count, endpoint=False, dtype=int)
         self._indices: list[int] = indices.tolist()
 
@@ -139,6 +138,7 @@ class EngineContext:
     calibration_set: CalibrationSet
     checkpoints: Checkpoints | None
     training: TrainingSamples | None
+    on_query: Callable[[], None] | None = None
 
     @property
     def training_set(self) -> TrainingSamples:

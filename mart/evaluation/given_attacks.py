@@ -20,7 +20,11 @@ from mart.evaluation.chosen import (
 )
 from mart.evaluation.parts import has_views, in_parts
 from mart.evaluation.splits import Split
+from mart.storage.keys import EFFORT_KEYS
 from mart.storage.results import Settings
+
+# Ends the names that the command would give to one attack's budgets and efforts.
+_VARIANT = re.compile(rf"(?<=.)(_(eps|size|{'|'.join(EFFORT_KEYS)})[\d.]+)+$")
 
 
 def choose(
@@ -40,7 +44,7 @@ def choose(
         each_part_saves = attack.parts() and not has_views(attack)
         chosen[name] = ChosenAttack(
             attack=attack,
-            family=re.sub(r"(?<=.)_(eps|size)[\d.]+$", "", name),
+            family=_VARIANT.sub("", name),
             settings=_plain_settings(attack),
             save_images=min(save_images, 1) if each_part_saves else save_images,
         )

@@ -17,7 +17,8 @@ from mart.evaluation.store.folder import RunFolder
 from mart.evaluation.store.run_files import require_no_clash, set_results_aside
 from mart.report.results import read_results
 from mart.storage.files import remove_partial_files
-from mart.storage.results import AttackDescription, Settings
+from mart.storage.results import AttackDescription, BackboneWeights, OwnCode, Settings
+from mart.types import Figures
 
 
 @dataclass(kw_only=True, eq=False)
@@ -35,6 +36,7 @@ class RunRecord:
         model, defense, metric: How the results name them.
         splits: All that the run has read, by name. The test's may be left out.
         variables: Of the environment. The results show their names in place of their values.
+        own_code, backbone, repeat, throughput: As `results.json` has them.
     """
 
     path: Path
@@ -54,6 +56,10 @@ class RunRecord:
     tags: Sequence[object] = ()
     splits: Mapping[str, Split] = field(default_factory=dict)
     variables: Mapping[str, str] = field(default_factory=dict)
+    own_code: dict[str, OwnCode]
+    backbone: BackboneWeights | None = None
+    repeat: dict[str, str] = field(default_factory=dict)
+    throughput: Figures = field(default_factory=dict)
 
     def require_free_folder(self) -> None:
         """Refuse a folder in which the run would replace a file of the user's."""

@@ -64,6 +64,7 @@ class Scoreboard:
         ratios: In a test, the figures that can be resampled from their counts, by row and key.
             Those of an attack in parts have the sums of its parts' counts.
         probe_result, descriptions: What the probe found, and how each attack describes itself.
+        attack_seconds: In a test, the time of each row that took nothing from the journal.
         detection_limit: The detections of a class that count in an image. It starts as the
             metric's own, and `close` raises it on rank 0 to what the scored images need.
     """
@@ -88,6 +89,7 @@ class Scoreboard:
         self.ratios: dict[str, dict[str, Ratio]] = {}
         self.probe_result: ProbeResult | None = None
         self.descriptions: dict[str, AttackDescription] = {}
+        self.attack_seconds: dict[str, float] = {}
         # This rank's logs, each after its attack's name and its image's number.
         self._own_logs: list[tuple[str, int, ImageLog]] = []
 

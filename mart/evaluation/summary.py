@@ -116,6 +116,7 @@ def write_results(
         started_from=training.started_from,
         step=training.step,
         recipe=training.recipe,
+        backbone=run.backbone,
     )
     seconds = stopwatch.seconds()
     results = RunResults(
@@ -167,6 +168,10 @@ def write_results(
         recall_at_threshold={name: list(curve) for name, curve in recalls.items()},
         score_floor=score_floor,
         time_budget_seconds={activity: seconds.get(activity, 0.0) for activity in _ACTIVITIES},
+        attack_seconds=dict(board.attack_seconds),
+        own_code=run.own_code,
+        throughput=dict(run.throughput),
+        repeat=run.repeat,
     )
 
     for finding in (*self_checks(results), *time_warnings(results.time_budget_seconds)):
@@ -187,7 +192,9 @@ def _write_privately(path: Path, results: RunResults, variables: Mapping[str, st
     content = as_plain(results)
     for key in _FROM_SETTINGS:
         content[key] = private(content[key], variables)
-    content["command"] = shlex.join(private(shlex.split(results.command), variables))
+    content["command"] = _private_command(results.command, variables)
+    for key, command in results.repeat.items():
+        content["repeat"][key] = _private_command(command, variables)
     for attack in content["attacks"].values():
         attack["settings"] = private(attack["settings"], variables)
         attack["threat"]["kind"] = private(attack["threat"]["kind"], variables)
@@ -197,6 +204,10 @@ def _write_privately(path: Path, results: RunResults, variables: Mapping[str, st
     for sign in content["false_figures"]:
         sign["reason"] = private(sign["reason"], variables)
     write_json(path, content, indent=2)
+
+
+def _private_command(command: str, variables: Mapping[str, str]) -> str:
+    return shlex.join(private(shlex.split(command), variables))
 
 
 def _versions() -> dict[str, str]:

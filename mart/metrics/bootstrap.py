@@ -8,8 +8,9 @@ squares, as in Newcombe's (1998) interval for a difference.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Self
 
 import numpy as np
@@ -62,6 +63,18 @@ class Resampled:
             above=math.hypot(self.above, other.below),
             is_difference=True,
             highest=self.highest,
+        )
+
+    def mean_with(self, others: Sequence[Self]) -> Self:
+        """Give the mean of several runs on the same images, on the resamples that all have."""
+        runs = [self, *others]
+        count = min(len(run.values) for run in runs)
+        return replace(
+            self,
+            figure=fmean(run.figure for run in runs),
+            values=np.mean([run.values[:count] for run in runs], axis=0),
+            below=fmean(run.below for run in runs),
+            above=fmean(run.above for run in runs),
         )
 
     def drop_to(self, attacked: Self) -> Self:

@@ -26,10 +26,7 @@ def map_of_hits(labels: Array, scores: Array, hits: Array, object_labels: Array)
     order = counted[np.lexsort([-scores[counted], labels[counted]])]
     classes = np.searchsorted(known, labels[order])
     ranks = 1 + np.arange(len(order)) - np.searchsorted(classes, classes)
-    curves = precision_curves(classes, hits[order].T, ranks, objects)
-    # Attacks compare these values, so another order of the sum could change their pixels.
-    shares = curves.mean(axis=2).T / len(curves)
-    return float(np.cumsum(shares)[-1] / len(known))
+    return float(precision_curves(classes, hits[order].T, ranks, objects).mean())
 
 
 def precision_curves(classes: Array, hits: Array, ranks: Array, objects: Array) -> Array:
@@ -61,12 +58,43 @@ def precision_curves(classes: Array, hits: Array, ranks: Array, objects: Array) 
     return np.maximum.accumulate(from_highest_recall, axis=2)[..., ::-1]
 
 
+def average_precisions(classes: Array, hits: Array, ranks: Array, objects: Array) -> Array:
+    """Give (T, K), the means of `precision_curves`, with 0 for a class that has no objects.
+
+    It visits the true detections and not each class's 101 recalls, so that many classes cost no
+    more than few. The arguments are those of `precision_curves`, with `ranks` as (T, N).
+    """
+    places = np.flatnonzero(hits)
+    thresholds = np.repeat(np.arange(len(hits)), np.count_nonzero(hits, axis=1))
+    hit_classes = classes[places - thresholds * len(classes)]
+    curves = thresholds * len(objects) + hit_classes
+    finds = np.bincount(curves, minlength=len(hits) * len(objects))
+    found_before = np.arange(len(curves)) - np.repeat(np.cumsum(finds) - finds, finds)
+
+    # Complex numbers compare by their real part first, so the maximum starts anew with each curve.
+    keyed = np.empty(len(curves), dtype=complex)
+    keyed.real, keyed.imag = -curves, (found_before + 1) / ranks.take(places)
+    best_from_here = np.maximum.accumulate(keyed[::-1])[::-1].imag
+
+    first_finds = np.cumsum(objects) - objects
+    recalls = _recalls_gained(objects)[first_finds[hit_classes] + found_before]
+    sums = np.bincount(curves, weights=best_from_here * recalls, minlength=len(finds))
+    return sums.reshape(len(hits), len(objects)) / len(RECALLS)
+
+
 def running_counts(flags: Array, classes: Array) -> Array:
     """Count each row's flags (T, N) up to each column, afresh where the sorted `classes` change."""
     totals = np.cumsum(flags, axis=1, dtype=np.int32)
     starts = np.flatnonzero(np.diff(classes, prepend=-1))
     earlier = totals[:, starts] - flags[:, starts]
     return totals - np.repeat(earlier, np.diff(starts, append=len(classes)), axis=1)
+
+
+def _recalls_gained(objects: Array) -> Array:
+    """Give, for the first to the last find of each class in turn, the recalls that it reaches."""
+    found = 1 + np.arange(objects.sum()) - np.repeat(np.cumsum(objects) - objects, objects)
+    reached = np.searchsorted(RECALLS, found / np.repeat(objects, objects), side="right")
+    return np.where(found == 1, reached, np.diff(reached, prepend=0))
 
 
 def _finds_needed(objects: Array) -> Array:

@@ -7,7 +7,7 @@ scores. So the detections are matched and sorted once, and a resample only count
 import numpy as np
 
 from mart.metrics.matches import Matches
-from mart.metrics.precision_recall import RECALLS, precision_curves, running_counts
+from mart.metrics.precision_recall import average_precisions, running_counts
 from mart.metrics.records import Array, Records, rows_of_groups
 
 _VALUES_AT_ONCE = 200_000  # in the arrays of the resamples that are counted together
@@ -51,7 +51,7 @@ class Reweighting:
         self._places_in_block = matched - starts[blocks[matched]]
         self._matched_blocks, self._matched_sizes = np.unique(blocks[matched], return_counts=True)
 
-        per_threshold = len(labels) * len(RECALLS) + len(self._object_images) + len(matched)
+        per_threshold = len(labels) + len(self._object_images) + len(matched)
         per_resample = 1 + len(records) + len(starts) + len(matches.hits) * per_threshold
         self.batch_size = max(_VALUES_AT_ONCE // per_resample, 1)
 
@@ -62,7 +62,6 @@ class Reweighting:
         an object in a resample gets NaN there.
         """
         resamples = len(copies)
-        scores = np.full((resamples, 2, self.class_count), np.nan)
         # The resamples are counted together, as if each had classes of its own.
         first_classes = self.class_count * np.arange(resamples)
         objects = np.bincount(
@@ -71,18 +70,14 @@ class Reweighting:
             minlength=resamples * self.class_count,
         ).astype(int)
         if not objects.any():
-            return scores
+            return np.full((resamples, 2, self.class_count), np.nan)
         owners, rows, ranks = self._ranked(copies)
         classes = first_classes[owners] + self._classes[rows]
         ranks = ranks - running_counts(self._ignored.take(rows, axis=1), classes)
-        curves = precision_curves(classes, self._hits.take(rows, axis=1), ranks, objects)
-        by_threshold = curves[..., ::-1].mean(axis=2)  # summed from the smallest precision up
-
-        has_objects = objects.reshape(resamples, -1) > 0
-        ends = np.cumsum(has_objects.sum(axis=1))
-        for resample, own in enumerate(np.split(by_threshold, ends[:-1], axis=1)):
-            scores[resample][:, has_objects[resample]] = own.mean(axis=0), own[0]
-        return scores
+        by_threshold = average_precisions(classes, self._hits.take(rows, axis=1), ranks, objects)
+        both = np.stack([by_threshold.mean(axis=0), by_threshold[0]])
+        both[:, objects == 0] = np.nan
+        return both.reshape(2, resamples, self.class_count).swapaxes(0, 1)
 
     def _ranked(self, copies: Array) -> tuple[Array, Array, Array]:
         """List the copies of the matched detections, by resample, class and rank.

@@ -14,6 +14,7 @@ from mart.boxes import learnable_target
 from mart.distributed import from_rank_zero, gather_to_all, global_rank, world_size
 from mart.evaluation.evaluator import Evaluator
 from mart.evaluation.parts import Parts
+from mart.evaluation.progress import EvaluationProgress
 from mart.evaluation.scoreboard import ImageResult, Scoreboard
 from mart.evaluation.splits import Split
 from mart.evaluation.store.folder import RunFolder
@@ -53,7 +54,7 @@ class LitModular(LightningModule):
         figures: The latest value of every figure, under flat keys such as `test_metrics/pgd/map`.
         history: The `[step, value]` pairs of the loss and of each mAP in training and validation.
         attack_step_listeners: Each is called after every gradient of an attack.
-        ready_listeners: Each is called once an evaluation has fitted its attacks.
+        evaluation_progress: The bar of the validation or test that is running, if it has one.
         run_folder: Where the test keeps its journal, images and predictions, if anywhere.
         splits: By stage, all the images that will come, so that attacks can study them first.
     """
@@ -99,7 +100,7 @@ class LitModular(LightningModule):
         self._loss_scale: LossScale | None = None
         self.stopwatch = Stopwatch()
         self.attack_step_listeners: list[Callable[[], None]] = []
-        self.ready_listeners: list[Callable[[], None]] = []
+        self.evaluation_progress: EvaluationProgress | None = None
         self._attack_steps_in_batch = 0
         self._flops = FlopCounts(detector)
         self._guard = DivergenceGuard()
@@ -249,10 +250,9 @@ class LitModular(LightningModule):
                 split=self.splits.get(stage),
                 folder=self.run_folder if stage == "test" else None,
                 stopwatch=self.stopwatch,
+                progress=self.evaluation_progress,
                 on_step=self._stepped,
             )
-            for listener in self.ready_listeners:
-                listener()
         return self._evaluator
 
     def _finish(self, stage: str) -> None:

@@ -7,18 +7,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mart.errors import UserError, first_few
+from mart.errors import UserError
 from mart.report.charts import Chart
-from mart.report.compare.curves import run_plots
+from mart.report.compare.curves import group_plots
 from mart.report.compare.formats import FORMATS, SUFFIXES
-from mart.report.compare.runs import Run, find_runs, is_finished, load_runs
-from mart.report.compare.table import long_table, side_by_side
+from mart.report.compare.groups import Group, by_seed, each_alone, renamed
+from mart.report.compare.long_table import long_table
+from mart.report.compare.runs import find_runs, is_finished, load_runs
+from mart.report.compare.table import side_by_side
+from mart.report.effort import first_figure
 from mart.report.gate import FAILED, Limit, judge, parse_limit
 from mart.report.outputs import write_outputs
 from mart.report.page import write_report
 from mart.report.plotting import PICTURE_SUFFIXES, picture_file
 from mart.report.results import read_scores
-from mart.report.rows import MAIN_FIGURE
 from mart.report.text import one_line, printable
 
 
@@ -49,9 +51,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("runs", nargs="+", type=Path, metavar="RUN", help="a run or sweep folder")
-    add("--names", type=_listed, metavar="A,B", help="the rows' names, in the order of the runs")
-    add("--metrics", type=_listed, metavar="KEY,KEY", help="the figures to show, such as map_50")
-    add("--baseline", type=Path, metavar="RUN", help="add each run's difference from this one")
+    add("--each", action="store_true", help="keep apart the runs that differ only in their seed")
+    add("--names", type=_listed, metavar="A,B", help="the rows' names, in the order of the rows")
+    add("--metrics", type=_listed, metavar="KEY,KEY", help="the columns, such as map_50,gradients")
+    add("--baseline", type=Path, metavar="RUN", help="add each row's difference from this run's")
+    add("--baseline-attack", metavar="NAME", help="add each attack's difference from this one")
     add("--format", choices=FORMATS, help="of the table; default: by the suffix, or markdown")
     add(
         "--output",
@@ -87,26 +91,29 @@ def _unfinished(folder: Path) -> str:
 
 
 def _shapes_the_table(options: argparse.Namespace) -> bool:
-    return bool(options.names or options.metrics or options.baseline)
+    return bool(options.names or options.metrics or options.baseline or options.baseline_attack)
 
 
-def _compare(found: list[Path], options: argparse.Namespace) -> None:
+def _compare(folders: list[Path], options: argparse.Namespace) -> None:
     """Print the table, or write it and the curves to the files of `-o`."""
-    folders = [each for each in found if is_finished(each)]
-    runs, baseline = _with_baseline(folders, options.names, options.baseline)
+    groups, baseline, notes = _rows(folders, options)
     keys = list(dict.fromkeys(options.metrics or []))
-    table = side_by_side(runs, keys, baseline, with_settings=not options.names)
-    unfinished = [each.name for each in found if not is_finished(each)]
-    if unfinished:
-        table.notes.insert(0, f"Left out, being unfinished: {first_few(unfinished, 10)}.")
-    plots = run_plots(runs, keys[0] if keys else MAIN_FIGURE)
+    table = side_by_side(
+        groups,
+        keys,
+        baseline=baseline,
+        baseline_attack=options.baseline_attack,
+        with_settings=not options.names,
+    )
+    table.notes[:0] = notes
+    plots = group_plots(groups, first_figure(keys))
 
     def text(kind: str) -> str:
         shown = table
         if kind == "html":
             shown = replace(table, charts=[Chart.of(plot) for plot in plots])
         elif kind == "csv" and not _shapes_the_table(options):
-            shown = long_table(load_runs(folders))
+            shown = long_table(groups)
         return FORMATS[kind](shown)
 
     contents = {}
@@ -120,39 +127,64 @@ def _compare(found: list[Path], options: argparse.Namespace) -> None:
     write_outputs(contents)
     if not options.output:
         print(text(options.format or "markdown"), end="")
-    if options.output or options.format == "csv":  # the notes would go unseen
-        for note in table.notes:
-            _tell(note)
+    if options.output or options.format == "csv":  # these would go unseen
+        for remark in (*table.verdicts, *table.notes):
+            _tell(remark)
 
 
-def _with_baseline(
-    folders: list[Path], names: list[str] | None, path: Path | None
-) -> tuple[list[Run], Run | None]:
-    """A baseline that is not among the runs comes first. It needs no place in `names`."""
-    if path is None:
-        return load_runs(folders, names), None
-    own, *others = find_runs([path])
-    if others:
-        raise UserError(f"--baseline {path} holds several runs. Give one of them.")
-    if not is_finished(own):
-        raise UserError(_unfinished(own))
-    if own not in folders:
-        if names and len(names) == len(folders):
-            names = ["baseline", *names]
-        folders = [own, *folders]
-    runs = load_runs(folders, names)
-    return runs, runs[folders.index(own)]
+def _rows(
+    folders: list[Path], options: argparse.Namespace
+) -> tuple[list[Group], Group | None, list[str]]:
+    """Give the table's rows, the baseline among them, and notes on the runs that are in none.
+
+    A baseline that is not among the runs comes first. It needs no place in `--names`.
+    """
+    of_baseline = find_runs([options.baseline]) if options.baseline else []
+    if of_baseline and not any(map(is_finished, of_baseline)):
+        raise UserError(_unfinished(of_baseline[0]))
+    added = [folder for folder in of_baseline if folder not in folders]
+    named = [*options.runs, options.baseline] if options.baseline else options.runs
+    runs, notes = load_runs([*added, *folders], named=named)
+
+    given = [run for run in runs if run.folder not in added]
+    names_each = options.names and len(options.names) in (len(given), len(runs))
+    groups, untested = each_alone(runs), []
+    if not options.each and not names_each:
+        groups, unlike_seeds = by_seed([run for run in runs if run.results.has_test])
+        untested = each_alone([run for run in runs if not run.results.has_test])
+        notes += unlike_seeds
+    if options.names:
+        lacks_one = added and len(options.names) == len(groups) - 1
+        groups = renamed(groups, ["baseline", *options.names] if lacks_one else options.names)
+    groups += untested  # they get a note, and no row to name
+
+    baselines = [each for each in groups if any(run.folder in of_baseline for run in each.runs)]
+    if of_baseline and not baselines:
+        raise UserError(f"--baseline {options.baseline} holds no run to read. {' '.join(notes)}")
+    if len(baselines) > 1:
+        raise UserError(f"--baseline {options.baseline} holds several runs. Give one of them.")
+    if baselines and len(groups) == 1 < len(runs):
+        notes.append(
+            "All these runs differ only in their seed, so there is nothing to set against the "
+            "baseline. --each compares their weights."
+        )
+    return groups, baselines[0] if baselines else None, notes
 
 
 def _gate(folders: list[Path], limits: list[Limit]) -> int:
     """Say how each run stands against each limit, and give the exit code."""
-    code = 0
+    code, is_unread = 0, False
     for folder in folders:
         if not is_finished(folder):
             _tell(f"FAILED: {_unfinished(folder)}")
             code = FAILED
             continue
-        results = read_scores(folder)
+        try:
+            results = read_scores(folder)
+        except UserError as error:
+            _tell(f"mart.report: {error}")
+            is_unread = True
+            continue
         _tell(str(folder))
         for limit in limits:
             passes, sentence = judge(results, limit)
@@ -161,7 +193,7 @@ def _gate(folders: list[Path], limits: list[Limit]) -> int:
                 code = FAILED
         for warning in results.warnings:
             _tell(f"  warning: {warning}")
-    return code
+    return 2 if is_unread else code
 
 
 if __name__ == "__main__":

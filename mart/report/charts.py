@@ -1,10 +1,11 @@
 """What a report's line charts show. `plotting.py` draws them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
 from mart.report.checks import FALSE_MARK, false_rows
+from mart.report.effort import efforts, limits_of, work_per_image
 from mart.report.plotting import Line, Plot, Points, inline_svg
 from mart.report.rows import (
     LOST_RATE,
@@ -31,57 +32,116 @@ class Chart:
         return cls(plot.title, inline_svg(plot))
 
 
+@dataclass
+class Remarks:
+    """What the lines' labels say beside their attacks' names.
+
+    Attributes:
+        false: The rows whose figures may be false.
+        efforts: By the rows' names, what tells this run's searches from those of other runs.
+    """
+
+    false: set[str]
+    efforts: Mapping[str, str] = field(default_factory=dict)
+
+    def label(self, name: str, rows: Collection[Row]) -> str:
+        notes = [self.efforts.get(row.name, "") for row in rows]
+        notes += [FALSE_MARK for row in rows if row.name in self.false]
+        notes = [note for note in dict.fromkeys(notes) if note not in name]
+        return f"{name} ({', '.join(notes)})" if notes else name
+
+
 def budget_plots(
-    results: RunResults, key: str = MAIN_FIGURE, efforts: Mapping[str, str] | None = None
+    results: RunResults, key: str = MAIN_FIGURE, remarks: Remarks | None = None
 ) -> Iterator[Plot]:
     """Plot a figure against `eps`: a plot for each threat model, and a line for each attack.
 
-    Each line starts at the clean figure. `efforts`, by the rows' names, tell this run's lines from
-    those of other runs.
+    Each line starts at the clean figure. An attack with several efforts has a line for each.
     """
-    clean, false, efforts = Row(results, CLEAN), false_rows(results), efforts or {}
-    threats: dict[str, dict[str, dict[float, Row]]] = {}  # by threat model, family and eps
+    clean, remarks = Row(results, CLEAN), remarks or Remarks(false_rows(results))
+    own_efforts: dict[str, str] = {}
+    for families in _by_budget_and_family(results).values():
+        for variants in families.values():
+            if len(variants) > 1:
+                own_efforts.update(zip([r.name for r in variants], efforts(variants), strict=True))
+    threats: dict[str, dict[str, dict[float, Row]]] = {}  # by threat model, series and eps
     for row in attack_rows(results):
         if row.threat.eps is not None and row.figure(key) is not None:
-            families = threats.setdefault(row.threat.kind, {})
-            family = f"{row.attack.family} {row.aim}".strip()
-            families.setdefault(family, {0: clean})[row.threat.eps] = row
-    for threat, families in threats.items():
-        lines = []
-        for colour, (family, rows) in enumerate(families.items()):
-            names = [row.name for row in rows.values()]
-            notes = [efforts[name] for name in names if efforts.get(name)]
-            notes += [FALSE_MARK for name in names if name in false]
-            label = f"{family} ({', '.join(dict.fromkeys(notes))})" if notes else family
-            lines.append(_budget_line(label, rows, key, colour))
+            words = row.attack.family, row.aim, own_efforts.get(row.name)
+            series = threats.setdefault(row.threat.kind, {})
+            series.setdefault(" ".join(filter(None, words)), {0: clean})[row.threat.eps] = row
+    for threat, series in threats.items():
+        lines = [
+            _budget_line(remarks.label(name, rows.values()), rows, key, colour)
+            for colour, (name, rows) in enumerate(series.items())
+        ]
         yield Plot(f"{title_of(key)} against budget ({threat})", "eps, in 8-bit levels", key, lines)
 
 
+def effort_plots(
+    results: RunResults, key: str = MAIN_FIGURE, remarks: Remarks | None = None
+) -> Iterator[Plot]:
+    """Plot a figure against the work spent, for each budget at which an attack has several efforts.
+
+    The budget's other attacks are there too, if they spend the same kind of work.
+    """
+    remarks = Remarks(remarks.false if remarks else false_rows(results))  # the axis has the efforts
+    for budget, families in _by_budget_and_family(results).items():
+        for work in "gradients", "queries":
+            lines: list[Line] = []
+            for family, variants in families.items():
+                rows = [row for row in sorted(variants, key=limits_of) if _main_work(row) == work]
+                if rows:
+                    points = [(work_per_image(results, r.name, work), r.figure(key)) for r in rows]
+                    band = [row.bounds(key) for row in rows]
+                    lines.append(Line(remarks.label(family, rows), points, len(lines), band=band))
+            if any(len(line.points) > 1 for line in lines):
+                yield Plot(
+                    f"{title_of(key)} against {work} ({budget})", f"{work} an image", key, lines
+                )
+
+
+def _by_budget_and_family(results: RunResults) -> dict[str, dict[str, list[AttackRow]]]:
+    """The rows of one list differ only in their effort. A budget has its attacks' aim with it."""
+    found: dict[str, dict[str, list[AttackRow]]] = {}
+    for row in attack_rows(results):
+        if not row.is_control:
+            families = found.setdefault(", ".join(filter(None, [row.budget, row.aim])), {})
+            families.setdefault(row.attack.family, []).append(row)
+    return found
+
+
+def _main_work(row: AttackRow) -> str | None:
+    if row.checks.gradients or row.threat.patch:
+        return "gradients"
+    return "queries" if row.checks.queries else None
+
+
 def size_plots(
-    results: RunResults, key: str = LOST_RATE, efforts: Mapping[str, str] | None = None
+    results: RunResults, key: str = LOST_RATE, remarks: Remarks | None = None
 ) -> Iterator[Plot]:
     """Plot a figure against the size of `standard_patch`, beside its controls.
 
     There is a plot for each choice of classes. Each line starts at size 0, with the clean figure.
     """
-    clean, false, efforts = Row(results, CLEAN), false_rows(results), efforts or {}
+    clean, remarks = Row(results, CLEAN), remarks or Remarks(false_rows(results))
     aims: dict[str, list[dict[float, AttackRow]]] = {}  # series of patches, each by their size
     for row in patch_rows(results):
         if row.scale is None or row.figure(key) is None:
             continue
-        size, series = row.scale[2], aims.setdefault(row.aim, [{}])
-        if size in series[-1]:  # two patches of one size, such as a fitted and a given one
+        size, series = row.scale[2], aims.setdefault(row.aim, [])
+        # Two patches may have one size, such as a fitted and a given one, or two efforts.
+        if all(size in patches for patches in series):
             series.append({})
-        series[-1][size] = row
+        next(patches for patches in series if size not in patches)[size] = row
     for aim, series in aims.items():
         lines: list[Line] = []
         controls: dict[str, dict[float, Row]] = {}
         for patches in series:
-            label = ", ".join(dict.fromkeys(row.attack.family for row in patches.values()))
-            notes = [efforts[row.name] for row in patches.values() if efforts.get(row.name)]
-            notes += [FALSE_MARK for row in patches.values() if row.name in false]
-            if notes:
-                label += f" ({', '.join(dict.fromkeys(notes))})"
+            name = ", ".join(dict.fromkeys(row.attack.family for row in patches.values()))
+            if len(series) > 1:
+                name = " ".join([name, *dict.fromkeys(efforts(list(patches.values())))]).strip()
+            label = remarks.label(name, patches.values())
             lines.append(_budget_line(label, {0: clean, **patches}, key, len(lines)))
             for size, row in patches.items():
                 for control in row.controls:
@@ -108,10 +168,11 @@ def _budget_line(label: str, rows: Mapping[float, Row], key: str, colour: int) -
 
 
 def budget_charts(results: RunResults) -> Iterator[Chart]:
-    """Draw the plots in which an attack has several budgets. A single one makes no curve."""
+    """Draw the plots in which an attack has several budgets or efforts. One makes no curve."""
     for plot in budget_plots(results):
         if any(len(line.points) > 2 for line in plot.lines):
             yield Chart.of(plot)
+    yield from map(Chart.of, effort_plots(results))
 
 
 def curve_points(values: Sequence[Figure]) -> Points:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from itertools import permutations
 
 from mart.errors import HOW_TO_GET_A_GRADIENT, first_few
+from mart.report.effort import limits_of
 from mart.report.losses import loss_of, own_loss
 from mart.report.results import prefix_of
 from mart.report.rows import (
@@ -235,7 +236,7 @@ def _against_another(row: AttackRow, other: AttackRow) -> Iterator[str]:
             f"{other.name} leaves less than {row.name} ({figure} {other_left:.3f} against "
             f"{left:.3f}), {handicap}: the gradients may be masked."
         )
-    same_attack = row.attack.family == other.attack.family
+    same_attack = row.attack.family == other.attack.family and limits_of(row) == limits_of(other)
     if same_attack and eps > other_eps and left > other_left + _TOLERANCE:
         yield (
             f"{row.name} does less harm than {other.name} with a larger budget ({figure} "

@@ -1,12 +1,15 @@
 """How hard an attack searched. Within one budget, figures compare only at the same effort."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec import UNSET
 
-from mart.report.rows import AttackRow
-from mart.storage.results import Settings
+from mart.report.rows import MAIN_FIGURE, AttackRow
+from mart.storage.keys import EFFORT_KEYS
+from mart.storage.results import Figure, RunResults, Settings
 
+WORK_KEYS = ("gradients", "queries", "seconds")  # which a table can show like figures
 # Where an attack's settings don't name one of these, it had this value.
 _DEFAULTS: Settings = {"max_gradients": None, "restarts": 1, "draws": None, "objective": None}
 # The budget, the aim and the version say these already, or they change no figure.
@@ -20,6 +23,34 @@ _NO_EFFORT = {
     "classes",
     "width_cm",
 }
+
+
+def work_per_image(results: RunResults, name: str, key: str) -> Figure:
+    """Give what an attack spent of one of `WORK_KEYS`, with its fit. None if that is not known."""
+    attack, images = results.attacks.get(name), results.data["test"].scored_images
+    if attack is None or not images:
+        return None
+    fitted = attack.threat.patch.gradients if attack.threat.patch else 0
+    gradients, queries = attack.checks.gradients + fitted, attack.checks.queries
+    # The fit of a universal attack, for one, leaves no count.
+    is_counted = gradients or queries or attack.threat.control or attack.threat.patch
+    spent = {
+        "gradients": gradients if is_counted else None,
+        "queries": queries if is_counted else None,
+        "seconds": results.attack_seconds.get(name),
+    }[key]
+    return None if spent is None else spent / images
+
+
+def first_figure(keys: Sequence[str]) -> str:
+    """Of a table's keys, give the one that its curves and verdicts are about."""
+    return next((key for key in keys if key not in WORK_KEYS), MAIN_FIGURE)
+
+
+def limits_of(row: AttackRow) -> list[float]:
+    """Sorts the efforts of one attack as they were allowed, whatever each then spent."""
+    limits = [row.attack.settings.get(key) for key in EFFORT_KEYS]
+    return [limit if isinstance(limit, int | float) else math.inf for limit in limits]
 
 
 def efforts(rows: Sequence[AttackRow]) -> list[str]:

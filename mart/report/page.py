@@ -36,6 +36,14 @@ from mart.storage.privacy import without_home
 from mart.storage.results import RunResults
 
 _GALLERY_BYTES = 6_000_000  # so that the page can be mailed
+_STAGES = {"training": "throughput", "validation": "throughput/val", "test": "throughput/test"}
+# By the speed monitor's key: the column's label, and its unit.
+_SPEEDS = {
+    "samples_per_sec": ("images/s", 1),
+    "attack_steps_per_sec": ("attack steps/s", 1),
+    "flops_per_sec": ("GFLOP/s", 1e9),
+    "device/mfu": ("% of peak FLOP/s", 0.01),
+}
 
 
 def render(template: str, **values: object) -> str:
@@ -121,10 +129,25 @@ def write_report(run_folder: Path) -> Path:
         precision_charts=list(charts.precision_charts(results)),
         progress_charts=[charts.Chart.of(plot) for plot in charts.progress_plots(results)],
         training_charts=list(charts.training_charts(results)),
+        speed_labels=[label for label, _ in _SPEEDS.values()],
+        speeds=_speeds(results),
     )
     path = run_folder / "report.html"
     write_page(path, page.encode())
     return path
+
+
+def _speeds(results: RunResults) -> dict[str, list[str]]:
+    """Give the cells of each stage that the speed monitor has measured."""
+    speeds = {}
+    for stage, prefix in _STAGES.items():
+        cells = []
+        for key, (_, unit) in _SPEEDS.items():
+            value = results.throughput.get(f"{prefix}/{key}")
+            cells.append("" if value is None else f"{value / unit:,.2f}")
+        if any(cells):
+            speeds[stage] = cells
+    return speeds
 
 
 def _damaged_examples(run_folder: Path, rows: Sequence[AttackRow]) -> list[str]:

@@ -93,7 +93,12 @@ class Row:
 
     @property
     def version(self) -> str:
-        """That of `standard` or `standard_patch`, such as `3` or `3.1`. Empty for other rows."""
+        """That of `standard` or `standard_patch`, such as `4` or `3.1`. Empty for other rows."""
+        return ""
+
+    @property
+    def revision(self) -> str:
+        """Such as `revision 1`, for an attack without a version whose pixels have changed."""
         return ""
 
     @property
@@ -177,6 +182,12 @@ class AttackRow(Row):
         if self.threat.revision:
             return f"{self.threat.version}.{self.threat.revision}"
         return str(self.threat.version)
+
+    @property
+    def revision(self) -> str:
+        if self.threat.version or not self.threat.revision:
+            return ""
+        return f"revision {self.threat.revision}"
 
     @property
     def is_control(self) -> bool:

@@ -1,5 +1,6 @@
 """What a run says while it works: its own notes and warnings, once each, and no library's."""
 
+import io
 import logging
 import sys
 import warnings
@@ -14,6 +15,7 @@ from mart.errors import MartWarning
 
 # Libraries warning of one another, or advising on choices that were made on purpose.
 _NOISY_MODULES = r"(pytorch_lightning|lightning_\w+|torch|torchmetrics|torchvision|transformers)\b"
+_SECONDS_BETWEEN_LOG_LINES = 30
 
 
 def say(message: str) -> None:
@@ -24,22 +26,45 @@ def say(message: str) -> None:
 
 
 def progress_bar(
-    title: str, total: int, unit: str, *, shown: bool = True, initial: int = 0
+    title: str,
+    total: int,
+    unit: str,
+    *,
+    shown: bool = True,
+    initial: int = 0,
+    smoothing: float = 0.3,
 ) -> "tqdm[Never]":
-    """Make a bar that suits a terminal, a notebook or a log file. Only rank 0 draws it."""
+    """Make a bar that suits a terminal, a notebook or a log file. Only rank 0 draws it.
+
+    Args:
+        smoothing: The weight of the latest updates in the rate. With 0 it is the mean rate.
+    """
     is_transient = title == "Validating"  # drawn below the training's bar, and wiped again
     is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(
+    bar = tqdm if is_watched else _LoggedBar
+    return bar(
         desc=title,
         total=total,
         initial=initial,
         unit=unit,
         disable=not shown or global_rank() != 0 or (is_transient and not is_watched),
         leave=not is_transient,
-        dynamic_ncols=True,
+        dynamic_ncols=is_watched,
         miniters=0,
-        mininterval=0.2 if is_watched else 30,  # a log file keeps every redraw
+        mininterval=0.2,
+        smoothing=smoothing,
     )
+
+
+class _LoggedBar(tqdm):
+    """A log file keeps every redraw. So each is a line, and they come ever more rarely."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(file=io.StringIO(), **settings)  # which takes the cursor's movements
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        print(self, file=sys.stderr, flush=True)
+        self.mininterval = min(5 * self.mininterval, _SECONDS_BETWEEN_LOG_LINES)
 
 
 @contextmanager

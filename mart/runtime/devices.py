@@ -1,6 +1,6 @@
 """Whether a device can be used, at which precision, and how it rounds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -15,11 +15,36 @@ _HALF_TYPES = {"16": torch.float16, "bf16": torch.bfloat16}
 _GET_TORCH = "Install a build of torch that supports this card and driver (see pytorch.org)"
 
 
-def precision_on(device_type: str, key: str, asked: object) -> str:
-    """Check the setting `key`, and give `32`, `16` or `bf16` as used: a CPU runs `16` as bf16."""
+def precision_on(
+    device_type: str, key: str, asked: object, tell: Callable[[str], None] | None = None
+) -> str:
+    """Check the setting `key`, and give `32`, `16` or `bf16` as it is used on this device.
+
+    Args:
+        tell: Is given a sentence for the user if that is not what was asked for.
+    """
     name = str(asked).removesuffix("-mixed").removesuffix("-true")
     require_choice(key, name, ("32", *_HALF_TYPES))
-    return "bf16" if name == "16" and device_type == "cpu" else name
+    if device_type != "cpu" or name == "32":
+        return name
+    if cpu_has_bf16():
+        used, note = "bf16", "runs as bf16 on a CPU."
+    else:
+        used = "32"
+        note = "runs in float32: this CPU has no bf16 instructions, and emulating them is slower."
+    if tell is not None and used != name:
+        tell(f"{key}={asked} {note}")
+    return used
+
+
+def cpu_has_bf16() -> bool:
+    """Whether torch's convolutions use bf16 instructions. Emulated, one took 20 times as long."""
+    backends: Any = torch.backends
+    if not (backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return False
+    if torch.cpu._is_avx2_supported():  # on x86, oneDNN also says yes where it only emulates them
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return True
 
 
 def at_precision(device: torch.device, precision: str) -> AbstractContextManager[object]:

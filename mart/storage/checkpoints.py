@@ -57,6 +57,13 @@ class Stage(TypedDict):
     settings: Settings
 
 
+class Backbone(TypedDict):
+    """The pretrained weights that a training began from: their source, and their hash."""
+
+    name: str
+    sha256: str
+
+
 class TrainingState(TypedDict, total=False):
     """What it takes to go on from the exact step. It has all its keys, or before any step none.
 
@@ -83,6 +90,7 @@ class _Stored(TypedDict, total=False):
     blueprint: dict[str, Any] | None
     config: str | None
     origin: Settings | None
+    backbone: Backbone | None
     recipe: list[Stage] | None
     run_id: Annotated[str, msgspec.Meta(pattern=r"^[\w-]*$")] | None
     global_step: Annotated[int, msgspec.Meta(ge=0)]
@@ -109,6 +117,7 @@ class Checkpoint:
         blueprint: What the detector's family needs to build the layers, where no name tells that.
         config: The run's settings, as YAML.
         origin: The settings that chose the run's first weights.
+        backbone: Handed on from run to run, like the recipe.
         recipe: The stages of training, those of earlier runs too.
         run_id: It stays the same after a resume, for loggers that keep runs.
         validated_step: The step after which the last whole validation ran.
@@ -122,6 +131,7 @@ class Checkpoint:
     blueprint: dict[str, Any] | None = None
     config: str | None = None
     origin: Settings | None = None
+    backbone: Backbone | None = None
     recipe: list[Stage] | None = None
     run_id: str | None = None
     global_step: int = 0

@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mart.errors import UserError
+from mart.storage.keys import is_under
 from mart.storage.migrations.configs import is_added_default, migrate_config
 from mart.storage.privacy import with_home
 from mart.storage.yaml_files import load_yaml
@@ -175,11 +176,6 @@ def chosen_settings(config: Any, keys: tuple[str, ...], prefix: str = "") -> "Se
                 value = OmegaConf.to_container(value, resolve=True)
             settings[key] = value
     return settings
-
-
-def is_under(key: str, *parents: str) -> bool:
-    """Whether a dotted key is one of `parents`, or lies inside one."""
-    return f"{key}.".startswith(tuple(f"{parent}." for parent in parents))
 
 
 def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:

@@ -17,6 +17,7 @@ import json
 import sys
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property, partial
 from pathlib import PurePath
@@ -72,6 +73,30 @@ def fingerprints(
         second, _ = describe_all()
     hashes = {name: short_hash(_unchanged(first[name], second[name])) for name in objects}
     return hashes, with_users_code
+
+
+@dataclass(frozen=True)
+class UsersCode:
+    """The hash of some code of the user's.
+
+    Attributes:
+        names: Those of its classes and functions. An installed package has only its own.
+        modules: The names of the modules that hold it, other than installed ones.
+    """
+
+    sha256: str
+    names: list[str]
+    modules: list[str]
+
+
+def users_code(value: object, libraries: Collection[str] = ()) -> UsersCode | None:
+    """Find the user's code in an object, and hash it as it is loaded, without any state."""
+    walk = _CodeWalk(_LIBRARIES.union(libraries))
+    walk.describe(value)
+    if not walk.pieces:
+        return None
+    sha256 = hashlib.sha256("".join(sorted(walk.pieces)).encode()).hexdigest()
+    return UsersCode(sha256, sorted(walk.names), sorted(walk.modules))
 
 
 def short_hash(value: Description) -> str:
@@ -191,7 +216,7 @@ class _Walk:
 
     def _network(self, network: nn.Module) -> Description:
         """A `fingerprint()` stands for the weights, and for the settings of libraries' layers."""
-        own_hash = getattr(network, "fingerprint", None)
+        has_own_hash = getattr(network, "fingerprint", None) is not None
         layers = []
         inside_scripts: set[nn.Module] = set()
         for layer in network.modules():
@@ -202,9 +227,12 @@ class _Walk:
                 inside_scripts.update(layer.modules())
                 layers.append(self._script(layer))
                 continue
-            layers.append(self._layer(layer, settings_are_hashed=own_hash is not None))
-        weights = own_hash() if callable(own_hash) else tensors_sha256(network.state_dict())
-        return {"weights": weights, "layers": dict(enumerate(filter(None, layers)))}
+            layers.append(self._layer(layer, settings_are_hashed=has_own_hash))
+        return {"weights": self._weights(network), "layers": dict(enumerate(filter(None, layers)))}
+
+    def _weights(self, network: nn.Module) -> Description:
+        own_hash = getattr(network, "fingerprint", None)
+        return own_hash() if callable(own_hash) else tensors_sha256(network.state_dict())
 
     def _script(self, script: ScriptModule | ScriptFunction) -> Description:
         self.met_users_code = True
@@ -247,6 +275,15 @@ class _Walk:
     def _function(self, function: FunctionType) -> Description:
         """Its code as loaded, and the globals that it names, in the user's other modules too."""
         self.met_users_code = True
+        cells = []
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # not filled yet
+                cells.append(cell.cell_contents)
+        defaults = function.__defaults__, function.__kwdefaults__
+        return self.describe((function.__code__, defaults, cells, self._globals(function)))
+
+    def _globals(self, function: FunctionType) -> dict[str, object]:
+        """Give the values that it names, each under its scope's number and its name."""
         names = _names_in(function.__code__)
         scopes = [function.__globals__]  # grows by the modules that are found in them
         used = {}
@@ -259,18 +296,71 @@ class _Walk:
                     used[f"{place} {name}"] = item
                 elif not any(vars(item) is each for each in scopes):
                     scopes.append(vars(item))
-        cells = []
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # not filled yet
-                cells.append(cell.cell_contents)
-        defaults = function.__defaults__, function.__kwdefaults__
-        return self.describe((function.__code__, defaults, cells, used))
+        return used
 
     def _is_installed(self, value: object) -> bool:
         if not isinstance(value, _CODE):
             return False
         file = getattr(sys.modules.get(_package(value)), "__file__", None) or ""
         return _package(value) in self._libraries or "-packages" in file
+
+
+class _CodeWalk(_Walk):
+    """Follows the same references, and keeps a hash of each piece of the user's code that it meets.
+
+    Plain values count as code where they are written into it: as a default, as an attribute of a
+    class, or as a module's constant. A script's constants are its settings, and don't count.
+    """
+
+    def __init__(self, libraries: Collection[str]) -> None:
+        super().__init__(libraries)
+        self.pieces: set[str] = set()
+        self.names: set[str] = set()
+        self.modules: set[str] = set()
+
+    def describe(self, value: object) -> Description:
+        return None if isinstance(value, Tensor | np.ndarray) else super().describe(value)
+
+    def _weights(self, network: nn.Module) -> Description:
+        return None
+
+    def _script(self, script: ScriptModule | ScriptFunction) -> Description:
+        parts = script.modules() if isinstance(script, ScriptModule) else [script]
+        for part in parts:
+            with suppress(AttributeError, RuntimeError):  # a container has no `forward`
+                self.pieces.add(short_hash(part.code))
+        self.names.add("TorchScript")
+        return None
+
+    def _class(self, kind: type) -> Description:
+        public = {name: value for name, value in vars(kind).items() if not name.startswith("__")}
+        self._keep(kind, [base.__name__ for base in kind.__bases__], public)
+        return super()._class(kind)
+
+    def _function(self, function: FunctionType) -> Description:
+        values: dict[str, object] = {}
+        if "<" not in function.__qualname__:  # the defaults of an inner function may be settings
+            defaults = enumerate(function.__defaults__ or ())
+            values |= {str(place): value for place, value in defaults}
+            values |= function.__kwdefaults__ or {}
+        if function.__module__ != "__main__":
+            values |= {key: each for key, each in self._globals(function).items() if key.isupper()}
+        self._keep(function, function.__code__, values)
+        return super()._function(function)
+
+    def _keep(self, piece: type | FunctionType, code: object, values: Mapping[str, object]) -> None:
+        plain = {name: value for name, value in values.items() if _is_plain(value)}
+        # A walk of its own, since this one describes nothing twice.
+        described = _Walk(self._libraries).describe((piece.__qualname__, code, plain))
+        self.pieces.add(short_hash(described))
+        module = piece.__module__ or ""
+        if self._is_installed(piece):
+            self.names.add(_package(piece))  # its classes may be hundreds
+            return
+        self.modules.add(module)
+        owner = piece.__qualname__.rpartition(".")[0]
+        is_method = bool(owner) and not owner.endswith("<locals>")
+        self.names.add(f"{module}.{owner if is_method else piece.__qualname__}")
 
 
 def _holds_something(value: object) -> bool:

@@ -74,8 +74,9 @@ class AttackDescription(Struct, frozen=True, kw_only=True, omit_defaults=True):
         logit_scale: What it divides the detector's log-odds by.
         blind: Whether its gradients are those of another detector.
         members: The stages of a cascade, or the rounds of `standard`.
-        version, revision: Those of `standard` or `standard_patch`. Figures of different ones
-            don't compare.
+        version: That of `standard` or `standard_patch`. Figures of different ones don't compare.
+        revision: The same for `transfer`, and for a cascade that holds any of these. Version 3 of
+            `standard` had one too.
         adaptive: Whether it chooses its whole search by what the probe found, as `standard` does.
         max_gradients: The limit that `standard` was given, or None for its whole search.
         kinds, severities: Those of `corruptions`.
@@ -190,11 +191,35 @@ class TrainingStage(Struct, kw_only=True):
     settings: Settings
 
 
+class BackboneWeights(Struct, frozen=True, kw_only=True):
+    """The pretrained weights that a detector's backbone had before its first step of training."""
+
+    name: str
+    sha256: str
+
+
 class WeightsDescription(Struct, kw_only=True):
     sha256: str
     started_from: str | None = None
     step: Count = 0
     recipe: list[TrainingStage] = []  # the oldest stage first
+    backbone: BackboneWeights | None = None
+
+
+class OwnCode(Struct, frozen=True, kw_only=True):
+    """The user's own code in one part of a run.
+
+    Attributes:
+        sha256: A hash of the code alone, without its settings and weights.
+        names: Those of the classes and functions. An installed package has only its own.
+        git_commit: That of the repository that holds the code, if there is one.
+        git_changed: Whether the code differs from that commit's.
+    """
+
+    sha256: str
+    names: list[str]
+    git_commit: str | None = None
+    git_changed: bool = False
 
 
 class ObjectCounts(Struct, kw_only=True):
@@ -322,6 +347,10 @@ class RunResults(Scores, kw_only=True):
     recall_at_threshold: dict[str, list[Figure]] = {}  # at the thresholds 0, 0.01, ... 1
     score_floor: ScoreFloor | None = None
     time_budget_seconds: dict[str, Number]
+    attack_seconds: dict[str, Number] = {}  # by attack, but for those that the journal helped
+    own_code: dict[str, OwnCode] = {}  # of `detector`, `defense` and `attack/<family>`
+    throughput: dict[str, Figure] = {}  # the speed monitor's, under the keys of its logs
+    repeat: dict[str, str] = {}  # the commands for `training` and `test`; RUN is the folder
     hardening: Hardening | UnsetType = UNSET
 
     @property

@@ -11,6 +11,7 @@ from mart.assembly.job import Job
 from mart.assembly.objects import without
 from mart.assembly.run import Run
 from mart.assembly.run_folder import require_free_folder
+from mart.assembly.start import lends_settings
 from mart.distributed import gather_to_all, global_rank
 from mart.errors import UserError
 from mart.evaluation.store.run_files import holds_results, refuse_to_replace, set_results_aside
@@ -29,8 +30,8 @@ def find_earlier(job: Job) -> Path | None:
     earlier = None
     if resume == "auto":
         earlier = folder if holds_hardening else None
-    elif resume and not ("weights" in job.overridden and job.config["weights"]):
-        earlier = Path(resume).parent.parent  # beside weights=, it only lends its settings
+    elif resume and not lends_settings(job):
+        earlier = Path(resume).parent.parent
         _require_stages(earlier, Path(resume))
 
     if not (earlier and earlier.samefile(folder)):

@@ -10,7 +10,8 @@ from omegaconf import OmegaConf
 
 from mart.assembly.job import Config, Job
 from mart.assembly.objects import without
-from mart.storage.configs import is_under, set_value
+from mart.storage.configs import set_value
+from mart.storage.keys import is_under
 
 BEFORE, TRAINING = "before", "training"  # their folders
 _MODEL_KEYS_OF_TRAINING = (

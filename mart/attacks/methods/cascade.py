@@ -64,21 +64,26 @@ class Cascade(Attack):
             objectives=[objective for each in needs for objective in each.objectives],
             probe=any(each.probe for each in needs),
             gradients=sum(each.gradients for each in needs),
+            queries=sum(each.queries for each in needs),
             image_copies=max(each.image_copies for each in needs),
             threshold=any(each.threshold for each in needs),
         )
 
     def describe(self) -> AttackDescription:
+        described = [member.describe() for member in self.members]
         members, own = [], []
-        for member in self.members:
+        for member, description in zip(self.members, described, strict=True):
             needs = member.needs
             if needs.objectives:
                 members.append(Member(type(needs.objectives[0]).__name__, needs.gradients))
-                own.append(member.describe())
+                own.append(description)
+        # The sum rises whenever a member's pixels change.
+        numbers = [each.version or each.revision or 0 for each in described]
         # It has adapted to a detector as far as its least adapted member has.
         return replace(
             super().describe(),
             members=members,
+            revision=sum(numbers) or None,
             draws=_least([each.draws for each in own]),
             gradient=_least([each.gradient for each in own]),
             logit_scale=_least([each.logit_scale for each in own]),

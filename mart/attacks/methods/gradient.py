@@ -58,6 +58,8 @@ class GradientAttack(FollowsGradients):
             defeated. On a random detector a high value may be luck, so there `objective` only
             compares the last iterates of the runs. With `Hide`, both `objective` and `damage` keep
             the 8-bit image in which the fewest objects are found, and look after every step.
+        check_every: None suits an objective whose value foretells the damage. Then only the last
+            iterate is measured, and the one with the highest value.
     """
 
     threat: ThreatModel
@@ -70,13 +72,14 @@ class GradientAttack(FollowsGradients):
     random_start: bool = True
     labels: str = "truth"
     keep: str = "objective"
-    check_every: int = 5
+    check_every: int | None = 5
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_int("steps", self.steps, minimum=0)
         require_int("restarts", self.restarts, minimum=1)
-        require_int("check_every", self.check_every, minimum=1)
+        if self.check_every is not None:
+            require_int("check_every", self.check_every, minimum=1)
         require_choice("labels", self.labels, ("truth", "detections"))
         require_choice("keep", self.keep, ("objective", "damage", "last"))
 
@@ -167,10 +170,13 @@ class GradientAttack(FollowsGradients):
         point = space.initialize(random=True) if random else space.resume(best)
         steppers = [self._stepper(space, threat) for threat in space.threats]
 
+        highest = Best()
         for index in range(self.steps):
             value, gradients = yield from objective.gradient(point, seed, self.draws or 1)
             if keeps_every_value:
                 best.offer(point, value)
+            elif check_every is None and not is_random and index > 0:
+                highest.offer(point, value)
             # A stepper normalises the gradient, steps along it and projects onto the threat model.
             point = [
                 stepper.step(variable, gradient, value, index)
@@ -178,13 +184,17 @@ class GradientAttack(FollowsGradients):
             ]
             del gradients  # they are as large as the image
             taken = index + 1
-            if self._keeps_by_detections and taken % check_every == 0 and taken < self.steps:
+            is_due = check_every is not None and taken % check_every == 0 and taken < self.steps
+            if self._keeps_by_detections and is_due:
                 yield from best_iterate.evaluate(space.quantize(point), point, space.threats)
                 if best.defeated:
                     return
 
         if self._keeps_by_detections or (hides and self.restarts > 1):
             yield from best_iterate.evaluate(space.quantize(point), point, space.threats)
+            if highest.variables and not best.defeated:
+                point = highest.variables
+                yield from best_iterate.evaluate(space.quantize(point), point, space.threats)
         elif self.restarts > 1 or (keeps_every_value and self.steps):
             best.offer(point, (yield from objective.value(point, seed)))
         else:

@@ -56,7 +56,7 @@ class Square(Attack):
 
     @property
     def needs(self) -> Needs:
-        return Needs(probe=True, threshold=self.hide is not None)
+        return Needs(probe=True, queries=self.queries, threshold=self.hide is not None)
 
     def hiding(self) -> Hide | None:
         return self.hide

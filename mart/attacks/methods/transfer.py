@@ -20,7 +20,6 @@ from torchvision.ops import box_iou
 from mart.attacks.aim import Aim
 from mart.attacks.base import Attack, AttackStats, Needs
 from mart.attacks.declared import aimed_copy
-from mart.attacks.methods.cascade import Cascade
 from mart.attacks.objectives.base import Objective
 from mart.attacks.objectives.classic import TrainingLoss
 from mart.attacks.objectives.hide import Hide
@@ -35,8 +34,10 @@ from mart.boxes import learnable_target
 from mart.class_names import match_names
 from mart.errors import HOW_TO_GET_A_GRADIENT, UserError, require_int
 from mart.storage.results import AttackDescription
-from mart.types import Detector, Target, capabilities, follows_detections, look_for_gradient
+from mart.types import Detector, Target, capabilities, look_for_gradient
 
+# Results and the journal's key hold it. Raise it whenever the attack's pixels change.
+TRANSFER_REVISION = 1
 _LARGEST_ZOOM, _LARGEST_SHIFT = 1.1, 0.025  # the shift is a share of the image's sides
 _STEP_SHARE = 0.25  # of the budget
 
@@ -74,11 +75,11 @@ class Transfer(Attack):
         return aimed_copy(self, aim, hide=self.hide.aimed(aim))
 
     def describe(self) -> AttackDescription:
-        return replace(super().describe(), blind=True)
+        return replace(super().describe(), blind=True, revision=TRANSFER_REVISION)
 
     def fingerprint(self) -> tuple[object, ...]:
         """What a journal knows it by, which leaves out the surrogate's copies."""
-        settings = self.threat, self.surrogate, self.steps
+        settings = self.threat, self.surrogate, self.steps, TRANSFER_REVISION
         return settings if self.hide is None else (*settings, self.hide)
 
     def require_suitable(self, detector: Detector) -> None:
@@ -132,21 +133,6 @@ class Transfer(Attack):
         if device not in self._copies:
             self._copies[device] = copy.deepcopy(self.surrogate).to(device)
         return self._copies[device]
-
-
-def is_revised_transfer(attack: Attack, detector: Detector) -> bool:
-    """Whether this is, or holds, a transfer attack whose pixels were others up to release 0.3.0.
-
-    That release took no candidates from detections, and ignored only the letter case of names.
-    """
-    if isinstance(attack, Cascade):
-        return any(is_revised_transfer(member, detector) for member in attack.members)
-    if not isinstance(attack, Transfer):
-        return False
-    ours, theirs = _names_of(detector), _names_of(attack.surrogate)
-    labels = {name.casefold(): label for label, name in enumerate(theirs, start=1) if name}
-    earlier = [labels.get((name or "").casefold(), 0) for name in ours]
-    return follows_detections(attack.surrogate) or earlier != match_names(ours, theirs)
 
 
 def _objectives_for(surrogate: Detector, hide: Hide | None) -> list[Objective]:

@@ -18,6 +18,7 @@ from mart.types import (
     Losses,
     SeparatesLosses,
     Target,
+    candidates_near_objects,
     candidates_of,
     candidates_through_proposals,
     follows_detections,
@@ -25,7 +26,9 @@ from mart.types import (
     with_classes_of,
 )
 
-OutputKind: TypeAlias = Literal["losses", "candidates", "candidates_through_proposals"]
+OutputKind: TypeAlias = Literal[
+    "losses", "candidates", "candidates_through_proposals", "candidates_near_objects"
+]
 
 _BEFORE_NMS = 1000
 
@@ -62,8 +65,12 @@ def read(
 ) -> Sequence[Candidates | Losses]:
     """Make one pass, and give each image's own output."""
     if kind != "losses":
-        method = candidates_of if kind == "candidates" else candidates_through_proposals
-        found = method(detector, images)
+        if kind == "candidates_near_objects":
+            found = candidates_near_objects(detector, images, targets)
+        elif kind == "candidates_through_proposals":
+            found = candidates_through_proposals(detector, images)
+        else:
+            found = candidates_of(detector, images)
         return list(map(with_classes_of, targets, found)) if follows_detections(detector) else found
     if len(images) == 1:
         return [losses_of(detector, images, targets)]

@@ -11,6 +11,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from mart.metrics.precision_recall import map_of_hits
+
 THRESHOLDS = torch.linspace(0.5, 0.95, 10)  # COCO's IoU thresholds
 # The tables' grid of scores, in log-odds.
 _LOWEST, _SPACING, _POINTS = -6.0, 0.5, 37
@@ -38,6 +40,12 @@ class MatchedDetections:
     logits: Tensor
     hits: Tensor
     objects: Tensor
+
+    def map(self) -> float:
+        """Give COCO's `map` of these images together."""
+        return map_of_hits(
+            self.labels.numpy(), self.logits.numpy(), self.hits.numpy(), self.objects.numpy()
+        )
 
 
 def concatenated(images: Sequence[MatchedDetections]) -> MatchedDetections:
@@ -123,7 +131,7 @@ def _grid_position(logits: Tensor) -> Tensor:
 def _interpolate(table: Tensor, rows: Tensor, logits: Tensor) -> Tensor:
     """Read (N, thresholds) from a table, linearly between its grid points."""
     position = _grid_position(logits)
-    below = position.detach().long()
+    below = position.detach().nan_to_num(0).long()  # it is NaN after an overflow
     left, right = table[rows, :, below], table[rows, :, below + 1]
     return left + (right - left) * (position - below)[:, None]
 

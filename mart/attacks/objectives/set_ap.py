@@ -1,69 +1,80 @@
-"""The objective of `standard`: lower the whole test set's `map`, from within one image."""
+"""The objective of `standard`: lower the whole test set's `map`, from within one image.
+
+N counts an image's candidates, M its objects, and T the IoU thresholds of `map`. Masks take the
+place of selections throughout, because each selection would wait for a GPU.
+"""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torchvision.ops import batched_nms
+from torchvision.ops import box_iou
 
-from mart.attacks.objectives.base import OutputKind, SharedObjective, against_objects
+from mart.attacks.objectives.base import OutputKind, SharedObjective, against_objects, paired_iou
 from mart.attacks.objectives.sensitivity import THRESHOLDS, APSensitivity
 from mart.attacks.search.damage import measure_damage
 from mart.boxes import inside_crowds
-from mart.metrics.matches import MATCH_IOU, UNMATCHED, match_image, outside_crowds
+from mart.bpda import straight_through
+from mart.metrics.matches import UNMATCHED, match_image, outside_crowds
 from mart.types import Candidates, Detections, Detector, Target
 
-# An object's NMS neighbours are its best few candidates, of which NMS will keep one.
-_NMS_NEIGHBOURS, _NEIGHBOUR_IOU = 8, 0.45
-_NMS_SOFTNESS = 0.6  # in log-odds
-_IOU_SOFTNESS = 0.04
-# False detections are sought in the image's own classes, and in this many others.
-_ABSENT_CLASSES = 2
-_BEFORE_NMS, _FALSE_DETECTIONS = 200, 50
+USUAL_NMS_IOU = 0.5
+# An object's NMS neighbours are the best few candidates that overlap it.
+_NMS_NEIGHBOURS, _NEIGHBOUR_IOU = 12, 0.35
+_IOU_SOFTNESS, _NMS_IOU_SOFTNESS = 0.04, 0.05
+# The pairs of a box and a class that go through NMS: some for each object, and some others.
+_PAIRS_PER_OBJECT, _OTHER_PAIRS, _MOST_PAIRS = 30, 150, 1000
+_NMS_PASSES = 3
+_FALSE_DETECTIONS = 20
 _NEGLIGIBLE = 0.001  # of an image's AP; see `Damage`
 _LARGEST_LOGIT = 17.0  # the log-odds at which a float32 score becomes 1
 _NEVER = -1e4  # log-odds that leave a candidate out, and keep the gradient finite
 
 
+class _Pairs(NamedTuple):
+    """The P best pairs of a box and a class, by falling score."""
+
+    labels: Tensor  # (P,)
+    logits: Tensor  # (P,), differentiable
+    kept: Tensor  # (P,) bool: whether NMS keeps it
+    in_crowd: Tensor  # (P,) bool: whether it would be ignored, and not be false
+    iou: Tensor  # (P, M + 1): with each object of its class, after a column of zeros
+
+
 @dataclass
 class SetAPLoss(SharedObjective):
-    """Minus what an image's likely detections add to the set's `map`, by their AP sensitivity.
+    """Minus what an image's detections add to the set's `map`, by their AP sensitivity.
 
-    `of` is the differentiable form, on candidates. `judge` is the exact one, on detections.
+    `judge` gives that for finished detections. `of` gives it for the detections that NMS would
+    make of the candidates, so each gradient's pass also tells how good its image is. The gradient
+    is that of a smooth form, in which no candidate wins or misses outright.
 
     Attributes:
         annotation: The image's full truth, if it has crowd regions. Detections there are ignored.
         logit_scale: Divides the log-odds of finished detections; see `ProbeResult`.
+        nms_iou: The overlap from which the detector drops the weaker of two boxes.
+        nms_softness: The gap in log-odds over which one candidate comes to win over another.
     """
 
     sensitivity: APSensitivity = field(default_factory=APSensitivity)
     annotation: Target | None = None
     logit_scale: float = 1.0
+    nms_iou: float = USUAL_NMS_IOU
+    nms_softness: float = 0.6
 
     def reads(self, detector: Detector) -> OutputKind:
-        return "candidates_through_proposals"
+        return "candidates_near_objects"
 
     def of(self, candidates: Candidates, target: Target) -> Tensor:
-        logits, iou = against_objects(candidates, target)  # both (candidates, objects)
-        near = iou.detach() > _NEIGHBOUR_IOU
-        count = min(_NMS_NEIGHBOURS, len(logits))
-        neighbour_logits, rows = logits.masked_fill(~near, _NEVER).topk(count, dim=0)
-        # A softmax stands in for NMS, and a sigmoid for each IoU threshold.
-        kept = (neighbour_logits / _NMS_SOFTNESS).softmax(dim=0) * near.gather(0, rows)
-        margins = iou.gather(0, rows).reshape(-1, 1) - THRESHOLDS.to(iou.device, non_blocking=True)
-        labels = target["labels"].expand_as(rows).flatten()
-        true = self.sensitivity.contribution(
-            labels, neighbour_logits.flatten(), torch.sigmoid(margins / _IOU_SOFTNESS)
-        )
-
-        matches = iou.detach() > MATCH_IOU
-        false_labels, false_logits = self._false_detections(candidates, target, matches)
-        no_hits = false_logits.new_zeros(len(false_logits), len(THRESHOLDS))
-        loss = -(kept.flatten() * true).sum()
-        return loss - self.sensitivity.contribution(false_labels, false_logits, no_hits).sum()
+        thresholds = THRESHOLDS.to(candidates.logits.device, non_blocking=True)
+        pairs = self._best_pairs(candidates, target)
+        smooth = self._on_objects(candidates, target, thresholds) + self._off_objects(pairs)
+        return -straight_through(self._of_detections(pairs, thresholds), smooth)
 
     def match(self, detections: Detections, target: Target) -> tuple[Detections, Tensor, Tensor]:
-        """Give the N detections that count, their log-odds (N,) and their hits (N, thresholds)."""
+        """Give the detections that count, their log-odds, and their hits at the T thresholds."""
         if self.annotation is not None:
             detections = outside_crowds(detections, target, self.annotation)
         hits = match_image(detections, target, THRESHOLDS) != UNMATCHED
@@ -77,34 +88,93 @@ class SetAPLoss(SharedObjective):
         defeated = measure_damage(detections, target, _NEGLIGIBLE).defeated
         return -contributions.sum().item(), defeated
 
-    def _false_detections(
-        self, candidates: Candidates, target: Target, matches: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Give the labels and logits of the best false detections that NMS would leave.
+    def _best_pairs(self, candidates: Candidates, target: Target) -> _Pairs:
+        classes = candidates.logits.shape[1]
+        every_label = torch.arange(1, classes + 1, device=candidates.logits.device)
+        is_absent = self.sensitivity.weight_of(every_label) == 0  # from the set, and so from `map`
+        scored = candidates.logits.masked_fill(is_absent, _NEVER).flatten()
+        count = min(_OTHER_PAIRS + _PAIRS_PER_OBJECT * len(target["labels"]), _MOST_PAIRS)
+        logits, places = scored.topk(min(count, len(scored)))
+        boxes = candidates.boxes.detach()[places // classes, places % classes].float()
+        labels = places % classes + 1
 
-        `matches` (candidates, objects) tells which candidates would be true. Masks are used in
-        place of selections, because each selection would wait for a GPU.
-        """
-        count, classes = candidates.logits.shape
-        every_label = torch.arange(1, classes + 1, device=matches.device)
-        object_classes = target["labels"][:, None] == every_label
-        if len(object_classes):
-            is_true = (matches[:, :, None] & object_classes).any(dim=1)
-        else:
-            is_true = object_classes.new_zeros(count, classes)
-        false_logits = candidates.logits.detach().masked_fill(is_true, -torch.inf)
-
-        # The classes that are present come first, and then those where most harm is in reach.
-        promise = false_logits.logsumexp(dim=0) + self.sensitivity.weight_of(every_label).log()
-        present = object_classes.any(dim=0)
-        class_count = min(len(object_classes) + _ABSENT_CLASSES, classes)
-        columns = promise.masked_fill(present, torch.inf).topk(class_count).indices
-
-        best, rows = false_logits[:, columns].topk(min(_BEFORE_NMS, count), dim=0)
-        best, rows, columns = best.flatten(), rows.flatten(), columns.expand_as(rows).flatten()
-        boxes = candidates.boxes.detach()[rows, columns]
+        iou = box_iou(boxes, target["boxes"]).nan_to_num(0) * (labels[:, None] == target["labels"])
+        in_crowd = torch.zeros_like(labels, dtype=torch.bool)
         if self.annotation is not None:
-            best = best.masked_fill(inside_crowds(boxes, columns + 1, self.annotation), -torch.inf)
-        kept = batched_nms(boxes.float(), best.float(), columns, MATCH_IOU)[:_FALSE_DETECTIONS]
-        logits = candidates.logits[rows[kept], columns[kept]]
-        return columns[kept] + 1, logits.masked_fill(best[kept].isinf(), _NEVER)
+            in_crowd = inside_crowds(boxes, labels, self.annotation)
+        kept = _kept_by_nms(boxes, labels, self.nms_iou)
+        return _Pairs(labels, logits, kept, in_crowd, F.pad(iou, (1, 0)))
+
+    @torch.no_grad()
+    def _of_detections(self, pairs: _Pairs, thresholds: Tensor) -> Tensor:
+        """What the kept pairs add. At each threshold, an object takes the first that fits it."""
+        fit, nearest = pairs.iou.max(dim=1)
+        claims = nearest[:, None] == torch.arange(pairs.iou.shape[1], device=fit.device)
+        passes = pairs.kept[:, None] & (fit[:, None] >= thresholds)  # (P, T)
+        passes = claims[:, :, None] & passes[:, None]  # (P, M + 1, T)
+        hits = (passes & (passes.cumsum(dim=0) == 1)).any(dim=1)
+        counts = pairs.kept & (hits[:, 0] | ~pairs.in_crowd)
+        added = self.sensitivity.contribution(pairs.labels, pairs.logits, hits.float())
+        return (counts * added).sum()
+
+    def _on_objects(self, candidates: Candidates, target: Target, thresholds: Tensor) -> Tensor:
+        """What the objects' K neighbours are likely to add."""
+        logits, iou = against_objects(candidates, target)  # both (N, M)
+        is_near = iou.detach() > _NEIGHBOUR_IOU
+        count = min(_NMS_NEIGHBOURS, len(logits))
+        logits, rows = logits.masked_fill(~is_near, _NEVER).topk(count, dim=0)  # both (K, M)
+        is_near, iou = is_near.gather(0, rows), iou.gather(0, rows)
+        # Half precision could not hold the exponentials below, nor an infinite logit the gaps.
+        logits = logits.float().clamp(_NEVER, -_NEVER)
+        boxes = candidates.boxes[rows, target["labels"] - 1].float()
+        fits = torch.sigmoid((iou[..., None] - thresholds) / _IOU_SOFTNESS)  # (K, M, T)
+
+        # These are (K, K, M): a rival, the neighbour that it may win over, and their object.
+        is_rival = (
+            is_near[:, None] & ~torch.eye(count, dtype=torch.bool, device=iou.device)[..., None]
+        )
+        lead = ((logits[:, None] - logits) / self.nms_softness).clamp(max=30).exp() * is_rival
+        overlap = paired_iou(boxes[:, None], boxes)
+        suppresses = torch.sigmoid((overlap - self.nms_iou) / _NMS_IOU_SOFTNESS)
+        # A softmax over a neighbour and those of its rivals that would suppress it, or that would
+        # take the object from it.
+        suppressing = 1 + (lead * suppresses).sum(dim=0)
+        taking = ((lead * (1 - suppresses))[..., None] * fits[:, None]).sum(dim=0)
+        hits_if_kept = fits * suppressing[..., None] / (suppressing[..., None] + taking)
+
+        labels = target["labels"].expand_as(rows).flatten()
+        added = self.sensitivity.contribution(labels, logits.flatten(), hits_if_kept.flatten(0, 1))
+        return ((is_near / suppressing).flatten() * added).sum()
+
+    def _off_objects(self, pairs: _Pairs) -> Tensor:
+        """What the best false detections add that are no object's neighbours."""
+        is_false = pairs.kept & ~pairs.in_crowd & (pairs.iou.amax(dim=1) <= _NEIGHBOUR_IOU)
+        # Any more would make a two-stage detector's backward pass slower, and do no harm.
+        is_false &= is_false.cumsum(dim=0) <= _FALSE_DETECTIONS
+        no_hits = pairs.logits.new_zeros(len(is_false), len(THRESHOLDS))
+        return (is_false * self.sensitivity.contribution(pairs.labels, pairs.logits, no_hits)).sum()
+
+
+def nms_iou_of(detections: Detections) -> float:
+    """Estimate a detector's `nms_iou` by the largest overlap that it has left within a class."""
+    boxes = detections["boxes"].float().reshape(-1, 4)
+    overlaps = _overlaps_within_classes(boxes, detections["labels"])
+    return max([USUAL_NMS_IOU, *overlaps.amax(dim=0).tolist()]) if len(boxes) else USUAL_NMS_IOU
+
+
+def _kept_by_nms(boxes: Tensor, labels: Tensor, nms_iou: float) -> Tensor:
+    """Give (P,) bool for boxes by falling score, with no wait for a GPU.
+
+    This is Cluster-NMS (Zheng et al., 2020, arXiv:2005.03572), cut short: each pass brings back
+    the boxes that only a dropped one had suppressed.
+    """
+    suppresses = _overlaps_within_classes(boxes, labels) > nms_iou
+    kept = torch.ones_like(labels, dtype=torch.bool)
+    for _ in range(_NMS_PASSES):
+        kept = ~(suppresses & kept[:, None]).any(dim=0)
+    return kept
+
+
+def _overlaps_within_classes(boxes: Tensor, labels: Tensor) -> Tensor:
+    """Give (P, P): each box's IoU with the later ones of its class, and 0 elsewhere."""
+    return (box_iou(boxes, boxes).nan_to_num(0) * (labels[:, None] == labels)).triu(diagonal=1)

@@ -61,6 +61,11 @@ class LinfBall(_Ball):
 
     norm = "L-inf"
 
+    @property
+    def whole_levels(self) -> int:
+        """The largest change that an 8-bit image can have."""
+        return math.floor(self.radius * 255 + _ROUNDING_SLACK)
+
     def initialize(self, scene: Scene, *, random: bool) -> Tensor:
         start = torch.zeros_like(scene.colours)
         if not random:
@@ -71,8 +76,8 @@ class LinfBall(_Ball):
         return self._inside_image(variable.clamp(-self.radius, self.radius), scene)
 
     def quantize(self, variable: Tensor, scene: Scene) -> Tensor:
-        whole_levels = math.floor(self.radius * 255 + _ROUNDING_SLACK) / 255
-        return super().quantize(variable.clamp(-whole_levels, whole_levels), scene)
+        limit = self.whole_levels / 255
+        return super().quantize(variable.clamp(-limit, limit), scene)
 
     def verify(self, attacked: Tensor, scene: Scene) -> None:
         largest = int(self._changes(attacked, scene).abs().max())

@@ -53,8 +53,13 @@ class FitFiles:
     def checkpoints(self) -> CheckpointFolder:
         return CheckpointFolder(self.journal / ROUNDS_FOLDER)
 
+    @property
+    def has_earlier_work(self) -> bool:
+        """Whether a fit would take its state, or some of its steps, from here."""
+        return bool(self.read_state()) or any(self.checkpoints.path.glob("*.npz"))
+
     def read_state(self) -> State | None:
-        return _read(self.journal / STATE_FILE) or older_state(self.journal, self.outputs)
+        return _read(self.journal / STATE_FILE) or older_state(self.outputs)
 
     def write_state(self, state: State) -> None:
         _write(self.journal / STATE_FILE, state)

@@ -12,7 +12,6 @@ import torch
 
 from mart.attacks.declared import journal_settings
 from mart.attacks.fitting import FittedAttack
-from mart.attacks.methods.transfer import is_revised_transfer
 from mart.attacks.probe.following import may_use_bpda
 from mart.attacks.search.batching import Batcher
 from mart.attacks.search.requests import detections_of
@@ -194,8 +193,6 @@ class RunFolder:
             # Only the first rank's settings count, so no other reads the training images for them.
             if data_to_fit_on(attack) == "training" and self.fitting and global_rank() == 0:
                 settings[name].append(self.fitting.identity)
-            if is_revised_transfer(attack, detector):
-                settings[name].append({"transfer": 2})
             if self._aim_of(name):
                 settings[name].append(self._aim_of(name))
         settings = from_rank_zero(settings)  # a hash of the user's objects may differ by process

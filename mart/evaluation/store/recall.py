@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from mart.attacks import Attack, GradientAttack
 from mart.attacks.declared import declared_settings
-from mart.attacks.methods.transfer import is_revised_transfer
 from mart.attacks.probe.following import may_use_bpda
 from mart.attacks.probe.probing import examine_defenses
 from mart.attacks.probe.result import ProbeResult
@@ -123,15 +122,18 @@ class CurrentTest:
     def is_stock(self, name: str) -> bool:
         if self.with_users_code & {CLEAN, name} or runs_as_it_is(self.detector):
             return False
-        if name != CLEAN and is_revised_transfer(self.attacks[name], self.detector):
-            return False
         if name == CLEAN or self.probe_result is None:
             return True
         attack = self.attacks[name]
         return self._adapted(name) is attack and not may_use_bpda(attack, self.probe_result)
 
-    def declared_settings(self, name: str) -> Mapping[str, object] | None:
-        return declared_settings(self.attacks[name])
+    def has_version(self, name: str) -> bool:
+        if name == CLEAN:
+            return False
+        attack = self.attacks[name]
+        described = attack.describe()
+        is_revised = "revision" in (declared_settings(attack) or {})
+        return bool(described.version or described.revision or is_revised)
 
     def has_plain_defenses(self) -> bool:
         defenses = examine_defenses(self.detector, on_device(self.split[0][0], self.device))

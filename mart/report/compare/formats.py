@@ -1,10 +1,12 @@
 """A comparison as Markdown, HTML, LaTeX or CSV. In each of them, users' text stays text."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from mart.report.checks import FALSE_MARK
-from mart.report.compare.table import COUNTS, Cell, Comparison, Estimate, Heading
+from mart.report.compare.columns import Heading
+from mart.report.compare.estimates import Estimate
+from mart.report.compare.table import COUNTS, Cell, Comparison
 from mart.report.page import render
 from mart.report.rows import count_shown, shown
 from mart.report.spreadsheets import csv_text
@@ -17,6 +19,7 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "±": r"$\pm$",
     # After a line break, these would be read as its options.
     "[": "{[}",
     "*": "{*}",
@@ -42,6 +45,7 @@ def to_html(comparison: Comparison) -> str:
         lines=lines,
         notes=comparison.notes,
         caption=comparison.caption,
+        verdicts=comparison.verdicts,
         charts=comparison.charts,
     )
 
@@ -53,51 +57,53 @@ def to_latex(comparison: Comparison) -> str:
         return text.translate(str.maketrans(_LATEX))
 
     def stacked(cell: Cell) -> str:
+        """Each part of the small print, and of a long name, has a line, so that the table fits."""
         main, small = map(escape, _parts(cell))
         if isinstance(cell, Estimate):  # a sign is typeset as mathematics
             main, small = (re.sub(r"[+-](?=\d)", r"$\g<0>$", each) for each in (main, small))
-        return rf"\shortstack[l]{{\strut {main}\\ \scriptsize {small}}}" if small else main
+        text = r"\\ ".join(re.split(r" (?=minus |\S+=)", main))
+        text += "".join(rf"\\[-2pt] \scriptsize {part}" for part in small.split(", ") if part)
+        return (
+            main if text == main else rf"\begin{{tabular}}[t]{{@{{}}l@{{}}}}{text}\end{{tabular}}"
+        )
 
-    head, *body = (" & ".join(map(stacked, line)) + r" \\" for line in comparison.lines)
-    begin = r"\begin{tabular}{" + "l" * len(comparison.lines[0]) + "}"
+    head, *body = (" & ".join(map(stacked, line)) + r" \\[2pt]" for line in comparison.lines)
+    begin = r"\begin{tabular}{@{}" + "l" * len(comparison.lines[0]) + "@{}}"
     table = [begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
-    return "\n".join([*table, *(f"\n{escape(note)}" for note in _remarks(comparison)), ""])
+    small = [r"{\small\setlength{\tabcolsep}{3pt}%", *table, r"}\medskip"]
+    return "\n".join([*small, *(f"\n{escape(note)}" for note in _remarks(comparison)), ""])
 
 
 def to_csv(comparison: Comparison) -> str:
     """Figures keep their full precision, and each bound has a column. The notes have no place.
 
-    A figure's counts have columns too. One with a false figure is followed by a mark.
+    So have a figure's counts, its spread between seeds and its mark as false, where it has any.
     """
-    columns = list(zip(*comparison.lines, strict=True))
-    marked = [any(map(_is_false, column)) for column in columns]
-    counted = [any(map(_has_counts, column)) for column in columns]
-
-    def spread(cell: Cell, is_marked: bool, is_counted: bool) -> list[object]:
-        if isinstance(cell, Heading):
-            detail = f"({cell.detail})" if cell.detail else ""
-            name = " ".join(filter(None, [cell.attack, detail, cell.key]))
-            mark = [f"{name} doubt"] if is_marked else []
-            names = [name + ending for ending in COUNTS] if is_counted else []
-            return [name, f"{name} low", f"{name} high", *names, *mark]
-        if isinstance(cell, Estimate):
-            mark = [FALSE_MARK if cell.is_false else ""] if is_marked else []
-            counts = (cell.counts or (None, None)) if is_counted else ()
-            return [cell.value, cell.low, cell.high, *counts, *mark]
-        return [cell]
-
-    lines = []
-    for line in comparison.lines:
-        lines.append([value for values in map(spread, line, marked, counted) for value in values])
-    return csv_text(lines)
+    columns: list[Sequence[object]] = []
+    for heading, *cells in zip(*comparison.lines, strict=True):
+        if not isinstance(heading, Heading):
+            columns.append([heading, *cells])
+            continue
+        detail = f"({heading.detail})" if heading.detail else ""
+        name = " ".join(filter(None, [heading.attack, detail, heading.key]))
+        parts = [_csv_parts(cell) for cell in cells if isinstance(cell, Estimate)]
+        for ending in parts[0]:
+            values = [own[ending] for own in parts]
+            if ending in ("", " low", " high") or any(value is not None for value in values):
+                columns.append([name + ending, *values])
+    return csv_text(zip(*columns, strict=True))
 
 
-def _is_false(cell: Cell) -> bool:
-    return isinstance(cell, Estimate) and cell.is_false
-
-
-def _has_counts(cell: Cell) -> bool:
-    return isinstance(cell, Estimate) and cell.counts is not None
+def _csv_parts(cell: Estimate) -> dict[str, object]:
+    """By the endings of their columns' names."""
+    return {
+        "": cell.value,
+        " low": cell.low,
+        " high": cell.high,
+        **dict(zip(COUNTS, cell.counts or (None, None), strict=True)),
+        " sd": cell.spread,
+        " doubt": FALSE_MARK if cell.is_false else None,
+    }
 
 
 def _parts(cell: Cell) -> tuple[str, str]:
@@ -105,11 +111,13 @@ def _parts(cell: Cell) -> tuple[str, str]:
     if isinstance(cell, Heading):
         return _text(f"{cell.attack} {cell.key}"), _text(cell.detail)
     if isinstance(cell, Estimate):
-        style = "+.3f" if cell.is_difference else ".3f"
+        style = f"{'+' if cell.is_difference else ''}.{cell.decimals}f"
         bounds = "" if cell.low is None else f"{cell.low:{style}} to {cell.high:{style}}"
         counts = "/".join(map(count_shown, cell.counts or ()))
         small = ", ".join(filter(None, [counts, bounds, FALSE_MARK if cell.is_false else ""]))
         main = "-" if cell.value is None else f"{cell.value:{style}}"
+        if cell.spread is not None:
+            main += f" ± {cell.spread:{style}}"
         return main, small
     if isinstance(cell, str):
         return one_line(cell), ""
@@ -122,7 +130,8 @@ def _text(cell: Cell) -> str:
 
 
 def _remarks(comparison: Comparison) -> list[str]:
-    return [_text(each) for each in (comparison.caption, *comparison.notes) if each]
+    remarks = comparison.caption, *comparison.verdicts, *comparison.notes
+    return [_text(each) for each in remarks if each]
 
 
 FORMATS: dict[str, Callable[[Comparison], str]] = {

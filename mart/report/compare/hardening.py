@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
-from mart.report.compare.runs import Run, unlike_tests
-from mart.report.compare.table import Cell, Estimate, Heading, side_by_side
+from mart.report.compare.columns import Heading
+from mart.report.compare.estimates import Estimate
+from mart.report.compare.groups import each_alone
+from mart.report.compare.notes import unlike_tests
+from mart.report.compare.runs import Run
+from mart.report.compare.table import Cell, side_by_side
 from mart.report.results import read_results
 from mart.report.rows import LOST_RATE, MAIN_FIGURE, rows_of
 from mart.storage.results import Change
@@ -18,7 +22,8 @@ def paired_changes(before: Path, after: Path) -> tuple[list[Change], list[str]]:
     runs = [Run("before", before, read_results(before)), Run("after", after, read_results(after))]
     keys = list(dict.fromkeys([*_CLEAN_KEYS, *_ATTACKED_KEYS]))
     keys = [key for key in keys if any(row.has(key) for row in rows_of(runs[1].results))]
-    table = side_by_side(runs, keys, baseline=runs[0], with_settings=False)
+    groups = each_alone(runs)
+    table = side_by_side(groups, keys, baseline=groups[0])
     changes = []
     for heading, *cells in zip(*table.lines, strict=True):
         if not isinstance(heading, Heading):
@@ -37,7 +42,7 @@ def paired_changes(before: Path, after: Path) -> tuple[list[Change], list[str]]:
                 is_false=first.is_false or second.is_false,
             )
         )
-    return changes, list(unlike_tests(runs))
+    return changes, list(unlike_tests(groups))
 
 
 def _as_estimate(cell: Cell) -> Estimate:

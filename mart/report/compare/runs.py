@@ -1,9 +1,8 @@
-"""The runs that are compared: where they are, what they are called, and whether they compare."""
+"""The runs that are compared: where they are, and what they are called."""
 
 import math
 import os
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,8 +20,6 @@ from mart.report.results import (
     read_json,
     read_to_publish,
 )
-from mart.report.rows import attack_rows
-from mart.report.sentences import training_stages
 from mart.report.text import printable
 from mart.storage.migrations.results import migrate_resamples
 from mart.storage.privacy import without_home
@@ -48,8 +45,12 @@ class Run:
         test = self.results.data["test"]
         marks: list[object] = [test.annotations_sha256, test.pixels_sha256]
         if test.unlabelled:
-            marks += [self.results.weights.sha256, self.results.defense, self.results.threshold]
+            marks += [self.weights_sha256, self.results.defense, self.results.threshold]
         return marks
+
+    @property
+    def weights_sha256(self) -> str:
+        return self.results.weights.sha256
 
     @cached_property
     def false_rows(self) -> set[str]:
@@ -97,7 +98,7 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
     """
     runs = []
     for path in paths:
-        folder = path.parent if path.name == RESULTS_FILE else path
+        folder = _folder_of(path)
         # A volume's lost+found, for one, can't be entered.
         inside = [each for each in folder.glob("*") if os.access(each, os.X_OK) and _is_run(each)]
         if _is_run(folder):
@@ -119,17 +120,29 @@ def _is_run(folder: Path) -> bool:
     return is_finished(folder) or any((folder / name).exists() for name in _SIGNS_OF_WORK)
 
 
-def load_runs(folders: Sequence[Path], names: Sequence[str] | None = None) -> list[Run]:
-    """Without `names`, each run is called by the part of its path that tells it from the others."""
-    if names is None:
-        names = _folder_names(folders)
-    elif not len(folders) == len(names) == len(set(names) - {""}):
-        raise UserError(
-            f"--names {','.join(names)} must give each run a name of its own. There are "
-            f"{len(folders)}: {first_few((folder.name for folder in folders), 10)}."
-        )
-    named = zip(names, folders, strict=True)
-    return [Run(name, folder, read_to_publish(folder)) for name, folder in named]
+def load_runs(folders: Sequence[Path], named: Sequence[Path]) -> tuple[list[Run], list[str]]:
+    """Give the runs, each called by the part of its path that tells it from the others.
+
+    One that is unfinished or damaged gets a note in its place. But a damaged one is an error if it
+    is among the `named` paths, or if no other is left.
+    """
+    finished = [folder for folder in folders if is_finished(folder)]
+    unfinished = [folder.name for folder in folders if folder not in finished]
+    notes = [f"Left out, being unfinished: {first_few(unfinished, 10)}."] if unfinished else []
+    asked_for = {_folder_of(path).resolve() for path in named}
+    runs = []
+    for name, folder in zip(_folder_names(finished), finished, strict=True):
+        try:
+            runs.append(Run(name, folder, read_to_publish(folder)))
+        except UserError as error:
+            if folder in asked_for or (folder == finished[-1] and not runs):
+                raise
+            notes.append(f"Left out, being damaged: {name}. {without_home(str(error))}")
+    return runs, notes
+
+
+def _folder_of(path: Path) -> Path:
+    return path.parent if path.name == RESULTS_FILE else path
 
 
 def _folder_names(folders: Sequence[Path]) -> list[str]:
@@ -139,82 +152,3 @@ def _folder_names(folders: Sequence[Path]) -> list[str]:
     if len(set(names)) < len(names):  # they differ only in what was left out
         return [f"{name} ({number})" for number, name in enumerate(names, start=1)]
     return names
-
-
-def differing_settings(runs: Sequence[Run]) -> dict[str, str]:
-    """Give each run's own overrides, less those that the table's columns and notes show."""
-    left_out = ["hydra.", "fit=", "attack="]
-    for split in ("train", "val", "test"):
-        used = [run.results.data[split] for run in runs if split in run.results.data]
-        if len({(data.root, data.annotations_sha256) for data in used}) == 1:
-            left_out += [f"datamodule.{split}_dataset.{key}=" for key in ("root", "annFile")]
-    commands = {run.name: shlex.split(run.results.command) for run in runs}
-    common = set.intersection(*map(set, commands.values()))
-    settings = {}
-    for name, words in commands.items():
-        own = [word for word in words if word not in common]
-        settings[name] = " ".join(word for word in own if not word.startswith(tuple(left_out)))
-    return settings
-
-
-def cautions(runs: Sequence[Run]) -> Iterator[str]:
-    """Say why the runs' figures may not compare."""
-    tested = [run for run in runs if run.results.has_test]
-    untested = [run.name for run in runs if not run.results.has_test]
-    if untested:
-        yield f"Left out, having run no test: {first_few(sorted(untested))}."
-    yield from unlike_tests(tested)
-    doubtful = [run.name for run in tested if run.false_rows]
-    if doubtful:
-        yield f"These runs show signs of a false figure; see their reports: {first_few(doubtful)}."
-    trainings = {
-        run.name: ", then ".join(training_stages(run.results, with_data=False)) for run in tested
-    }
-    if len(set(trainings.values())) > 1:
-        yield from (f"{name} was trained for {how}." for name, how in trainings.items() if how)
-    synthetic = [run.name for run in tested if run.results.is_synthetic]
-    if synthetic:
-        yield f"On synthetic images: {first_few(synthetic)}."
-
-
-def unlike_tests(runs: Sequence[Run]) -> Iterator[str]:
-    """Say where the runs were not tested alike."""
-    aspects: dict[str, dict[str, object]] = {
-        "their test data and can't be compared": {run.name: run.test_data for run in runs},
-        "their metric and can't be compared": {
-            run.name: (run.results.metric, run.results.detection_limit) for run in runs
-        },
-        "their threshold, so the figures that depend on it have columns of their own": {
-            run.name: run.results.threshold for run in runs
-        },
-        "budget; figures of different budgets don't compare": _budget_groups(runs),
-        "their version of standard": _versions(runs, of_patch=False),
-        "their version of standard_patch": _versions(runs, of_patch=True),
-    }
-    for aspect, values in aspects.items():
-        groups: dict[str, list[str]] = {}
-        for name, value in values.items():
-            groups.setdefault(repr(value), []).append(name)
-        if len(groups) > 1:
-            sides = " against ".join(first_few(names) for names in groups.values())
-            yield f"These runs differ in {aspect}: {sides}."
-
-
-def _budget_groups(runs: Sequence[Run]) -> dict[str, object]:
-    """Give runs that share a budget the same value, since they compare in its columns."""
-    budgets = {run.name: {row.budget for row in attack_rows(run.results)} for run in runs}
-    groups: list[set[str]] = []
-    for own in budgets.values():
-        joined = own.union(*(group for group in groups if group & own))
-        groups = [*(group for group in groups if not group & own), joined]
-    return {name: sorted(group) for name, own in budgets.items() for group in groups if group & own}
-
-
-def _versions(runs: Sequence[Run], *, of_patch: bool) -> dict[str, object]:
-    found: dict[str, object] = {}
-    for run in runs:
-        rows = [row for row in attack_rows(run.results) if bool(row.threat.patch) == of_patch]
-        versions = sorted({row.version for row in rows if row.version})
-        if versions:
-            found[run.name] = versions
-    return found

@@ -1,54 +1,22 @@
-"""Several runs' test figures in one table. `formats.py` writes it out."""
+"""The table for readers: several runs' test figures side by side. `formats.py` writes it out."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mart.errors import UserError, first_few
 from mart.report.charts import Chart
-from mart.report.checks import FALSE_MARK
-from mart.report.compare.columns import (
-    column_of,
-    depends_on_threshold,
-    efforts_in,
-    thresholds_differ,
-)
-from mart.report.compare.runs import Run, cautions, differing_settings
-from mart.report.results import RESAMPLES_FILE
-from mart.report.rows import (
-    LOST_RATE,
-    MAIN_FIGURE,
-    Row,
-    is_at_threshold,
-    rows_of,
-    summary_keys,
-    threshold_keys,
-)
-from mart.types import CLEAN
+from mart.report.compare.columns import Heading, headings_in_order, rows_by_heading
+from mart.report.compare.estimates import Estimate, Side, difference, estimate
+from mart.report.compare.groups import Group
+from mart.report.compare.notes import cautions, unpaired
+from mart.report.compare.settings import own_overrides
+from mart.report.compare.verdicts import verdict
+from mart.report.effort import WORK_KEYS
+from mart.report.rows import Row, attack_rows, rows_of
+from mart.report.sentences import tested_images
+from mart.storage.results import RunResults
 
 COUNTS = (" count", " out of")  # end the names of a figure's two counts in CSV
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A figure or a difference of two, with its 95% interval."""
-
-    value: float | None = None
-    low: float | None = None
-    high: float | None = None
-    is_difference: bool = False
-    is_false: bool = False  # by the signs in its own run
-    counts: tuple[float, float] | None = None  # of which a figure at the threshold is the ratio
-
-
-@dataclass(frozen=True)
-class Heading:
-    """What a column of estimates holds: one figure under one attack."""
-
-    attack: str
-    detail: str  # the budget, the aim, the version, the effort, and a threshold that differs
-    key: str
-    row: str = field(default="", compare=False)  # the attack's name in a run that has it
-
 
 Cell = str | float | Estimate | Heading | None
 
@@ -58,156 +26,141 @@ class Comparison:
     lines: list[Sequence[Cell]]  # the headings first
     notes: list[str]
     caption: str = ""
+    verdicts: list[str] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
 
 
-def long_table(runs: Sequence[Run]) -> Comparison:
-    """The table for programs: a line for each run and attack, with the summary's figures."""
-    keys = list(dict.fromkeys(key for run in runs for key in summary_keys(run.results)))
-    headings = ["run", "settings", "attack", "budget"]
-    headings += [f"{key}{part}" for key in keys for part in ("", " 95%")]
-    headings += [f"{key} {bound}" for key in keys for bound in ("low", "high")]
-    headings += ["version", "effort", "doubt", "aim", "threshold"]
-    counted = list(dict.fromkeys(key for run in runs for key in threshold_keys(run.results)))
-    headings += [f"{key}{part}" for key in counted for part in ("", " low", " high", *COUNTS)]
-    lines: list[Sequence[Cell]] = [headings]
-
-    settings = differing_settings(runs)
-    for run, efforts in zip(runs, efforts_in([run.results for run in runs]), strict=True):
-        for position, row in enumerate(rows_of(run.results)):
-            own_settings = settings[run.name] if position == 0 else ""
-            line: list[Cell] = [run.name, own_settings, row.name, row.budget]
-            for key in keys:
-                line += [row.figure(key), row.interval(key)]
-            for key in keys:
-                line += row.bounds(key)
-            doubt = FALSE_MARK if row.name in run.false_rows else ""
-            line += [row.version, efforts.get(row.name, ""), doubt, row.aim, run.results.threshold]
-            for key in counted:
-                line += [row.figure(key), *row.bounds(key), *(row.counts(key) or (None, None))]
-            lines.append(line)
-    return Comparison(lines, list(cautions(runs)))
-
-
 def side_by_side(
-    runs: Sequence[Run], keys: Sequence[str], baseline: Run | None, *, with_settings: bool
+    groups: Sequence[Group],
+    keys: Sequence[str],
+    *,
+    baseline: Group | None = None,
+    baseline_attack: str | None = None,
+    with_settings: bool = False,
 ) -> Comparison:
-    """The table for readers: a line for each run, and a column for each attack and figure.
+    """Give a line for each group, and a column for each attack and figure.
 
-    Without `keys`, it has `map`, the clean figures at the threshold, and each attack's `lost_rate`.
-    With a `baseline`, each other run gets a second line with its difference from that run.
+    Args:
+        keys: The figures. By default they are `map`, the clean figures at the threshold, and each
+            attack's `lost_rate`.
+        baseline: Each other group gets a further line, with its difference from this one.
+        baseline_attack: Each group gets a further line, with each attack's difference from this.
+        with_settings: Whether single runs, which are named by their folders, show their settings.
     """
-    tested = [run for run in runs if run.results.has_test]
+    tested = [group for group in groups if group.results.has_test]
     if baseline is not None and not baseline.results.has_test:
-        raise UserError(f"--baseline {baseline.folder} ran no test.")
-    _require_known(keys, tested)
-    efforts = efforts_in([run.results for run in tested])
-    name_thresholds = thresholds_differ([run.results for run in tested])
-    rows = {
-        run.name: _rows_by_heading(run, keys, own, name_threshold=name_thresholds)
-        for run, own in zip(tested, efforts, strict=True)
-    }
-    headings = _in_order([heading for own in rows.values() for heading in own], keys)
-    settings = differing_settings(runs)
-    with_settings = with_settings and any(settings.values())
+        raise UserError(f"--baseline {baseline.runs[0].folder} ran no test.")
+    all_results = [group.results for group in tested]
+    _require_known(keys, baseline_attack, all_results)
+    rows = dict(zip([g.name for g in tested], rows_by_heading(all_results, keys), strict=True))
+    headings = headings_in_order([heading for own in rows.values() for heading in own], keys)
+    about = _second_column(tested, with_settings)
 
-    def line(name: str, own_settings: str, cells: Sequence[Cell]) -> list[Cell]:
-        return [name, own_settings, *cells] if with_settings else [name, *cells]
+    def line(name: str, own: Group | None, cells: Sequence[Cell]) -> list[Cell]:
+        return [name, *(column[own.name] if own else "" for column in about.values()), *cells]
 
-    lines: list[Sequence[Cell]] = [line("run", "settings", headings)]
-    for run in tested:
-        cells = [_estimate(run, rows[run.name].get(heading), heading.key) for heading in headings]
-        lines.append(line(run.name, settings[run.name], cells))
-    notes, caption = list(cautions(runs)), "Ranges are 95% intervals for the choice of images."
-    if tested and not name_thresholds:
-        caption += f" The threshold is {tested[0].results.threshold:g}."
-    if any(row.parts > 1 for own in rows.values() for row in own.values()):
-        caption += " Counts are means over an attack's views or parts."
-    if baseline is None:
-        return Comparison(lines, notes, caption)
+    table = Comparison([["run", *about, *headings]], list(cautions(groups)), _caption(tested, keys))
+    for group in tested:
+        own = rows[group.name]
+        cells = [estimate(Side(group, own[h].name), h.key) if h in own else None for h in headings]
+        table.lines.append(line(group.name, group, [cell or Estimate() for cell in cells]))
 
-    for run in tested:
-        if run is baseline:
+    for group in tested:
+        if baseline is None or group is baseline:
             continue
-        cells = []
-        for heading in headings:
-            row, base = rows[run.name].get(heading), rows[baseline.name].get(heading)
-            cells.append(_difference(run, row, baseline, base, heading.key))
-        lines.append(line(f"{run.name} minus {baseline.name}", "", cells))
-    notes += _unpaired(tested)
-    caption += " A difference is paired: both runs are scored on each resample."
-    return Comparison(lines, notes, caption)
+        found = _differences(group, rows[group.name], baseline, rows[baseline.name])
+        table.lines.append(line(f"{group.name} minus {baseline.name}", None, _at(headings, found)))
+        table.verdicts += verdict(group, baseline, found, keys)
+    for group in tested:
+        if baseline_attack is None:
+            continue
+        base_rows = _baseline_attack_rows(baseline_attack, rows[group.name])
+        found = _differences(group, rows[group.name], group, base_rows)
+        name = f"{group.name}: each attack minus {baseline_attack}"
+        table.lines.append(line(name, None, _at(headings, found)))
+    if baseline is not None or baseline_attack is not None:
+        table.notes += unpaired(tested)
+        table.caption += " A difference is paired: both sides are scored on each resample."
+    return table
 
 
-def _require_known(keys: Sequence[str], runs: Sequence[Run]) -> None:
-    rows = [row for run in runs for row in rows_of(run.results)]
+def _require_known(keys: Sequence[str], attack: str | None, runs: Sequence[RunResults]) -> None:
+    rows = [row for results in runs for row in rows_of(results)]
     for key in keys:
-        if rows and not any(row.has(key) for row in rows):
+        if rows and key not in WORK_KEYS and not any(row.has(key) for row in rows):
             raise UserError(
                 f"--metrics {key} is no figure of these runs. Give what follows the attack's "
-                "name in a key, such as map, lost_rate, map_per_class/NAME or errors/missed."
+                "name in a key, such as map, lost_rate, map_per_class/NAME or errors/missed, or "
+                f"one of {', '.join(WORK_KEYS)}."
             )
+    attacks = [row for results in runs for row in attack_rows(results)]
+    names = dict.fromkeys(name for row in attacks for name in (row.attack.family, row.name))
+    if attack is not None and attack not in names:
+        known = f"Give one of {first_few(names, 10)}." if names else "They have none."
+        raise UserError(f"--baseline-attack {attack} is no attack of these runs. {known}")
 
 
-def _rows_by_heading(
-    run: Run, keys: Sequence[str], efforts: Mapping[str, str], *, name_threshold: bool
-) -> dict[Heading, Row]:
-    """An attack shares its column with those of its family, budget, aim, version and effort."""
+def _second_column(groups: Sequence[Group], with_settings: bool) -> dict[str, dict[str, str]]:
+    """Give its heading and its cell for each group's name, if there is anything to say."""
+    if any(len(group.runs) > 1 for group in groups):
+        return {"seeds": {group.name: str(len(group.runs)) for group in groups}}
+    if not with_settings or not groups:
+        return {}
+    settings = own_overrides([group.results for group in groups])
+    names = [group.name for group in groups]
+    return {"settings": dict(zip(names, settings, strict=True))} if any(settings) else {}
+
+
+def _at(headings: Sequence[Heading], found: Mapping[Heading, Estimate]) -> list[Cell]:
+    return [found.get(heading, Estimate()) for heading in headings]
+
+
+def _differences(
+    group: Group, rows: Mapping[Heading, Row], base: Group, base_rows: Mapping[Heading, Row]
+) -> dict[Heading, Estimate]:
+    return {
+        heading: difference(Side(group, row.name), Side(base, base_rows[heading].name), heading.key)
+        for heading, row in rows.items()
+        if heading in base_rows
+    }
+
+
+def _baseline_attack_rows(name: str, rows: Mapping[Heading, Row]) -> dict[Heading, Row]:
+    """Give, for the columns of one run's other attacks, the attack `name` at the same budget."""
     found: dict[Heading, Row] = {}
-    for row in rows_of(run.results):
-        name, budget = column_of(row)
-        version = f"version {row.version}" if row.version else ""
-        detail = ", ".join(filter(None, [budget, version, efforts.get(row.name)]))
-        at_threshold = ", ".join(filter(None, [detail, f"threshold {run.results.threshold:g}"]))
-        for key in filter(row.has, keys or _default_keys(row)):
-            is_apart = name_threshold and depends_on_threshold(row, key)
-            found[Heading(name, at_threshold if is_apart else detail, key, row.name)] = row
+    for heading, row in rows.items():
+        named = [
+            each for each in attack_rows(row.results) if name in (each.name, each.attack.family)
+        ]
+        alike = [each for each in named if each.budget == row.budget]
+        alike = [each for each in alike if each.aim == row.aim or each.is_control or row.is_control]
+        alike = [each for each in alike if each.name == name] or alike  # a name before a family
+        if len(alike) > 1:
+            raise UserError(
+                f"--baseline-attack {name} ran with several efforts at one budget. Give one of "
+                f"{first_few((each.name for each in alike), 10)}."
+            )
+        if alike and alike[0].name != row.name:
+            found[heading] = alike[0]
     return found
 
 
-def _default_keys(row: Row) -> list[str]:
-    if row.name == CLEAN:
-        return [MAIN_FIGURE, *filter(row.shows, threshold_keys(row.results))]
-    return [MAIN_FIGURE, LOST_RATE]
+def _caption(groups: Sequence[Group], keys: Sequence[str]) -> str:
+    return " ".join(_caption_sentences(groups, keys)) if groups else ""
 
 
-def _in_order(headings: Sequence[Heading], keys: Sequence[str]) -> list[Heading]:
-    """Give each heading once: the attacks as they first appear, and for each the `keys`."""
-    attacks = dict.fromkeys((heading.attack, heading.detail) for heading in headings)
-    keys = keys or list(dict.fromkeys(heading.key for heading in headings))
-    possible = [Heading(attack, detail, key) for attack, detail in attacks for key in keys]
-    ordered = [headings[headings.index(each)] for each in possible if each in headings]
-    return sorted(ordered, key=lambda heading: heading.attack != CLEAN)
-
-
-def _estimate(run: Run, row: Row | None, key: str) -> Estimate:
-    if row is None:
-        return Estimate()
-    counts = row.counts(key) if is_at_threshold(run.results, key) else None
-    is_false = row.name in run.false_rows
-    return Estimate(row.figure(key), *row.bounds(key), is_false=is_false, counts=counts)
-
-
-def _difference(run: Run, row: Row | None, baseline: Run, base: Row | None, key: str) -> Estimate:
-    """Its interval is a paired bootstrap's, so both runs must have scored the same images."""
-    if row is None or base is None:
-        return Estimate()
-    own, other = row.figure(key), base.figure(key)
-    if own is None or other is None:
-        return Estimate()
-    is_false = row.name in run.false_rows or base.name in baseline.false_rows
-    mine, theirs = run.resampled(row.prefix + key), baseline.resampled(base.prefix + key)
-    low = high = None
-    if mine is not None and theirs is not None and run.test_data == baseline.test_data:
-        low, high = mine.minus(theirs).interval()
-    return Estimate(own - other, low, high, is_difference=True, is_false=is_false)
-
-
-def _unpaired(runs: Sequence[Run]) -> Iterator[str]:
-    names = [run.name for run in runs if run.resampled(f"test_metrics/{MAIN_FIGURE}") is None]
-    if names:
-        yield (
-            f"These runs have no resamples, or a damaged {RESAMPLES_FILE}, so their differences "
-            f"have no interval: {first_few(names)}. Testing again with resume=RUN fit=false "
-            "stores them."
-        )
+def _caption_sentences(groups: Sequence[Group], keys: Sequence[str]) -> Iterator[str]:
+    images = dict.fromkeys(tested_images(group.results) for group in groups)
+    yield f"The figures are of {', or of '.join(images)}."
+    if any(len(group.runs) > 1 for group in groups):
+        yield "A row with several seeds has their mean ± their standard deviation."
+        yield "Ranges are 95% intervals for the choice of images, and of those seeds."
+    else:
+        yield "Ranges are 95% intervals for the choice of images."
+    if len({group.results.threshold for group in groups}) == 1:
+        yield f"The threshold is {groups[0].results.threshold:g}."
+    single = [group.results for group in groups if len(group.runs) == 1]
+    if any(row.parts > 1 for results in single for row in rows_of(results)):
+        yield "Counts are means over an attack's views or parts."
+    if work := [key for key in keys if key in WORK_KEYS]:
+        yield f"The {' and '.join(work)} are means for one image."

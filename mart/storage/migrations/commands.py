@@ -12,7 +12,7 @@ from mart.errors import UserError
 from mart.storage.configs import chosen_settings, read_config_file, with_resolvers_as_text
 from mart.storage.files import json_object
 from mart.storage.fingerprints import short_hash
-from mart.storage.migrations.configs import is_added_default, is_of_first_release, standard_versions
+from mart.storage.migrations.configs import is_added_default, is_of_first_release
 from mart.types import CLEAN
 
 # The weights and sizes aren't among them: detecting a stored picture again shows those.
@@ -21,7 +21,6 @@ _DETECTOR_KEYS = (
     *("model.class_map", "model.fast_paths", "model.nms", "datamodule.test_dataset.unlabelled"),
 )
 _FITTING_KEYS = ("datamodule.train_dataset", "datamodule.ims_per_batch", "datamodule.flip")
-_TEST_SET_KEYS = ("datamodule.test_dataset",)
 _FIRST_WEIGHTS = ("backbone_weights", "pretrained")
 
 
@@ -31,15 +30,12 @@ class AttackFacts:
 
     Attributes:
         family: Its key in the config's `attack` group.
-        version: That of `standard`, and None for other attacks.
         picture_sha256: Of a universal attack's picture, if that is given and not fitted.
     """
 
     family: str
     settings: Mapping[str, Any]
-    version: int | None
     is_fitted_on_training_set: bool
-    is_fitted_on_test_set: bool
     picture_sha256: str | None
 
 
@@ -119,14 +115,8 @@ class CommandFacts:
                 return False
             if not _are_equal(_without(stored, "save_images"), attack.settings):
                 return False
-            versions = standard_versions(file.read_text(encoding="utf-8-sig"), file)
-            for key, version in versions.items():
-                if f"{key}.".startswith(f"attack.{attack.family}.") and version != attack.version:
-                    return False
             if attack.is_fitted_on_training_set:
                 keys += _FITTING_KEYS
-            if attack.is_fitted_on_test_set:
-                keys += _TEST_SET_KEYS
         return _are_equal(chosen_settings(config, keys), chosen_settings(self.config, keys))
 
     def _match_results(self, results: Mapping[str, Any], name: str) -> bool:
@@ -141,10 +131,7 @@ class CommandFacts:
             return True
         attack = self.attacks[name]
         stored = results["attacks"][name.partition("/")[0]]["settings"]
-        if stored.get("version", attack.version) != attack.version:
-            return False
-        ignored = ("draws", "version")
-        return _are_equal(_without(stored, *ignored), _without(attack.settings, *ignored))
+        return _are_equal(_without(stored, "draws"), _without(attack.settings, "draws"))
 
 
 def _are_equal(stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from mart.detectors.adapters.candidates import softmax_log_odds
 from mart.detectors.adapters.temporary import recorded_inputs
 from mart.detectors.adapters.torchvision.base import Encoded, TorchvisionDetector
+from mart.detectors.fast.box_coding import rescaled
 from mart.detectors.fast.rcnn.lean_heads import LeanHeads, has_stock_heads
 from mart.detectors.fast.rcnn.roi_pooling import can_pool
 from mart.detectors.fast.rcnn.stock_heads import StockHeads
@@ -29,6 +30,19 @@ class FasterRCNNDetector(TorchvisionDetector):
         """The same candidates, whose gradient also knows that the image moves the proposals."""
         return self._read_candidates(images, partial(self._candidates, through_proposals=True))
 
+    def candidates_near_objects(
+        self, images: Sequence[Tensor], targets: Sequence[Target]
+    ) -> list[Candidates]:
+        """Those of them that can matter to these objects, which spares most of the box head."""
+
+        def read(encoded: Encoded) -> list[Candidates]:
+            if self._forward_pre_hooks or self._between_parts():  # that code may move the objects
+                return self._candidates(encoded, through_proposals=True)
+            objects = [target["boxes"] for target in targets]
+            return self._candidates(encoded, through_proposals=True, objects=objects)
+
+        return self._read_candidates(images, read)
+
     def _output(self, encoded: Encoded, *, detect: bool) -> DetectorOutput:
         heads = self._heads(encoded)
         output = DetectorOutput()
@@ -45,11 +59,15 @@ class FasterRCNNDetector(TorchvisionDetector):
     ) -> list[Losses]:
         return self._heads(self.encode(images, targets, own_draws)).losses_per_image()
 
-    def _candidates(self, encoded: Encoded, *, through_proposals: bool = False) -> list[Candidates]:
+    def _candidates(
+        self, encoded: Encoded, *, through_proposals: bool = False, objects: Sequence[Tensor] = ()
+    ) -> list[Candidates]:
         # Only our own pooling has a gradient for the regions, and it stands in for a stock one.
         is_stock = not any(each.is_inside("roi_heads.box_roi_pool") for each in self._altered)
+        sizes = zip(encoded.original_sizes, encoded.images.image_sizes, strict=True)
         counts, logits, boxes = self._heads(encoded).predictions(
-            through_proposals=through_proposals and is_stock and can_pool(self._pooler)
+            through_proposals=through_proposals and is_stock and can_pool(self._pooler),
+            objects=[rescaled(own, *size) for own, size in zip(objects, sizes, strict=False)],
         )
         per_image = zip(
             boxes[:, 1:].split(counts), softmax_log_odds(logits)[:, 1:].split(counts), strict=True

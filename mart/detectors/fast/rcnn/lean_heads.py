@@ -28,7 +28,7 @@ from mart.detectors.fast.rcnn.losses import (
     region_losses,
     sample_regions,
 )
-from mart.detectors.fast.rcnn.proposals import Proposals, Quota, propose
+from mart.detectors.fast.rcnn.proposals import Proposals, Quota, propose, that_matter
 from mart.detectors.fast.rcnn.sparse_rpn import (
     DenseAnchorOutputs,
     SparseAnchorOutputs,
@@ -91,9 +91,14 @@ class LeanHeads:
             for regions, anchors in zip(*self._losses(own_draws), strict=True)
         ]
 
-    def predictions(self, *, through_proposals: bool) -> tuple[list[int], Tensor, Tensor]:
+    def predictions(
+        self, *, through_proposals: bool, objects: Sequence[Tensor] = ()
+    ) -> tuple[list[int], Tensor, Tensor]:
         quota = self._detection_quota
         chosen = [(proposals, proposals.within(quota)) for proposals in self._proposals(quota)]
+        for index, own in enumerate(objects):
+            proposals, indices = chosen[index]
+            chosen[index] = proposals, indices[that_matter(proposals.boxes[indices], own)]
         regions = [proposals.boxes[indices] for proposals, indices in chosen]
         counts = [len(each) for each in regions]
         if through_proposals:

@@ -12,11 +12,15 @@ from itertools import accumulate
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torchvision.models.detection.rpn import RegionProposalNetwork
+from torchvision.ops import box_iou
 
 from mart.detectors.fast.box_coding import Size, clipped, decode, nms_within_groups, shorter_side
 from mart.detectors.fast.prepared import widened
+
+_LIKELIEST, _PER_OBJECT = 100, 25
 
 
 @dataclass(frozen=True)
@@ -92,14 +96,36 @@ def propose(
     outputs = outputs.gather(1, chosen[..., None].expand(-1, -1, outputs.shape[2]))
     decoded = decode(rpn.box_coder, outputs[..., 1:], anchors[chosen])
 
-    proposals = []
+    proposals, valid_counts = [], []
     for index, (scores, size) in enumerate(zip(outputs[..., 0].sigmoid(), sizes, strict=True)):
         boxes = clipped(decoded[index], size)
         is_valid = (shorter_side(boxes) >= rpn.min_size) & (scores >= rpn.score_thresh)
-        (valid,) = torch.where(is_valid)
-        kept = nms_within_groups(boxes[valid], scores[valid], level_of[valid], rpn.nms_thresh, size)
-        proposals.append(Proposals(boxes, chosen[index], ranks, valid[kept], per_level))
+        # Taking the others out would be a sync for each image. So they go through NMS as empty
+        # boxes with the lowest score, and are cut off its result.
+        kept = nms_within_groups(
+            boxes.where(is_valid[:, None], 0),
+            scores.where(is_valid, -1),
+            level_of,
+            rpn.nms_thresh,
+            size,
+        )
+        proposals.append(Proposals(boxes, chosen[index], ranks, kept, per_level))
+        valid_counts.append(is_valid[kept].sum())
+    for each, count in zip(proposals, torch.stack(valid_counts).tolist(), strict=True):
+        each.survivors = each.survivors[:count]
     return proposals
+
+
+def that_matter(proposals: Tensor, objects: Tensor) -> Tensor:
+    """Give the indices of the proposals (N, 4), by falling score, that an attack needs to read.
+
+    The likeliest may become false detections, and those that fit the objects (M, 4) best may stay
+    true ones. Scores alone won't do, since an attack would only push the true ones out of sight.
+    """
+    fit = F.pad(box_iou(proposals, objects), (0, 1)).amax(dim=1)
+    fit[:_LIKELIEST].fill_(1)
+    order = fit.argsort(descending=True, stable=True)
+    return order[: _LIKELIEST + _PER_OBJECT * len(objects)]
 
 
 @lru_cache(maxsize=16)

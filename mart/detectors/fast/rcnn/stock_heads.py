@@ -16,6 +16,7 @@ from mart.detectors.adapters.torchvision.base import Encoded
 from mart.detectors.fast.prepared import widened
 from mart.detectors.fast.rcnn.box_head import predict
 from mart.detectors.fast.rcnn.losses import LOSS_NAMES
+from mart.detectors.fast.rcnn.proposals import that_matter
 from mart.detectors.fast.rcnn.roi_pooling import pool_regions
 from mart.detectors.fast.rcnn.suppression import overflowed
 from mart.runtime.randomness import own_draws
@@ -48,14 +49,20 @@ class StockHeads:
                 losses.append(self._losses(slice(index, index + 1)))
         return losses
 
-    def predictions(self, *, through_proposals: bool) -> tuple[list[int], Tensor, Tensor]:
+    def predictions(
+        self, *, through_proposals: bool, objects: Sequence[Tensor] = ()
+    ) -> tuple[list[int], Tensor, Tensor]:
         """Give each image's number of proposals, and all their (N, K) logits and (N, K, 4) boxes.
 
         Args:
             through_proposals: Let the gradient also flow through the proposals' coordinates, which
                 torchvision treats as constants.
+            objects: Each resized image's true boxes. If they are given, only the proposals
+                `that_matter` are read.
         """
         proposals = self._proposals(for_loss=False, gradients=through_proposals)
+        for index, own in enumerate(objects):
+            proposals[index] = proposals[index][that_matter(proposals[index].detach(), own)]
         logits, deltas = self._box_head(proposals)
         boxes = self._heads.box_coder.decode(deltas, proposals).reshape(*logits.shape, 4)
         return [len(regions) for regions in proposals], logits, boxes

@@ -1,12 +1,11 @@
 """Set `standard`, told nothing but `eps`, against an attack written for each defence.
 
-    python -m scripts.bench_defenses RUN --root IMAGES --annotations FILE --eps 2
+    python -m scripts.measures.defenses RUN CROPS jpeg --eps 2
 
 RUN holds a Faster R-CNN. A written attack knows its defence: it takes its gradients from a twin of
 the defended detector that hides nothing, and averages them over fresh draws where that is random.
 """
 
-import argparse
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,8 +24,8 @@ from mart.attacks.search.requests import Search, gradients_from
 from mart.data import CocoDetection
 from mart.detectors import BitDepth, Blur, Defended, Jpeg, Median, Noise, RandomResize
 from mart.detectors.adapter import Adapter
-from mart.storage.files import write_json
 from mart.types import Detector
+from scripts.measures.output import Figures, parser_with_output, write_figures
 
 STEPS, DRAWS = 20, 3
 
@@ -108,33 +107,37 @@ def cases(plain: Adapter) -> dict[str, Case]:
     }
 
 
+def measure(case: Case, data: CocoDetection, attack: Attack) -> Figures:
+    results = mart.evaluate(case.defended, data, {"attack": attack}, resamples=0)
+    return {
+        "clean_map": results.metrics["test_metrics/map"],
+        "map": results.metrics["test_metrics/attack/map"],
+        "gradients": results.content["attacks"]["attack"]["checks"]["gradients"] / len(data),
+        "attack_seconds": results.content["time_budget_seconds"]["attack"],
+    }
+
+
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_with_output(__doc__)
     parser.add_argument("run", type=Path)
-    parser.add_argument("--root", type=Path, required=True)
-    parser.add_argument("--annotations", type=Path, required=True)
+    parser.add_argument("crops", type=Path, help="a folder of pictures, with annotations.json")
+    parser.add_argument("defense")
+    parser.add_argument("--limit", type=int, help="the number of pictures")
+    parser.add_argument("--min-size", type=int, help="in place of the run's model.min_size")
     parser.add_argument("--eps", type=float, default=2)
-    parser.add_argument("--precision", default="32")
-    parser.add_argument("--only", nargs="+", help="the defences to run; by default all")
-    parser.add_argument("--output", type=Path, default=Path("logs/bench/defenses.json"))
     options = parser.parse_args(arguments)
 
-    data, rows = CocoDetection(options.root, options.annotations), {}
-    every_case = cases(mart.load_detector(options.run))
-    print("| defence | clean | written attack | `standard` |\n|---|---|---|---|")
-    for name in options.only or every_case:
-        case = every_case[name]
-        sides = {
-            "written": Written(case, options.eps),
-            "standard": attacks.standard(eps=options.eps),
-        }
-        results = mart.evaluate(case.defended, data, sides, precision=options.precision)
-        maps = [
-            results.metrics[f"test_metrics/{side}map"] for side in ("", "written/", "standard/")
-        ]
-        rows[name] = dict(zip(("clean", *sides), maps, strict=True))
-        print(f"| {name} | " + " | ".join(f"{each:.3f}" for each in maps) + " |", flush=True)
-        write_json(options.output, rows, indent=2)
+    detector = mart.load_detector(options.run)
+    if options.min_size:
+        detector.network.transform.min_size = (options.min_size,)
+    case = cases(detector)[options.defense]
+    data = CocoDetection(options.crops, options.crops / "annotations.json", limit=options.limit)
+    figures = {
+        "pictures": len(data),
+        "written": measure(case, data, Written(case, options.eps)),
+        "standard": measure(case, data, attacks.standard(eps=options.eps)),
+    }
+    write_figures(options.output, figures)
 
 
 if __name__ == "__main__":

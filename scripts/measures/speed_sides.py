@@ -1,6 +1,6 @@
 """The process of one side of the speed benchmark, which `turns.side` starts.
 
-python -m scripts.speed_sides SIDE SETTINGS_AS_JSON
+python -m scripts.measures.speed_sides SIDE SETTINGS_AS_JSON
 """
 
 import json
@@ -17,9 +17,9 @@ if sys.argv[1].startswith("mart"):
 
 import torch
 
-from scripts import steps, time_to_figure
-from scripts.made_detections import detections
-from scripts.turns import Turns
+from scripts.measures import steps
+from scripts.measures.made_detections import detections
+from scripts.measures.turns import Turns
 
 
 def stepping(side: Callable[[steps.Work, steps.Turn], None], **settings: Any) -> None:
@@ -60,8 +60,6 @@ SIDES = {
     "plain_training": partial(stepping, steps.plain_training),
     "mart_map": partial(scoring, our_metric),
     "torchmetrics_map": partial(scoring, their_metric),
-    "mart_figure": partial(time_to_figure.attacking, time_to_figure.by_standard),
-    "art_figure": partial(time_to_figure.attacking, time_to_figure.by_art),
 }
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """How reading annotations, the metric's memory and the intervals grow, each in a fresh process.
 
-python -m scripts.bench_scale
+python -m scripts.measures.scale opening|memory|intervals
 """
 
 import contextlib
@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 import psutil
+
+from scripts.measures.output import Figures, parser_with_output, write_figures
 
 ROUNDS = 3
 
@@ -71,7 +73,7 @@ def read(side: str, path: Path) -> dict[str, float]:
 
 def metric_memory(images: int) -> dict[str, float]:
     from mart.metrics import MeanAveragePrecision
-    from scripts.made_detections import detections
+    from scripts.measures.made_detections import detections
 
     pairs, metric = detections(500, classes=80, objects=7), MeanAveragePrecision()
     before = resident_mib()
@@ -83,20 +85,21 @@ def metric_memory(images: int) -> dict[str, float]:
     return {"kept_mib": kept, "peak_mib": peak_mib() - before}
 
 
-def interval_seconds(images: int, resamples: int = 1000) -> dict[str, float]:
-    """One row's intervals, against copying the images and rescoring, which is timed on 5 draws."""
-    from mart.metrics import MeanAveragePrecision, bootstrap_intervals
-    from mart.metrics.average_precision import map_and_map_50
-    from scripts.made_detections import detections
+def interval_seconds(images: int, classes: int) -> float:
+    """The time of all intervals of a test without attacks, those of each class too."""
+    from mart.evaluation.intervals import Bootstrap, board_intervals
+    from mart.evaluation.scoreboard import Scoreboard
+    from mart.metrics import MeanAveragePrecision
+    from mart.types import CLEAN
+    from scripts.measures.made_detections import detections
 
-    metric = MeanAveragePrecision()
-    metric.update(*zip(*detections(images, classes=80, objects=7), strict=True))
-    records, start = metric.gather(), time.perf_counter()
-    bootstrap_intervals(records, {}, resamples=resamples)
-    middle = time.perf_counter()
-    for draw in np.random.default_rng(0).integers(images, size=(5, images)):
-        map_and_map_50(records.select(np.sort(draw)), 100)
-    return {"mart": middle - start, "rescoring": (time.perf_counter() - middle) / 5 * resamples}
+    names = {label: f"class {label}" for label in range(classes)}
+    board = Scoreboard("test", (), lambda: MeanAveragePrecision(class_names=names))
+    board.metrics[CLEAN].update(*zip(*detections(images, classes, objects=7), strict=True))
+    board.close()
+    start = time.perf_counter()
+    board_intervals(board, Bootstrap())
+    return time.perf_counter() - start
 
 
 def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
@@ -104,22 +107,41 @@ def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def main() -> None:
+def opening(pictures: int) -> Figures:
+    boxes, turns = 7 * pictures, {"mart": [], "pycocotools": []}
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "coco.json")
-        for images, boxes in ((11_800, 86_000), (118_000, 860_000)):
-            write_coco(path, images, boxes)
-            sides = ("mart", "pycocotools")
-            rounds = [[in_fresh_process(read, side, path) for side in sides] for _ in range(ROUNDS)]
-            for side, own in zip(sides, zip(*rounds, strict=True), strict=True):
-                medians = {key: round(statistics.median(r[key] for r in own), 2) for key in own[0]}
-                print(
-                    f"{side}, {boxes} boxes, {path.stat().st_size / 1e6:.0f} MB: {medians}",
-                    flush=True,
-                )
-    for images in (5_000, 50_000):
-        print(f"metric, {images} images: {in_fresh_process(metric_memory, images)}", flush=True)
-    print(f"intervals, 5000 images: {in_fresh_process(interval_seconds, 5_000)}")
+        write_coco(path, pictures, boxes)
+        megabytes = path.stat().st_size / 1e6
+        for _ in range(ROUNDS):
+            for side, own in turns.items():
+                own.append(in_fresh_process(read, side, path))
+    medians = {
+        side: {key: statistics.median(turn[key] for turn in own) for key in own[0]}
+        for side, own in turns.items()
+    }
+    return {"boxes": boxes, "megabytes": megabytes, "sides": medians}
+
+
+def memory(pictures: int) -> Figures:
+    return in_fresh_process(metric_memory, pictures)
+
+
+def intervals(pictures: int) -> Figures:
+    seconds = {count: in_fresh_process(interval_seconds, pictures, count) for count in (80, 1200)}
+    return {"seconds_by_classes": seconds}
+
+
+WORKS = {"opening": opening, "memory": memory, "intervals": intervals}
+
+
+def main() -> None:
+    parser = parser_with_output(__doc__)
+    parser.add_argument("work", choices=WORKS)
+    parser.add_argument("--pictures", type=int, default=5000)
+    options = parser.parse_args()
+    figures = WORKS[options.work](options.pictures)
+    write_figures(options.output, {"pictures": options.pictures, **figures})
 
 
 if __name__ == "__main__":
