@@ -16,7 +16,7 @@ from torchvision.models import resnet18
 
 import mart
 from mart.__main__ import main
-from mart.storage.fingerprints import users_code
+from mart.storage.code_hashes import users_code
 from mart.storage.git import commit_of
 from tests.helpers import checkpoint_of, refusal, results_of, run
 from tests.tiny import write_pictures

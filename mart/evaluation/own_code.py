@@ -10,7 +10,7 @@ from mart.detectors import Defended
 from mart.detectors.adapter import Adapter
 from mart.detectors.registry import family_libraries
 from mart.evaluation.chosen import ChosenAttack
-from mart.storage.fingerprints import users_code
+from mart.storage.code_hashes import users_code
 from mart.storage.git import commit_of
 from mart.storage.results import OwnCode
 

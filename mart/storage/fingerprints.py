@@ -17,7 +17,6 @@ import json
 import sys
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property, partial
 from pathlib import PurePath
@@ -33,7 +32,7 @@ from mart.storage.checkpoints import tensors_sha256
 
 # The code of these, and of the detector families' libraries, is known by its name alone. That of
 # any other package counts as the user's.
-_LIBRARIES = {"mart", "numpy", "PIL", "timm", "torch", *sys.stdlib_module_names}
+LIBRARIES = {"mart", "numpy", "PIL", "timm", "torch", *sys.stdlib_module_names}
 # Files, loggers, locks and progress bars have state that no result depends on.
 _WITHOUT_SETTINGS = {"_io", "logging", "threading", "tqdm"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -57,10 +56,10 @@ def fingerprints(
         use: Puts the objects to work once. What that changes, such as counters, is left out.
         libraries: The top-level packages of the detector families.
     """
-    known = _LIBRARIES.union(libraries)
+    known = LIBRARIES.union(libraries)
 
     def describe_all() -> tuple[dict[str, Description], set[str]]:
-        walks = {name: _Walk(known) for name in objects}
+        walks = {name: Walk(known) for name in objects}
         described = {name: walk.describe(objects[name]) for name, walk in walks.items()}
         return described, {name for name, walk in walks.items() if walk.met_users_code}
 
@@ -73,30 +72,6 @@ def fingerprints(
         second, _ = describe_all()
     hashes = {name: short_hash(_unchanged(first[name], second[name])) for name in objects}
     return hashes, with_users_code
-
-
-@dataclass(frozen=True)
-class UsersCode:
-    """The hash of some code of the user's.
-
-    Attributes:
-        names: Those of its classes and functions. An installed package has only its own.
-        modules: The names of the modules that hold it, other than installed ones.
-    """
-
-    sha256: str
-    names: list[str]
-    modules: list[str]
-
-
-def users_code(value: object, libraries: Collection[str] = ()) -> UsersCode | None:
-    """Find the user's code in an object, and hash it as it is loaded, without any state."""
-    walk = _CodeWalk(_LIBRARIES.union(libraries))
-    walk.describe(value)
-    if not walk.pieces:
-        return None
-    sha256 = hashlib.sha256("".join(sorted(walk.pieces)).encode()).hexdigest()
-    return UsersCode(sha256, sorted(walk.names), sorted(walk.modules))
 
 
 def short_hash(value: Description) -> str:
@@ -136,14 +111,14 @@ def _attributes(owner: object, left_out: Collection[str]) -> dict[str, object]:
 def _plain_attributes(owner: object, left_out: Collection[str]) -> dict[str, object]:
     """Those made of numbers and text, whose `repr` is the same in any process, sorted by name."""
     attributes = _attributes(owner, {*left_out, *_TRAINER})
-    return {name: attributes[name] for name in sorted(attributes) if _is_plain(attributes[name])}
+    return {name: attributes[name] for name in sorted(attributes) if is_plain(attributes[name])}
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     if isinstance(value, dict):
-        return all(map(_is_plain, value.values()))
+        return all(map(is_plain, value.values()))
     if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return isinstance(value, int | float | str)
 
 
@@ -154,12 +129,12 @@ def _unchanged(first: Description, second: Description) -> Description:
     return first if first == second else None
 
 
-def _package(value: object) -> str:
+def package_of(value: object) -> str:
     name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
     return (name or "").partition(".")[0]
 
 
-class _Walk:
+class Walk:
     """Describes one object and all that it refers to, each thing once."""
 
     def __init__(self, libraries: Collection[str]) -> None:
@@ -178,8 +153,8 @@ class _Walk:
             return sorted(short_hash(self.describe(item)) for item in value)
         if isinstance(value, tuple):
             return {str(place): self.describe(item) for place, item in enumerate(value)}
-        if isinstance(value, _CODE) and _package(value) in self._libraries:
-            return f"{_package(value)} {getattr(value, '__qualname__', '')}"
+        if isinstance(value, _CODE) and package_of(value) in self._libraries:
+            return f"{package_of(value)} {getattr(value, '__qualname__', '')}"
         if id(value) in self._seen:
             return "as before"
         self._seen[id(value)] = value
@@ -204,7 +179,7 @@ class _Walk:
             return self._script(value)
         if isinstance(value, nn.Module):
             return self._network(value)
-        if isinstance(value, ModuleType) or _package(type(value)) in _WITHOUT_SETTINGS:
+        if isinstance(value, ModuleType) or package_of(type(value)) in _WITHOUT_SETTINGS:
             return type(value).__name__
         own_hash = getattr(value, "fingerprint", None)
         if callable(own_hash):
@@ -246,7 +221,7 @@ class _Walk:
         unsaved = layer._non_persistent_buffers_set  # which no state dict has
         state |= {name: buffer for name, buffer in layer._buffers.items() if name in unsaved}
 
-        package = _package(type(layer))
+        package = package_of(type(layer))
         if package not in self._libraries:
             own_hash = getattr(layer, "fingerprint", None)
             if callable(own_hash):
@@ -290,7 +265,7 @@ class _Walk:
         for place, scope in enumerate(scopes):
             for name in sorted(names & scope.keys()):
                 item = scope[name]
-                if _package(item) != _package(function) and self._is_installed(item):
+                if package_of(item) != package_of(function) and self._is_installed(item):
                     continue
                 if not isinstance(item, ModuleType):
                     used[f"{place} {name}"] = item
@@ -301,66 +276,8 @@ class _Walk:
     def _is_installed(self, value: object) -> bool:
         if not isinstance(value, _CODE):
             return False
-        file = getattr(sys.modules.get(_package(value)), "__file__", None) or ""
-        return _package(value) in self._libraries or "-packages" in file
-
-
-class _CodeWalk(_Walk):
-    """Follows the same references, and keeps a hash of each piece of the user's code that it meets.
-
-    Plain values count as code where they are written into it: as a default, as an attribute of a
-    class, or as a module's constant. A script's constants are its settings, and don't count.
-    """
-
-    def __init__(self, libraries: Collection[str]) -> None:
-        super().__init__(libraries)
-        self.pieces: set[str] = set()
-        self.names: set[str] = set()
-        self.modules: set[str] = set()
-
-    def describe(self, value: object) -> Description:
-        return None if isinstance(value, Tensor | np.ndarray) else super().describe(value)
-
-    def _weights(self, network: nn.Module) -> Description:
-        return None
-
-    def _script(self, script: ScriptModule | ScriptFunction) -> Description:
-        parts = script.modules() if isinstance(script, ScriptModule) else [script]
-        for part in parts:
-            with suppress(AttributeError, RuntimeError):  # a container has no `forward`
-                self.pieces.add(short_hash(part.code))
-        self.names.add("TorchScript")
-        return None
-
-    def _class(self, kind: type) -> Description:
-        public = {name: value for name, value in vars(kind).items() if not name.startswith("__")}
-        self._keep(kind, [base.__name__ for base in kind.__bases__], public)
-        return super()._class(kind)
-
-    def _function(self, function: FunctionType) -> Description:
-        values: dict[str, object] = {}
-        if "<" not in function.__qualname__:  # the defaults of an inner function may be settings
-            defaults = enumerate(function.__defaults__ or ())
-            values |= {str(place): value for place, value in defaults}
-            values |= function.__kwdefaults__ or {}
-        if function.__module__ != "__main__":
-            values |= {key: each for key, each in self._globals(function).items() if key.isupper()}
-        self._keep(function, function.__code__, values)
-        return super()._function(function)
-
-    def _keep(self, piece: type | FunctionType, code: object, values: Mapping[str, object]) -> None:
-        plain = {name: value for name, value in values.items() if _is_plain(value)}
-        # A walk of its own, since this one describes nothing twice.
-        described = _Walk(self._libraries).describe((piece.__qualname__, code, plain))
-        self.pieces.add(short_hash(described))
-        module = piece.__module__ or ""
-        if self._is_installed(piece):
-            self.names.add(_package(piece))  # its classes may be hundreds
-            return
-        self.modules.add(module)
-        owner = piece.__qualname__.rpartition(".")[0]
-        is_method = bool(owner) and not owner.endswith("<locals>")
-        self.names.add(f"{module}.{owner if is_method else piece.__qualname__}")
+        file = getattr(sys.modules.get(package_of(value)), "__file__", None) or ""
+        return package_of(value) in self._libraries or "-packages" in file
 
 
 def _holds_something(value: object) -> bool:
