@@ -7,8 +7,8 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -285,10 +285,13 @@ def test_each_attack_has_its_seconds_unless_the_journal_helped(evaluate, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_slow_attack_costs_no_other_that_shares_its_passes(detector, dataset):
+def test_a_slow_attack_costs_no_other_that_shares_its_passes(detector, dataset, monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr("mart.runtime.stopwatch.time", clock)
+
     class Slow(mart.attacks.Stepper):
         def __init__(self, *arguments, **settings):
-            time.sleep(0.3)  # while the other image still waits for a pass of the quick attack
+            clock.now += 1  # while the other image still waits for a pass of the quick attack
             super().__init__(*arguments, **settings)
 
     attacks = {
@@ -296,6 +299,4 @@ def test_a_slow_attack_costs_no_other_that_shares_its_passes(detector, dataset):
         "slow": mart.attacks.pgd(eps=2, steps=1, stepper=Slow),
     }
     results = mart.evaluate(detector, dataset, attacks, batch_size=2, resamples=0)
-    seconds = results.content["attack_seconds"]
-    assert seconds["slow"] > 0.9
-    assert seconds["quick"] < 0.2
+    assert results.content["attack_seconds"] == {"quick": 0, "slow": len(dataset)}
