@@ -19,7 +19,7 @@ import os, sys
 
 def watch(event, arguments):
     if event == "import" and arguments[0] == "torch":
-        print(os.environ.get("OMP_WAIT_POLICY"), flush=True)
+        print(os.environ.get("OMP_WAIT_POLICY"), os.environ.get("GOMP_SPINCOUNT"), flush=True)
         os._exit(0)
 
 sys.addaudithook(watch)
@@ -30,13 +30,14 @@ COMMAND = "from mart.__main__ import main; main(['experiment=demo', 'trainer.dev
 @pytest.mark.parametrize(
     ("program", "own", "policy"),
     [
-        (COMMAND, {}, "PASSIVE"),
-        (COMMAND, {"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE"),
-        ("import mart; mart.evaluate", {}, "None"),  # the process is the caller's
+        (COMMAND, {}, "PASSIVE 3000"),
+        (COMMAND, {"GOMP_SPINCOUNT": "0"}, "PASSIVE 0"),
+        (COMMAND, {"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE None"),
+        ("import mart; mart.evaluate", {}, "None None"),  # the process is the caller's
     ],
 )
 def test_the_command_lets_idle_threads_sleep_unless_told_otherwise(program, own, policy):
-    environment = {key: value for key, value in os.environ.items() if key != "OMP_WAIT_POLICY"}
+    environment = {key: value for key, value in os.environ.items() if "OMP_" not in key}
     environment |= {"PYTHONPATH": str(CHECKOUT), **own}
     command = [sys.executable, "-c", AS_TORCH_LOADS + program]
     assert subprocess.check_output(command, env=environment, text=True).strip() == policy

@@ -48,7 +48,11 @@ def tune_process() -> None:
     os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
     # OpenMP's idle threads otherwise spin, and so take the cores from the thread that they wait
     # for as soon as the machine has other work: another program, a rank or a loader's process.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        # Waking a thread can take longer than a small operator. So those of GNU's OpenMP still
+        # spin between two operators, for a hundredth of their usual time.
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     keep_freed_memory(True)  # the feature maps, for the next step
 
 
